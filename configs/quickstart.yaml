@@ -1,0 +1,16 @@
+# The shop on two CPU cores: 24 tasks with solutions, and 576 with only a checker.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+env: ../rollouts/shop.py:Shop
+tasks: ../rollouts/shop_tasks.py:train
+dev_tasks: ../rollouts/shop_tasks.py:dev
+eval_tasks: ../rollouts/shop_tasks.py:test
+checker: ../rewards/shop_checker.py:check
+
+agent:
+  tool_detail: signatures
+  max_plan_steps: 8
+  max_plan_tokens: 112
+  max_reflection_tokens: 80
+
+eval:
+  max_tasks: 200

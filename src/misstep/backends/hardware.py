@@ -1,0 +1,34 @@
+"""Choosing the device and dtype from the hardware."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from misstep.config.schema import Runtime
+from misstep.core.errors import UserError
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}"
+
+
+def choose_hardware(runtime: Runtime) -> Hardware:
+    has_gpu = torch.cuda.is_available()
+    if runtime.device == "cuda" and not has_gpu:
+        raise UserError("`runtime.device` is cuda, but torch sees no GPU. Set runtime.device=auto.")
+    if has_gpu and runtime.device != "cpu":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        device = torch.device("cpu")
+        # Without these instructions bf16 is emulated, and several times slower than fp32.
+        capabilities = torch.cpu.get_capabilities()
+        fast_bf16 = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    use_bf16 = fast_bf16 if runtime.dtype == "auto" else runtime.dtype == "bfloat16"
+    return Hardware(device, torch.bfloat16 if use_bf16 else torch.float32)

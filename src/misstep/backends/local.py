@@ -1,0 +1,42 @@
+"""The policy that samples from a model in this process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from misstep.backends.sampler import Draft, Sampler
+from misstep.core.episode import Messages, Turn
+from misstep.core.protocols import Policy, Request
+
+
+@dataclass(frozen=True)
+class LocalPolicy:
+    sampler: Sampler
+    adapter: str | None
+
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
+        chat = self.sampler.model.chat
+        drafts = [Draft(chat.encode(r.prompt), r.max_tokens, r.temperature, r.key, r.enough) for r in requests]
+        self.sampler.sample(self.adapter, drafts)
+        return [
+            Turn(
+                role=request.role,
+                prompt=request.prompt,
+                text=chat.decode(draft.ids),
+                ids=draft.ids,
+                logprobs=draft.logprobs,
+                ends=chat.ends(draft.ids),
+                prompt_tokens=len(draft.prompt),
+                cut=draft.cut,
+                ended=draft.ended,
+            )
+            for request, draft in zip(requests, drafts, strict=True)
+        ]
+
+    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+        return len(self.sampler.model.chat.encode(prompt)) + max_tokens <= self.sampler.model.context
+
+
+def local_policies(sampler: Sampler, adapters: Mapping[str, str | None]) -> dict[str, Policy]:
+    """A policy for each role. It starts from an empty cache, so that earlier work cannot affect its sums."""
+    sampler.reset()
+    return {role: LocalPolicy(sampler, adapter) for role, adapter in adapters.items()}

@@ -1,0 +1,205 @@
+"""The base model with its named LoRA adapters, and a forward pass over a prefix tree."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from misstep.backends import attention
+from misstep.backends.attention import KeyStore, Layout
+from misstep.backends.chat import Chat
+from misstep.backends.hardware import choose_hardware
+from misstep.backends.packed import PackedLinear, can_pack, standing_in
+from misstep.backends.tree import Tree
+from misstep.config.schema import Lora, Runtime
+from misstep.core.errors import UserError
+from misstep.core.keys import digest
+from misstep.core.values import one_line, shorten
+
+WEIGHTS = "adapter_model.safetensors"
+log = logging.getLogger(__name__)
+
+
+class Model:
+    """An adapter is named by a string, and None names the bare base model."""
+
+    def __init__(self, name: str, revision: str | None, runtime: Runtime) -> None:
+        self.name, self.runtime = name, runtime
+        self.hardware = choose_hardware(runtime)
+        self.base, tokenizer = _load(name, revision, self.hardware.dtype)
+        self.base.to(self.hardware.device).eval().requires_grad_(False)
+        self.revision: str | None = getattr(self.base.config, "_commit_hash", None) or revision
+        stop_ids = self.base.generation_config.eos_token_id
+        self.chat = Chat(tokenizer, stop_ids if isinstance(stop_ids, list) else [])
+        self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
+        self.peft: Any = None
+        self._decoder, self._head = self.base.get_decoder(), self.base.get_output_embeddings()
+        self._frozen = {
+            module: PackedLinear(partial(getattr, module, "weight"), module.bias)
+            for module in self.base.modules()
+            if type(module) is nn.Linear and can_pack(module.weight)
+        }
+        self._merged: dict[str, dict[nn.Module, PackedLinear]] = {}
+        self.uses_tree = runtime.prefix_tree and self._tree_matches_plain()
+
+    def add_adapter(self, name: str, lora: Lora, seed: int) -> None:
+        torch.manual_seed(int(digest(seed, name), 16))
+        config = LoraConfig(
+            r=lora.r, lora_alpha=lora.alpha, target_modules=lora.target_modules, task_type="CAUSAL_LM"
+        )
+        try:
+            self._attach(name, config)
+        except ValueError as error:
+            raise UserError(f"`lora.target_modules` does not fit {self.name}: {error}") from None
+
+    def load_adapter(self, name: str, folder: Path) -> None:
+        """Load `folder` as `name`. Whether other adapters are frozen stays as it was."""
+        try:
+            weights = load_file(folder / WEIGHTS)
+            if not (self.peft and name in self.peft.peft_config):
+                self._attach(name, LoraConfig.from_pretrained(str(folder)))
+            if weights.keys() != self._weights(name).keys():
+                raise ValueError("its layers are not this model's")
+            set_peft_model_state_dict(self.peft, weights, adapter_name=name)
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise UserError(
+                f"{folder}: not a whole adapter for {self.name} ({shorten(one_line(str(error)), 200)}). "
+                "Restore it from a copy, or export it again."
+            ) from None
+        self.weights_changed()
+
+    def save_adapter(self, name: str, folder: Path) -> None:
+        config = self.peft.peft_config[name]
+        config.base_model_name_or_path, config.revision = self.name, self.revision
+        config.save_pretrained(str(folder))
+        save_file(self._weights(name), folder / WEIGHTS, metadata={"format": "pt"})
+
+    def parameters(self, name: str) -> list[nn.Parameter]:
+        return [p for key, p in self.base.named_parameters() if "lora_" in key and name in key.split(".")]
+
+    def weights_changed(self) -> None:
+        self._merged.clear()
+
+    @contextmanager
+    def using(self, adapter: str | None, merged: bool = False) -> Iterator[None]:
+        """Run with one adapter. Run backward inside the block too.
+
+        `merged` is for sampling. It applies only in fp32, since lower precision rounds an adapter away.
+        """
+        forwards: dict[nn.Module, PackedLinear] = dict(self._frozen) if self.uses_tree else {}
+        if adapter and merged and forwards:
+            with standing_in(forwards | self._merge(adapter)):
+                yield
+            return
+        with self._keeping_frozen():
+            if adapter:
+                self.peft.set_adapter(adapter)
+            with standing_in(forwards), self.peft.disable_adapter() if self.peft and not adapter else nullcontext():
+                yield
+
+    def hidden(
+        self, tokens: Sequence[int], paths: NDArray[np.int64], store: KeyStore | None = None
+    ) -> Tensor:
+        """The last hidden state of each token, given the path from the root to it."""
+        device, config = self.hardware.device, self.base.config
+        plain, config._attn_implementation = config._attn_implementation, attention.NAME
+        try:
+            return self._decoder(
+                input_ids=torch.tensor([tokens], device=device),
+                position_ids=torch.from_numpy((paths >= 0).sum(axis=1) - 1).to(device).unsqueeze(0),
+                use_cache=False,
+                tree_layout=Layout.of(paths, device, store),
+            ).last_hidden_state[0]
+        finally:
+            config._attn_implementation = plain
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(hidden).float()
+
+    def _attach(self, name: str, config: LoraConfig) -> None:
+        with self._keeping_frozen():
+            if self.peft is None:
+                self.peft = get_peft_model(self.base, config, adapter_name=name)
+            else:
+                self.peft.add_adapter(name, config)
+        assert isinstance(self.peft, PeftModel)
+        for parameter in self.parameters(name):
+            parameter.data = parameter.data.float()  # Small updates vanish in bf16.
+            parameter.requires_grad_(False)
+
+    def _weights(self, name: str) -> dict[str, Tensor]:
+        weights = get_peft_model_state_dict(self.peft, adapter_name=name, save_embedding_layers=False)
+        return {key: tensor.cpu().contiguous() for key, tensor in weights.items()}
+
+    @contextmanager
+    def _keeping_frozen(self) -> Iterator[None]:
+        """PEFT freezes and thaws adapters as a side effect of adding or choosing one."""
+        before = [(parameter, parameter.requires_grad) for parameter in self.base.parameters()]
+        try:
+            yield
+        finally:
+            for parameter, trainable in before:
+                parameter.requires_grad_(trainable)
+
+    def _merge(self, adapter: str) -> dict[nn.Module, PackedLinear]:
+        def merged(layer: Any) -> Tensor:
+            down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+            return torch.addmm(layer.base_layer.weight, up, down, alpha=layer.scaling[adapter])
+
+        if adapter not in self._merged:
+            if len(self._merged) >= 2:  # Each is a whole copy of the weights, and only two roles run at once.
+                del self._merged[next(iter(self._merged))]
+            self._merged[adapter] = {
+                layer: PackedLinear(partial(merged, layer), layer.base_layer.bias)
+                for layer in self.base.modules()
+                if isinstance(layer, LoraLayer)
+            }
+        return self._merged[adapter]
+
+    @torch.no_grad()
+    def _tree_matches_plain(self) -> bool:
+        """Try a small tree, since models may scale logits, carry state or ignore custom attention."""
+        config = self.base.config
+        window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+        why = "it limits attention to a window" if window and window < self.context else ""
+        if not why and not any(type(module) is nn.Linear for module in self._decoder.modules()):
+            why = "it has no linear layers"
+        if not why:
+            tree = Tree()
+            tree.add([5, 6, 7, 8])
+            nodes = tree.add([5, 9, 10])
+            try:
+                ours = self.logits(self.hidden(tree.tokens, tree.paths(range(len(tree))))[nodes])
+                plain = self.base(torch.tensor([[5, 9, 10]], device=self.hardware.device)).logits[0].float()
+                tolerance = 1e-3 if self.hardware.dtype == torch.float32 else 5e-2
+                why = "" if (ours - plain).norm() <= tolerance * plain.norm() else "its output differs"
+            except Exception as error:
+                why = type(error).__name__
+        if why:
+            log.warning("%s cannot use the prefix tree (%s), so the slower plain path is used.", self.name, why)
+        return not why
+
+
+def _load(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+        return transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype), tokenizer
+    except Exception as error:  # The Hub client, JSON and safetensors each raise their own kinds.
+        raise UserError(
+            f"`model`: cannot load `{name}` ({shorten(one_line(str(error)), 160)}). Give a causal language "
+            "model's Hugging Face name, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a local folder."
+        ) from None

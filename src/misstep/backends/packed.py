@@ -1,0 +1,70 @@
+"""Frozen fp32 weights in oneDNN's packed layout, which a CPU multiplies faster, most of all for few rows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def can_pack(weight: Tensor) -> bool:
+    return weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+class PackedLinear:
+    """Stands in for a frozen `nn.Linear`'s forward. Each layout is packed when it is first needed."""
+
+    def __init__(self, weight: Callable[[], Tensor], bias: Tensor | None) -> None:
+        self._weight = weight
+        self._bias = bias
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        needs_gradient = torch.is_grad_enabled() and inputs.requires_grad
+        return _Multiply.apply(inputs, self) if needs_gradient else self.forward(inputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _multiply(inputs, self._packed, self._bias)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return _multiply(gradient, self._transposed, None)
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        return _pack(self._weight())
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        return _pack(self._weight().t())
+
+
+@contextmanager
+def standing_in(forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    """Within the block, each module's forward is the one given for it."""
+    for module, forward in forwards.items():
+        module.__dict__["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del module.__dict__["forward"]
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, linear: PackedLinear) -> Tensor:
+        ctx.linear = linear
+        return linear.forward(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.linear.backward(gradient), None
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 64)
+
+
+def _multiply(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), packed, bias, "none", [], "")

@@ -1,0 +1,158 @@
+"""Sampling many completions at once, computing each distinct prefix once."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from misstep.backends.attention import KeyStore
+from misstep.backends.model import Model
+from misstep.backends.tree import Tree
+from misstep.core.keys import keyed_random
+
+PREFILL_TOKENS = 512
+PLAIN_ROWS = 16
+
+
+@dataclass
+class Draft:
+    """One completion as it is written."""
+
+    prompt: list[int]
+    max_tokens: int
+    temperature: float = 0.0
+    key: str = ""
+    enough: Callable[[str], bool] | None = None
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ended: bool = False
+    cut: bool = False
+    done: bool = False
+    draws: random.Random = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.draws = keyed_random(self.key)
+
+
+class Sampler:
+    """Keeps the keys of all that it has read or written, until `reset` or until its store is full."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.computed_tokens = 0
+        config = model.base.config
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        token_bytes = 2 * config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
+        self._capacity = min(model.runtime.cache_mb * 2**20 // token_bytes, 2**20)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every key, and give the memory back. Needed whenever an adapter's weights change."""
+        self._tree, self._store = Tree(), KeyStore(self._capacity)
+        self._roots: dict[str | None, int] = {}
+
+    @torch.no_grad()
+    def sample(self, adapter: str | None, drafts: Sequence[Draft]) -> None:
+        waiting = sorted(drafts, key=lambda draft: draft.prompt)
+        with self.model.using(adapter, merged=True):
+            if self.model.uses_tree:
+                while waiting:
+                    waiting = self._sample_tree(adapter, waiting)
+            else:
+                for start in range(0, len(waiting), PLAIN_ROWS):
+                    self._sample_plain(waiting[start : start + PLAIN_ROWS])
+
+    def _sample_tree(self, adapter: str | None, drafts: list[Draft]) -> list[Draft]:
+        """Write as much as the store has room for, and return the drafts that are left."""
+        root = self._roots.setdefault(adapter, -1 - len(self._roots))
+        admitted = self._admissible(drafts, root)
+        if admitted < len(drafts) and len(self._tree):
+            self._tree = Tree()
+            admitted = self._admissible(drafts, root)
+        if not admitted:  # One request alone outgrows the store.
+            self._store = KeyStore(len(drafts[0].prompt) + 2 * drafts[0].max_tokens)
+            admitted = 1
+        live, first_new = drafts[:admitted], len(self._tree)
+        tips = [self._tree.add(draft.prompt + draft.ids, root)[-1] for draft in live]
+        inner = sorted(set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree))))
+        for start in range(0, len(inner), PREFILL_TOKENS):
+            self._forward(inner[start : start + PREFILL_TOKENS])
+        while live:
+            order = sorted(range(len(live)), key=lambda i: (live[i].prompt, live[i].ids))
+            rows = {tip: row for row, tip in enumerate(dict.fromkeys(tips[i] for i in order))}
+            self._extend(live, self.model.logits(self._forward(list(rows))), [rows[tip] for tip in tips])
+            going = [(draft, tip) for draft, tip in zip(live, tips, strict=True) if not draft.done]
+            live = [draft for draft, _ in going]
+            if len(self._tree) + len(live) > self._store.capacity:
+                self._tree = Tree()
+                break
+            tips = [self._tree.add(draft.ids[-1:], tip)[0] for draft, tip in going]
+        return live + drafts[admitted:]
+
+    def _admissible(self, drafts: list[Draft], root: int) -> int:
+        """How many of the drafts fit, allowing each a quarter of its token limit. Most need no more."""
+        room, new = self._store.capacity - len(self._tree), Tree()
+        for count, draft in enumerate(drafts):
+            tokens = draft.prompt + draft.ids
+            room -= len(tokens) - max(self._tree.known(tokens, root), new.known(tokens)) + draft.max_tokens // 4 + 1
+            if room < 0:
+                return count
+            new.add(tokens)
+        return len(drafts)
+
+    def _forward(self, nodes: list[int]) -> Tensor:
+        self.computed_tokens += len(nodes)
+        return self.model.hidden([self._tree.tokens[node] for node in nodes], self._tree.paths(nodes), self._store)
+
+    def _sample_plain(self, drafts: list[Draft]) -> None:
+        device, width = self.model.hardware.device, max(len(draft.prompt) for draft in drafts)
+        ids = torch.tensor([[0] * (width - len(d.prompt)) + d.prompt for d in drafts], device=device)
+        mask = torch.tensor([[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in drafts], device=device)
+        cache = None
+        while live := [row for row, draft in enumerate(drafts) if not draft.done]:
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            output = self.model.base(
+                ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+            )
+            self.computed_tokens += ids.numel()
+            self._extend([drafts[row] for row in live], output.logits[:, -1].float(), live)
+            cache, ids = output.cache, torch.tensor([draft.ids[-1:] for draft in drafts], device=device)
+            mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
+
+    def _extend(self, drafts: list[Draft], logits: Tensor, rows: list[int]) -> None:
+        """Give each draft one more token, from its row of `logits`."""
+        for temperature in {draft.temperature for draft in drafts}:
+            members = [i for i, draft in enumerate(drafts) if draft.temperature == temperature]
+            index = torch.tensor([rows[i] for i in members], device=logits.device)
+            logprobs = torch.log_softmax(logits / (temperature or 1.0), dim=-1)
+            if temperature:
+                tokens = _invert(logprobs, index, [drafts[i].draws.random() for i in members])
+            else:
+                tokens = logprobs.argmax(dim=-1)[index]
+            for i, token, logprob in zip(members, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True):
+                self._append(drafts[i], token, logprob)
+
+    def _append(self, draft: Draft, token: int, logprob: float) -> None:
+        chat = self.model.chat
+        draft.ids.append(token)
+        draft.logprobs.append(logprob)
+        draft.ended = token in chat.stop_ids
+        enough = False
+        if draft.enough and "\n" in chat.decode([token]):
+            enough = draft.enough(chat.decode(draft.ids).rpartition("\n")[0])
+        draft.cut = len(draft.ids) >= draft.max_tokens and not (draft.ended or enough)
+        draft.done = draft.ended or enough or draft.cut
+
+
+def _invert(logprobs: Tensor, rows: Tensor, draws: list[float]) -> Tensor:
+    """Sample through the cumulative sum, so that each draft's tokens depend on its own draws alone."""
+    cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
+    # Stacking the rows end to end lets one search serve drafts that share a row.
+    stacked = cumulative / cumulative[:, -1:] + torch.arange(len(cumulative), device=rows.device).unsqueeze(1)
+    targets = rows + torch.from_numpy(np.asarray(draws)).to(rows.device)
+    found = torch.searchsorted(stacked.flatten(), targets, right=True) - rows * logprobs.shape[1]
+    return found.clamp(0, logprobs.shape[1] - 1)

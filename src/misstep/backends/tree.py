@@ -1,0 +1,67 @@
+"""A batch of token sequences as a prefix tree, in which each distinct token stands once."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROOT = -1
+
+
+class Tree:
+    """Nodes are numbered as they are added. Sequences added in sorted order give depth-first numbers."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, tokens: Iterable[int], parent: int = ROOT) -> list[int]:
+        """The nodes of `tokens` below `parent`. Any negative parent is the root of a separate tree."""
+        nodes = []
+        for token in tokens:
+            node = self._children.setdefault((parent, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.parents.append(parent)
+                self.depths.append(0 if parent < 0 else self.depths[parent] + 1)
+            nodes.append(parent := node)
+        return nodes
+
+    def known(self, tokens: Sequence[int], parent: int = ROOT) -> int:
+        """How many leading tokens are in the tree already."""
+        for count, token in enumerate(tokens):
+            if (parent, token) not in self._children:
+                return count
+            parent = self._children[parent, token]
+        return len(tokens)
+
+    def paths(self, nodes: Sequence[int]) -> NDArray[np.int64]:
+        """One row for each node: its ancestors from the root, then itself, padded with -1."""
+        parents = np.asarray(self.parents)
+        current = np.asarray(nodes)
+        depths = np.asarray([self.depths[node] for node in nodes])
+        paths = np.full((len(nodes), depths.max() + 1), -1, dtype=np.int64)
+        for depth in range(depths.max(), -1, -1):
+            reached = depths >= depth
+            paths[reached, depth] = current[reached]
+            current = np.where(reached, parents[np.maximum(current, 0)], current)
+        return paths
+
+
+def split_by_size(sequences: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
+    """The sequences' indices in batches whose trees hold at most `budget` tokens, or one sequence."""
+    batches: list[list[int]] = []
+    tree = Tree()
+    for index in sorted(range(len(sequences)), key=lambda i: sequences[i]):
+        sequence = sequences[index]
+        if not batches or len(tree) + len(sequence) - tree.known(sequence) > budget:
+            batches.append([])
+            tree = Tree()
+        tree.add(sequence)
+        batches[-1].append(index)
+    return batches

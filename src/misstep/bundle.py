@@ -1,0 +1,60 @@
+"""A bundle: one adapter folder for each role, and a manifest with all else that inference needs."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from misstep.core import prompts
+from misstep.core.errors import UserError
+from misstep.core.files import new_folder, read_versioned
+from misstep.core.tools import Tool
+
+VERSION = 1
+MANIFEST = "manifest.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class Manifest(BaseModel):
+    version: int = VERSION
+    model: str
+    revision: str | None
+    prompt_format: int = prompts.VERSION
+    strategy: str
+    agent: prompts.AgentSettings
+    roles: list[str]
+    tools: list[Tool]
+    thresholds: dict[str, float] = {}
+    step: int
+    """The RL step that the adapters come from."""
+
+
+def write_bundle(folder: Path, manifest: Manifest, adapters: Mapping[str, Path]) -> None:
+    with new_folder(folder) as partial:
+        for role in manifest.roles:
+            shutil.copytree(adapters[role], partial / role)
+        (partial / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+
+
+def find_bundle(path: Path) -> Path:
+    """`path` itself, or the bundle inside it if it is a run."""
+    for folder in (path, path / "bundle"):
+        if (folder / MANIFEST).is_file():
+            return folder
+    raise UserError(f"{path}: no bundle here. Give the folder of a finished run, or its bundle/.")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        manifest = Manifest.model_validate(read_versioned(path, VERSION))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{path}: damaged at `{key}`. Export the bundle again.") from None
+    if manifest.prompt_format > prompts.VERSION:
+        raise UserError(f"{path}: trained on a newer prompt format than this release has. Upgrade misstep.")
+    for file in (folder / role / name for role in manifest.roles for name in ADAPTER_FILES):
+        if not file.is_file():
+            raise UserError(f"{file}: missing, so the bundle is incomplete. Export or copy it again.")
+    return manifest

@@ -1,0 +1,1 @@
+"""The config file: what it may say (`schema`) and how it is read (`reader`)."""

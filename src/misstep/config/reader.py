@@ -1,0 +1,141 @@
+"""Reading a config file with `key=value` overrides, and pointing at what is wrong with it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from misstep.config.schema import Config
+from misstep.core.errors import UserError, suggest
+from misstep.core.files import read_text
+
+Key = tuple[str, ...]
+
+
+def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """The config, with absolute paths: relative to the file, or for an override to the current folder."""
+    data, places = _read_yaml(path)
+    for override in overrides:
+        places[_apply(data, override)] = f"override `{override}`"
+    try:
+        config = Config.model_validate(data)
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(problem, places, path) for problem in error.errors())) from None
+
+    def anchored(value: str, *key: str) -> str:
+        overridden = places.get(key, "").startswith("override")
+        return _anchor(value, key[-1], [Path(), path.parent] if overridden else [path.parent])
+
+    for name in ("model", "env", "tasks", "dev_tasks", "eval_tasks", "checker", "strategy"):
+        if value := getattr(config, name):
+            setattr(config, name, anchored(value, name))
+    for name, reward in config.rewards.items():
+        if reward.function:
+            reward.function = anchored(reward.function, "rewards", name, "function")
+    return config
+
+
+def config_text(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys whose values differ."""
+    before, after = dict(_flatten(old.model_dump())), dict(_flatten(new.model_dump()))
+    return {k: (before.get(k), after.get(k)) for k in before | after if before.get(k) != after.get(k)}
+
+
+def _flatten(data: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _anchor(value: str, key: str, folders: list[Path]) -> str:
+    file, colon, name = value.rpartition(":")
+    if not file.endswith(".py"):
+        file, colon, name = value, "", ""
+    candidates = [(folder / Path(file).expanduser()).resolve() for folder in folders]
+    found = next((candidate for candidate in candidates if candidate.exists()), None)
+    # What is left alone is a model on the Hub, a built-in strategy or an installed module.
+    if found and (key != "strategy" or colon):
+        return f"{found}{colon}{name}"
+    if colon or (key.endswith("tasks") and ":" not in value):
+        return f"{candidates[0]}{colon}{name}"
+    return value
+
+
+def _read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
+    text = read_text(path)
+    try:
+        data, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or error
+        raise UserError(f"{place}: not valid YAML ({problem}). Check the indents, colons and quotes.") from None
+    if not isinstance(data, dict):
+        raise UserError(f"{path}: expected `key: value` lines, with at least `model`, `env` and `tasks`.")
+    places: dict[Key, str] = {}
+    _find_places(node, (), path, places)
+    # A section whose keys are all commented out means its defaults.
+    return {key: value for key, value in data.items() if value is not None or key not in Config.model_fields}, places
+
+
+def _find_places(node: yaml.Node, prefix: Key, path: Path, places: dict[Key, str]) -> None:
+    for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        key, place = (*prefix, str(name.value)), f"{path}:{name.start_mark.line + 1}"
+        if key in places:
+            raise UserError(f"{place}: `{'.'.join(key)}` is already set at {places[key]}. Keep one of them.")
+        places[key] = place
+        _find_places(value, key, path, places)
+
+
+def _apply(data: dict[str, Any], override: str) -> Key:
+    dotted, equals, text = override.partition("=")
+    if not equals or not dotted:
+        raise UserError(f"`{override}` is not an override. Write key=value, such as train.max_steps=10.")
+    try:
+        value = yaml.safe_load(text)
+    except yaml.YAMLError:
+        value = text
+    *sections, last = key = tuple(dotted.split("."))
+    for section in sections:
+        if not isinstance(data.get(section), dict):
+            data[section] = {}
+        data = data[section]
+    data[last] = text if key == ("output_dir",) else value
+    return key
+
+
+def _explain(problem: Any, places: dict[Key, str], path: Path) -> str:
+    key = tuple(map(str, problem["loc"]))
+    inside = [place for k, place in places.items() if k[: len(key)] == key]
+    around = [places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in places]
+    place, dotted = (inside or around or [str(path)])[0], ".".join(key)
+    if problem["type"] == "missing":
+        return f"{path}: `{dotted}` is missing. Add a line `{dotted}: ...`."
+    if problem["type"] == "extra_forbidden":
+        known = _keys_at(key[:-1])
+        elsewhere = [k for k in _every_key() if k.split(".")[-1] == key[-1]]
+        hint = f" Did you mean `{elsewhere[0]}`?" if elsewhere else suggest(key[-1], known)
+        return f"{place}: unknown key `{dotted}`.{hint or ' The keys here are ' + ', '.join(known) + '.'}"
+    if problem["type"] == "model_type":
+        return f"{place}: `{dotted}` is a section. Give it keys, such as `{dotted}.{_keys_at(key)[0]}`."
+    return f"{place}: `{dotted}` is {problem['input']!r}. {problem['msg']}."
+
+
+def _keys_at(key: Key) -> list[str]:
+    section: Any = Config
+    for part in key:
+        is_model = isinstance(section, type) and issubclass(section, BaseModel)
+        section = section.model_fields[part].annotation if is_model else get_args(section)[1]
+    return list(section.model_fields)
+
+
+def _every_key() -> list[str]:
+    return [key for key, _ in _flatten(Config(model="", env="", tasks="").model_dump())]

@@ -1,0 +1,98 @@
+"""Every config key, with its default. docs/config.md says what each one does."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from misstep.core.prompts import AgentSettings
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Arm = Literal["base", "warm_start", "trained", "planner_only", "critic_only"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Runtime(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    prefix_tree: bool = True
+    tree_tokens: PositiveInt = 1024
+    cache_mb: PositiveInt = 900
+    max_context: PositiveInt | None = None
+    concurrency: PositiveInt = 64
+
+
+class Lora(Section):
+    r: PositiveInt = 16
+    alpha: PositiveInt = 32
+    target_modules: str | list[str] = "all-linear"
+
+
+class WarmStart(Section):
+    learning_rate: Positive = 1e-3
+    batch_size: PositiveInt = 8
+    epochs: NonNegativeInt | None = None
+    repair_examples: NonNegativeInt = 64
+    critic_examples: NonNegativeInt = 320
+    deciding_weight: Positive = 5.0
+
+
+class Train(Section):
+    max_steps: NonNegativeInt = 24
+    save_steps: PositiveInt = 8
+    eval_steps: PositiveInt | None = None
+    kl_steps: PositiveInt = 8
+    tasks_per_step: PositiveInt = 6
+    num_generations: int = Field(default=8, ge=2)
+    critic_groups: NonNegativeInt = 2
+    critic_generations: int = Field(default=6, ge=2)
+    learning_rate: Positive = 2e-4
+    critic_learning_rate: Positive = 5e-5
+    temperature: Positive = 1.0
+    beta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+    max_grad_norm: Positive = 1.0
+
+
+class Eval(Section):
+    max_tasks: PositiveInt | None = None
+    max_dev_tasks: NonNegativeInt = 64
+    extra_arms: list[Literal["planner_only", "critic_only"]] = []
+
+
+class Reward(Section):
+    weight: float = Field(default=1.0, allow_inf_nan=False)
+    function: str | None = None
+    role: Literal["planner", "critic"] = "planner"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_weight(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Reward) else {"weight": value}
+
+
+class Wandb(Section):
+    project: str = "misstep"
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+
+
+class Config(Section):
+    model: str
+    revision: str | None = None
+    env: str
+    tasks: str
+    dev_tasks: str | None = None
+    eval_tasks: str | None = None
+    checker: str | None = None
+    strategy: str = "reflect"
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    output_dir: str | None = None
+    agent: AgentSettings = AgentSettings()
+    rewards: dict[str, Reward] = {}
+    lora: Lora = Lora()
+    warm_start: WarmStart = WarmStart()
+    train: Train = Train()
+    eval: Eval = Eval()
+    runtime: Runtime = Runtime()
+    wandb: Wandb = Wandb()

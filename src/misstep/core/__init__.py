@@ -1,0 +1,1 @@
+"""Types, text formats and the executor. Imports nothing else from misstep."""

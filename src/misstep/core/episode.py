@@ -1,0 +1,190 @@
+"""The episode: the one record that training, evaluation, resuming and the report all read."""
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+from misstep.core.cost import Cost
+from misstep.core.errors import UserError
+from misstep.core.files import check_version, read_json_lines, write_text
+from misstep.core.keys import digest
+from misstep.core.reflection import Reflection
+from misstep.core.task import Cannot, Task
+from misstep.core.tools import ANSWER, CANNOT
+
+VERSION = 1
+PLANNER, CRITIC = "planner", "critic"
+ROLES = (PLANNER, CRITIC)
+Messages = list[dict[str, str]]
+
+
+class Status(StrEnum):
+    """What came of a call, as the agent sees it."""
+
+    OK = "ok"
+    REUSED = "reused"  # Done in an earlier attempt, and not safe to do twice.
+    INVALID = "invalid"  # Never run: malformed, or not matching the tool's schema.
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    UNKNOWN = "unknown"  # Timed out with side effects, which may or may not have happened.
+    DOWN = "down"
+
+
+class Outcome(StrEnum):
+    """What a step was worth, as the grader sees it."""
+
+    PROGRESS = "progress"
+    NEUTRAL = "neutral"
+    REPEATED = "repeated"
+    INVALID = "invalid"
+    FAILED = "failed"
+    HARMFUL = "harmful"
+    FAULTED = "faulted"
+
+    @property
+    def is_wrong(self) -> bool:
+        return self in (Outcome.INVALID, Outcome.FAILED, Outcome.HARMFUL)
+
+
+class Stop(StrEnum):
+    FINISHED = "finished"
+    GAVE_UP = "gave_up"
+    ESCALATED = "escalated"
+    OUT_OF_ATTEMPTS = "out_of_attempts"
+    LOOPING = "looping"
+    OUT_OF_CONTEXT = "out_of_context"
+    PAUSED = "paused"
+    BROKEN = "broken"
+
+
+class Score(NamedTuple):
+    """What a reward function returns."""
+
+    score: float
+    explanation: str = ""
+
+
+class Observation(BaseModel):
+    status: Status = Status.OK
+    result: Any = None
+    error: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status in (Status.OK, Status.REUSED)
+
+
+class Step(Observation):
+    number: int
+    attempt: int
+    line: int = 0
+    call: str
+    """As the planner wrote it, with references."""
+    tool: str
+    arguments: dict[str, Any] = {}
+    uses: list[int] = []
+    outcome: Outcome | None = None
+    explanation: str = ""
+    state: str = ""
+    """A hash of where the step was taken from: the environment's state and the results seen so far."""
+
+    @property
+    def action(self) -> str:
+        """Equal for two steps that do the same thing, however they were written."""
+        if self.status is Status.INVALID:
+            return digest(self.call)
+        return digest(self.tool, {} if self.tool == CANNOT else self.arguments)
+
+
+class Turn(BaseModel):
+    role: str
+    prompt: Messages = []
+    text: str
+    ids: list[int] = []
+    logprobs: list[float] = []
+    ends: list[int] = []
+    """For each token, the position in `text` at which it ends."""
+    prompt_tokens: int = 0
+    cut: bool = False
+    """It stopped at the token limit."""
+    ended: bool = True
+    """The model chose to stop: its last token is end-of-text."""
+
+
+class Attempt(BaseModel):
+    """One plan, run once. The grader fills in everything from `success` on, after the episode."""
+
+    index: int
+    turn: int | None = None
+    """The planner's turn, or None when the last plan was retried."""
+    critic_turn: int | None = None
+    success: bool | None = None
+    milestones: dict[str, bool] = {}
+    state: str = ""
+    """Like a step's `state`, for the decision to stop."""
+    truth: Reflection | None = None
+    """What a critic that knew the grade would say. `step` and `cause` are None where unknown."""
+    rewards: dict[str, dict[str, Score]] = {}
+    """By role, then by name."""
+
+
+class Episode(BaseModel):
+    version: int = VERSION
+    id: str = ""
+    task: Task
+    strategy: str = "reflect"
+    turns: list[Turn] = []
+    steps: list[Step] = []
+    attempts: list[Attempt] = []
+    reflections: list[Reflection] = []
+    """One for each attempt that the critic reviewed, in order."""
+    cost: Cost = Field(default_factory=Cost)
+    stop: Stop = Stop.PAUSED
+    reason: str = ""
+    success: bool | None = None
+    excluded: str = ""
+    """Why it is left out of training and of every measure."""
+
+    def steps_of(self, attempt: Attempt) -> list[Step]:
+        return [step for step in self.steps if step.attempt == attempt.index]
+
+    def reflection_on(self, attempt: Attempt) -> Reflection | None:
+        return self.reflections[attempt.index] if attempt.index < len(self.reflections) else None
+
+    @property
+    def answer(self) -> Any:
+        """What the agent told the user: a value, a `Cannot`, or None."""
+        if self.stop is Stop.GAVE_UP:
+            return Cannot(self.reason)
+        return answer_in(self.steps_of(self.attempts[-1])) if self.attempts else None
+
+
+def answer_in(steps: list[Step]) -> Any:
+    """The answer with which one attempt's steps end, if any."""
+    if steps and steps[-1].ok:
+        if steps[-1].tool == CANNOT:
+            return Cannot(steps[-1].arguments.get("reason", ""))
+        if steps[-1].tool == ANSWER:
+            return steps[-1].arguments["value"]
+    return None
+
+
+def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
+    write_text(path, "".join(episode.model_dump_json() + "\n" for episode in episodes))
+
+
+def read_episodes(path: str | Path) -> Iterator[Episode]:
+    """The episodes in a JSONL file that misstep wrote."""
+    for place, data in read_json_lines(Path(path)):
+        check_version(place, data.get("version") if isinstance(data, dict) else None, VERSION)
+        try:
+            yield Episode.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise UserError(
+                f"{place}: not an episode (`{key}`: {first['msg']}). Remove or restore this line."
+            ) from None

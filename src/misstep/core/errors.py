@@ -1,0 +1,19 @@
+"""Errors meant for the user: they say where, what and how to fix it, and print without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something in the user's files, settings or machine that they can put right."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A ' Did you mean ...?' sentence, or nothing when no known name is close."""
+    by_case = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(name.lower(), by_case, n=1)
+    return f" Did you mean `{by_case[close[0]]}`?" if close else ""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

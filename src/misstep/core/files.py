@@ -1,0 +1,95 @@
+"""Reading users' text files, and writing ours so that a kill never leaves half of one."""
+
+import codecs
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from misstep.core.errors import UserError
+
+
+def read_text(path: Path) -> str:
+    """The file's text, from UTF-8 or, with a byte-order mark, UTF-16."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Check the path.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each value in a JSONL file, with its place as `file:line`."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            yield f"{path}:{number}", json.loads(line)
+        except (ValueError, RecursionError) as error:
+            why = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise UserError(
+                f"{path}:{number}: not valid JSON ({why}). Write one whole JSON object on each line."
+            ) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        _sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A scratch folder that takes the place of `path` only once the block has finished."""
+    partial = path.with_name(f".{path.name}.partial")
+    old = path.with_name(f".{path.name}.old")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in partial.rglob("*"):
+            if file.is_file():
+                _sync(file)
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        partial.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_version(where: object, found: object, newest: int) -> None:
+    if not isinstance(found, int):
+        raise UserError(f"{where}: no format version, so misstep did not write this. Check the path.")
+    if found > newest:
+        raise UserError(f"{where}: format version {found} is newer than this release reads. Upgrade misstep.")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object that misstep wrote."""
+    try:
+        data = json.loads(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path}: damaged ({error}). Restore it from a copy, or write it again.") from None
+    check_version(path, data.get("version") if isinstance(data, dict) else None, newest)
+    return data
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,85 @@
+"""What each role reads. Adapters are trained on this text, so a change to it needs a new `VERSION`.
+
+Prompts use only system and user messages: chat templates may drop `tools=` and tool messages silently.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from misstep.core.episode import Messages, Status, Step
+from misstep.core.reflection import Reflection
+from misstep.core.tools import Detail, Tool
+from misstep.core.values import as_json, one_line, shorten
+
+VERSION = 1
+INSTRUCTIONS = "Reply with numbered calls. $1.id uses a result. You may end with answer(value) or cannot(reason)."
+PERSONA = "Check the log against the goal. Give evidence, verdict, step, cause, next and advice."
+COMPACT_CHARS = 40
+
+
+class AgentSettings(BaseModel):
+    """Budgets and prompt settings. A bundle keeps them, so that it runs as it was trained."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    max_attempts: PositiveInt = 3
+    max_plan_steps: PositiveInt = 12
+    max_plan_tokens: PositiveInt = 256
+    max_reflection_tokens: PositiveInt = 160
+    max_result_chars: PositiveInt = 400
+    tool_timeout: PositiveFloat = 30.0
+    tool_detail: Detail = "summaries"
+    critic_persona: str = PERSONA
+    critic_criteria: list[str] = []
+
+
+def planner_prompts(
+    settings: AgentSettings,
+    tools: Iterable[Tool],
+    goal: str,
+    log: Sequence[Step] = (),
+    reflection: Reflection | None = None,
+) -> Iterator[Messages]:
+    """The prompt in full, then ever more compact forms of it. The tools and the goal are never cut."""
+    system = "\n".join(["Tools:", *(tool.signature(settings.tool_detail) for tool in tools), INSTRUCTIONS])
+    if reflection is None:
+        yield _messages(system, [goal])
+        return
+    where = f" at {reflection.step}" if reflection.step else ""
+    advice = f"{reflection.cause or 'failed'}{where}: {reflection.advice}".strip()
+    for lines in _logs(log, settings.max_result_chars):
+        yield _messages(system, [goal, *lines, advice])
+
+
+def critic_prompts(settings: AgentSettings, goal: str, log: Sequence[Step]) -> Iterator[Messages]:
+    system = "\n".join([settings.critic_persona, *(f"- {line}" for line in settings.critic_criteria)])
+    for lines in _logs(log, settings.max_result_chars):
+        yield _messages(system, [goal, *lines])
+
+
+def log_line(step: Step, limit: int) -> str:
+    """A step on one line, so that tool output can never pass for another step or for a verdict."""
+    if not step.ok:
+        seen = f"error: {shorten(one_line(step.error), limit)}"
+    else:
+        seen = "ok" if step.result in (None, "ok") else shorten(as_json(step.result), limit)
+    note = " (done before, not run again)" if step.status is Status.REUSED else ""
+    return f"{step.number}. {step.call} -> {seen}{note}"
+
+
+def _logs(log: Sequence[Step], limit: int) -> Iterator[list[str]]:
+    if not log:
+        yield ["(no steps)"]
+        return
+    yield [log_line(step, limit) for step in log]
+    short = min(limit, COMPACT_CHARS)
+    yield [log_line(step, limit if step.attempt == log[-1].attempt else short) for step in log]
+    lines = [log_line(step, short) for step in log]
+    yield lines
+    for dropped in range(1, len(lines) + 1):
+        yield [f"({dropped} earlier steps left out)", *lines[dropped:]]
+
+
+def _messages(system: str, lines: list[str]) -> Messages:
+    return [{"role": "system", "content": system}, {"role": "user", "content": "\n".join(lines)}]

@@ -1,0 +1,1 @@
+"""Users' tools and tasks, adapted to the core types."""

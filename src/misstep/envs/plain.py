@@ -1,0 +1,173 @@
+"""A plain class as an environment: `reset` makes fresh state, and public methods are tools."""
+
+import asyncio
+import copy
+import inspect
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from misstep.core.episode import Observation, Status
+from misstep.core.errors import UserError, describe, suggest
+from misstep.core.protocols import Invocation, Unavailable
+from misstep.core.task import Task
+from misstep.core.tools import ENDINGS, Tool
+from misstep.core.values import as_data, as_json, public_attributes, shorten
+from misstep.envs.schema import Method
+from misstep.envs.worker import Worker
+
+RESERVED = {"reset", "close", "get_reward", "begin_attempt", "list_tools", "call_tool"}
+MAX_RESULT_CHARS = 100_000
+MAX_ERROR_CHARS = 2_000
+log = logging.getLogger(__name__)
+
+
+class Environments:
+    """Opens a fresh instance of the user's class for each episode."""
+
+    def __init__(self, factory: Callable[[], Any], timeout: float) -> None:
+        self.name = getattr(factory, "__name__", "the environment")
+        self.factory = factory
+        self.timeout = timeout
+        self.result_fields: dict[str, list[str]] = {}
+        """By tool, for tools whose return hints name none."""
+        self._methods: dict[type, dict[str, Method]] = {}
+
+    @asynccontextmanager
+    async def open(self, task: Task) -> AsyncIterator["PlainEnvironment"]:
+        env = PlainEnvironment(self)
+        try:
+            await env.start(task)
+            yield env
+        finally:
+            await env.close()
+
+    def methods(self, instance: Any) -> dict[str, Method]:
+        kind = type(instance)
+        if kind not in self._methods:
+            members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+            self._methods[kind] = {
+                name: Method(name, getattr(instance, name))
+                for name, value in members.items()
+                if inspect.isroutine(value) and not name.startswith("_") and name not in RESERVED
+                if callable(value) or isinstance(value, classmethod)
+            }
+        return self._methods[kind]
+
+
+class PlainEnvironment:
+    """The instance is made, called and closed on one thread, as SQLite connections and the like require."""
+
+    def __init__(self, source: Environments) -> None:
+        self.tools: dict[str, Tool] = {}
+        self._source = source
+        self._methods: dict[str, Method] = {}
+        self._instance: Any = None
+        self._worker = Worker()
+
+    async def start(self, task: Task) -> None:
+        name = self._source.name
+        self._instance = await self._required(f"{name}()", self._source.factory)
+        if task.setup and not hasattr(self._instance, "reset"):
+            raise UserError(f"{task.place}: the task has `setup`, but {name} has no `reset`. Add reset(**setup).")
+        await self._hook("reset", **copy.deepcopy(task.setup))
+        if hasattr(self._instance, "list_tools"):
+            tools = await self._required(
+                f"{name}.list_tools", lambda: [Tool.model_validate(t) for t in self._instance.list_tools()]
+            )
+        else:
+            self._methods = self._source.methods(self._instance)
+            tools = [method.tool for method in self._methods.values()]
+        for tool in tools:
+            if tool.name in ENDINGS:
+                raise UserError(f"{name} has a tool `{tool.name}`, a name that plans end with. Rename it.")
+            fields = tool.result_fields or self._source.result_fields.get(tool.name, [])
+            self.tools[tool.name] = tool.model_copy(update={"result_fields": fields})
+        if task.tools is not None:
+            for wanted in task.tools:
+                if wanted not in self.tools:
+                    hint = suggest(wanted, self.tools)
+                    raise UserError(f"{task.place}: `tools` lists `{wanted}`, which {name} does not have.{hint}")
+            self.tools = {key: tool for key, tool in self.tools.items() if key in task.tools}
+
+    async def begin_attempt(self) -> None:
+        await self._hook("begin_attempt")
+
+    async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
+        runs = (self._run_one(*call, spare=index > 0) for index, call in enumerate(calls))
+        return list(await asyncio.gather(*runs))
+
+    async def state(self) -> Any:
+        return await self.inspect(lambda instance: as_data(public_attributes(instance)))
+
+    async def inspect(self, function: Callable[[Any], Any]) -> Any:
+        return await self._required("grading", lambda: function(self._instance))
+
+    async def close(self) -> None:
+        try:
+            await self._hook("close")
+        except Unavailable as error:
+            log.warning("%s", error)
+        finally:
+            self._worker.stop()
+
+    async def _run_one(self, name: str, arguments: dict[str, Any], spare: bool) -> Observation:
+        tool = self.tools[name]
+        try:
+            call = self._bound(name, copy.deepcopy(arguments))
+        except ValueError as error:
+            return Observation(status=Status.INVALID, error=str(error))
+        worker = Worker() if spare else self._worker
+        seconds = tool.timeout or self._source.timeout
+        try:
+            async with asyncio.timeout(seconds):
+                result = as_data(await worker.call(call))
+        except TimeoutError:
+            self._replace(worker)
+            if tool.repeatable:
+                return Observation(status=Status.TIMEOUT, error="timed out")
+            return Observation(status=Status.UNKNOWN, error="timed out; whether it took effect is unknown")
+        except ConnectionError as error:
+            return Observation(status=Status.DOWN, error=_message(error))
+        except Exception as error:
+            if spare and "thread" in str(error).lower():  # It is tied to its own thread, and is only a read.
+                return await self._run_one(name, arguments, spare=False)
+            return Observation(status=Status.ERROR, error=_message(error))
+        finally:
+            if spare:
+                worker.stop()
+        text = as_json(result)
+        return Observation(result=result if len(text) <= MAX_RESULT_CHARS else shorten(text, MAX_RESULT_CHARS))
+
+    def _bound(self, name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
+        if name not in self._methods:
+            return lambda: self._instance.call_tool(name, arguments)
+        converted = self._methods[name].convert(arguments)
+        return lambda: getattr(self._instance, name)(**converted)
+
+    def _replace(self, worker: Worker) -> None:
+        """Leave a thread that may never come back."""
+        if worker is self._worker:
+            worker.stop()
+            self._worker = Worker()
+
+    async def _hook(self, hook: str, /, **arguments: Any) -> None:
+        if method := getattr(self._instance, hook, None):
+            await self._required(f"{self._source.name}.{hook}", lambda: method(**arguments))
+
+    async def _required(self, what: str, function: Callable[[], Any]) -> Any:
+        """Run something that the episode cannot do without."""
+        try:
+            async with asyncio.timeout(10 * self._source.timeout):
+                return await self._worker.call(function)
+        except Exception as error:
+            if isinstance(error, TimeoutError):
+                self._replace(self._worker)
+            raise Unavailable(f"{what} raised {describe(error)}") from error
+
+
+def _message(error: Exception) -> str:
+    # A KeyError's text is only the key, which tells the agent nothing.
+    text = describe(error) if isinstance(error, KeyError) or not str(error) else str(error)
+    return as_data(shorten(text, MAX_ERROR_CHARS))

@@ -1,0 +1,86 @@
+"""Describing a Python method as a tool, from its hints and docstring."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
+
+import docstring_parser
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+
+from misstep.core.tools import MARKS, Tool
+
+
+class Method:
+    """A tool's schema, and the conversion of JSON arguments to the types that its hints ask for."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        hints: dict[str, Any] = {}
+        with suppress(NameError, TypeError):  # Hints that only a type checker can resolve say nothing here.
+            hints = get_type_hints(function, include_extras=True)
+        doc = docstring_parser.parse(inspect.getdoc(function) or "")
+        notes = {parameter.arg_name: parameter.description for parameter in doc.params}
+        schema: dict[str, Any] = {"type": "object", "properties": {}, "required": []}
+        self._adapters: dict[str, TypeAdapter[Any]] = {}
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                schema["additionalProperties"] = True
+            if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                continue
+            hint = hints.get(parameter.name, Any)
+            self._adapters[parameter.name], described = _describe(hint if parameter.default is not None else hint | None)
+            if note := notes.get(parameter.name):
+                described["description"] = note
+            schema["properties"][parameter.name] = described
+            if parameter.default is parameter.empty:
+                schema["required"].append(parameter.name)
+        self.tool = Tool(
+            name=name,
+            description=(doc.description or "").strip(),
+            parameters=schema,
+            result_fields=_fields(hints.get("return")),
+            **getattr(function, MARKS, {}),
+        )
+
+    def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Raises ValueError with a message that the agent can act on."""
+        converted = dict(arguments)
+        for name, adapter in self._adapters.items():
+            if name in arguments:
+                try:
+                    converted[name] = adapter.validate_python(arguments[name])
+                except ValidationError as error:
+                    raise ValueError(f"`{name}`: {error.errors()[0]['msg']}") from None
+        return converted
+
+
+def _describe(hint: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        schema = adapter.json_schema()
+    except PydanticUserError:
+        return TypeAdapter(Any), {}
+    return adapter, _inline(schema, schema.get("$defs", {}))
+
+
+def _inline(schema: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inline(item, definitions) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if isinstance(schema.get("$ref"), str):
+        name = schema["$ref"].rsplit("/", 1)[-1]
+        # Dropping the definition on the way in ends a recursive type.
+        return _inline(definitions.get(name, {}), {k: v for k, v in definitions.items() if k != name})
+    return {key: _inline(value, definitions) for key, value in schema.items() if key != "$defs"}
+
+
+def _fields(hint: Any) -> list[str]:
+    if get_origin(hint) is list and get_args(hint):
+        return [f"[0].{name}" for name in _fields(get_args(hint)[0])]
+    if isinstance(hint, type) and issubclass(hint, BaseModel):
+        return list(hint.model_fields)
+    if dataclasses.is_dataclass(hint):
+        return [field.name for field in dataclasses.fields(hint)]
+    return list(hint.__annotations__) if is_typeddict(hint) else list(getattr(hint, "_fields", ()))

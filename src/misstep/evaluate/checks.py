@@ -1,0 +1,135 @@
+"""What is checked before any training: that every task opens, can be graded, and has a solution that works."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+
+from misstep.core.errors import UserError, suggest
+from misstep.core.executor import Executor
+from misstep.core.plan import parse_plan
+from misstep.core.protocols import Inspectable, Unavailable
+from misstep.core.task import Task
+from misstep.core.tools import ENDINGS, Tool
+from misstep.evaluate.suite import Suite
+from misstep.rewards.grader import Grader
+from misstep.rewards.solution import solution_plan
+
+MAX_PROBLEMS = 10
+
+
+@dataclass
+class Findings:
+    tools: dict[str, Tool] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+def check(suite: Suite) -> Findings:
+    """Raises UserError for anything that would spoil a run.
+
+    It also teaches the suite the fields of each tool's result, as seen in the training solutions.
+    """
+    return asyncio.run(_check(suite))
+
+
+async def _check(suite: Suite) -> Findings:
+    splits, findings = suite.splits, Findings()
+    problems: list[str] = []
+    fields: dict[str, list[str]] = {}
+    for number, task in enumerate([*splits.train, *splits.dev, *splits.test]):
+        try:
+            findings.tools |= await _check_task(suite, task)
+            solution = await suite.solution(task)
+        except Unavailable as error:
+            problems.append(f"{task.place}: {error}. Fix that, or this task's `setup`.")
+        except UserError as error:
+            problems.append(str(error))
+        else:
+            for step in solution.steps if solution and number < len(splits.train) else ():
+                if found := _fields_of(step.result):
+                    # Keys that differ from call to call are data, not fields.
+                    fields[step.tool] = [name for name in fields.get(step.tool, found) if name in found]
+        if len(problems) == MAX_PROBLEMS:
+            problems.append("Stopped looking there; later tasks may have problems too.")
+            break
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
+    suite.environments.result_fields = fields
+    for name, tool in findings.tools.items():
+        tool.result_fields = tool.result_fields or fields.get(name, [])
+    findings.warnings = _warnings(suite)
+    return findings
+
+
+async def _check_task(suite: Suite, task: Task) -> dict[str, Tool]:
+    name = suite.environments.name
+    if task.followups:
+        raise UserError(f"{task.place}: later user turns are not supported yet. Remove `followups`.")
+    async with suite.environments.open(task) as env:
+        if not env.tools and task.tools is None:
+            raise UserError(f"`env`: {name} has no tools. Give it a public method for each one.")
+        await _check_gradable(suite, task, env)
+        plan = solution_plan(task)
+        if task.solution is not None:
+            if len(parse_plan("\n".join(task.solution))) < len(task.solution) and not plan[-1].problem:
+                raise UserError(f"{task.place}: the solution goes on after `{plan[-1].tool}`. Put that last.")
+            if len(plan) > suite.config.agent.max_plan_steps:
+                raise UserError(f"{task.place}: the solution has {len(plan)} steps. Raise `agent.max_plan_steps`.")
+        for call in plan:
+            if not call.problem and call.tool not in env.tools | ENDINGS:
+                raise UserError(
+                    f"{task.place}: solution step {call.number} calls `{call.tool}`, which {name} does not "
+                    f"have.{suggest(call.tool, env.tools)}"
+                )
+        grader = Grader(task, env, suite.checker, await suite.solution(task))
+        executor = Executor(env, watcher=grader)
+        await executor.run(plan if task.solution is not None else [])
+    if task.solution is not None:
+        if failed := next((step for step in executor.log if not step.ok), None):
+            raise UserError(
+                f"{task.place}: solution step {failed.number}, {failed.call}, fails: {failed.error}. "
+                "Fix the step or the task's `setup`."
+            )
+        if not grader.ends[0].success:
+            unmet = ", ".join(name for name, met in grader.ends[0].milestones.items() if not met)
+            raise UserError(
+                f"{task.place}: the solution runs but is not graded a success (not met: {unmet or 'the goal'}). "
+                "Fix the solution or the checker, and see that `reset` always makes the same state."
+            )
+    return env.tools
+
+
+async def _check_gradable(suite: Suite, task: Task, env: Inspectable) -> None:
+    has_reward = await env.inspect(lambda instance: hasattr(instance, "get_reward"))
+    if not (suite.checker or has_reward or task.solution is not None or task.answer is not None):
+        raise UserError(
+            f"{task.place}: nothing can grade this task. Give it a `solution` or an `answer`, or set `checker`."
+        )
+
+
+def _fields_of(result: object) -> list[str]:
+    if isinstance(result, list) and result:
+        return [f"[0].{name}" for name in _fields_of(result[0])]
+    return [name for name in result if name.isidentifier()] if isinstance(result, dict) else []
+
+
+def _warnings(suite: Suite) -> list[str]:
+    splits, warnings = suite.splits, []
+    seen: dict[str, Task] = {}
+    copies = [(t, seen[t.fingerprint]) for t in splits.train if seen.setdefault(t.fingerprint, t) is not t]
+    if copies:
+        copy, first = copies[0]
+        warnings.append(f"{len(copies)} training tasks are duplicates; {copy.place} repeats {first.place}.")
+    for name, held in (("dev", splits.dev), ("test", splits.test)):
+        if shared := [task for task in held if task.fingerprint in seen]:
+            warnings.append(
+                f"{len(shared)} {name} tasks are also training tasks, so their scores will flatter; "
+                f"the first is {shared[0].place}."
+            )
+    ids = Counter(task.id for task in seen.values())
+    if reused := [name for name, count in ids.items() if count > 1]:
+        warnings.append(f"{len(reused)} ids name more than one task; the first is `{reused[0]}`.")
+    if not any(task.solution for task in splits.train):
+        warnings.append("No training task has a solution, so the planner gets no warm start. Add a few.")
+    if len(splits.test) < 30:
+        warnings.append(f"Only {len(splits.test)} test tasks, so the results will have wide intervals.")
+    return warnings

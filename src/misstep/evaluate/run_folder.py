@@ -1,0 +1,77 @@
+"""Where things are in a run's folder."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from misstep.config.reader import read_config
+from misstep.config.schema import Config
+from misstep.core.errors import UserError
+from misstep.core.files import read_text, read_versioned
+
+VERSION = 1
+"""Of the folder's layout, config.yaml and metrics.jsonl (in run.json), and of eval.json."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def existing(cls, path: Path) -> "RunFolder":
+        run = cls(path)
+        if not run.marker.is_file():
+            raise UserError(f"{path}: not a run. Give a folder that `misstep train` wrote, under checkpoints/.")
+        read_versioned(run.marker, VERSION)
+        return run
+
+    @property
+    def marker(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def eval_file(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
+    def report_file(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def bundle(self) -> Path:
+        return self.path / "bundle"
+
+    def episodes_file(self, name: str) -> Path:
+        return self.path / "episodes" / f"{name}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"checkpoint-(\d+)", folder.name) for folder in self.path.glob("checkpoint-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def config(self, overrides: Sequence[str] = ()) -> Config:
+        return read_config(self.config_file, overrides)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Without a last line that a kill cut short."""
+        lines = read_text(self.metrics_file).split("\n")[:-1] if self.metrics_file.exists() else []
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError:
+            raise UserError(f"{self.metrics_file}: a line is not JSON. Restore the file from a copy.") from None
+
+    def results(self) -> dict[str, Any] | None:
+        return read_versioned(self.eval_file, VERSION) if self.eval_file.exists() else None

@@ -1,0 +1,91 @@
+"""A config brought to life: its tools, tasks, checker and rewards, ready to run graded episodes."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+from misstep import plugins
+from misstep.config.schema import Config
+from misstep.core.episode import Episode, Status, Step, Stop
+from misstep.core.executor import Executor
+from misstep.core.keys import digest
+from misstep.core.plan import parse_plan
+from misstep.core.protocols import Policy, Unavailable
+from misstep.core.task import Task
+from misstep.envs.plain import Environments
+from misstep.envs.tasks import Splits, load_splits
+from misstep.rewards.grader import Grader, Mark
+from misstep.rewards.outcomes import assign_outcomes
+from misstep.rewards.rubric import Rubric
+from misstep.rewards.solution import Solution, replay, solution_plan
+from misstep.rewards.truth import true_reflection
+from misstep.rollouts.agent import Job
+from misstep.rollouts.batching import collect
+from misstep.rollouts.loop import Loop
+from misstep.rollouts.strategies import find_strategy
+
+REMEMBERED = 4096
+
+
+class Suite:
+    def __init__(self, config: Config) -> None:
+        find_strategy(config.strategy)
+        self.config = config
+        self.loop = Loop(config.strategy, config.agent)
+        self.environments = Environments(plugins.load(config.env, "env"), config.agent.tool_timeout)
+        self.checker = plugins.load(config.checker, "checker") if config.checker else None
+        self.rubric = Rubric(config.rewards)
+        self._solutions: dict[str, Solution] = {}
+
+    @cached_property
+    def splits(self) -> Splits:
+        return load_splits(self.config)
+
+    def run(
+        self, jobs: Sequence[Job], policies: Mapping[str, Policy], on_done: Callable[[], None] = lambda: None
+    ) -> list[Episode]:
+        """A graded and scored episode for each job. Jobs that are all script need no policies."""
+        return asyncio.run(collect(jobs, self.play, policies, self.config.runtime.concurrency, on_done))
+
+    async def play(self, job: Job, policies: Mapping[str, Policy]) -> Episode:
+        task = job.task
+        episode = Episode(id=job.key, task=task, strategy=self.config.strategy)
+        try:
+            solution = await self.solution(task)
+            async with self.environments.open(task) as env:
+                grader = Grader(task, env, self.checker, solution)
+                episode = await self.loop.run(job, env, policies, grader)
+                if episode.excluded:
+                    return episode
+                episode.success = (await grader.mark(episode.answer)).success
+            await assign_outcomes(episode, grader, lambda steps: self._replay(task, steps, solution))
+        except Unavailable as error:
+            episode.stop, episode.excluded, episode.success = Stop.BROKEN, str(error), None
+            return episode
+        for attempt in episode.attempts:
+            attempt.truth = true_reflection(episode, attempt, grader)
+        down = next((step for step in episode.steps if step.status is Status.DOWN), None)
+        if down and not episode.success:
+            episode.excluded = f"`{down.tool}` is down: {down.error}"
+        await self.rubric.score(episode)
+        return episode
+
+    async def solution(self, task: Task) -> Solution | None:
+        if task.solution is None:
+            return None
+        key = digest(task.fingerprint, task.solution, task.answer)
+        if key not in self._solutions:
+            solution = await replay(task, solution_plan(task), self.environments.open)
+            if any(step.status in (Status.DOWN, Status.TIMEOUT, Status.UNKNOWN) for step in solution.steps):
+                raise Unavailable(f"the solution could not be replayed: {solution.steps[-1].error}")
+            if len(self._solutions) >= REMEMBERED:
+                del self._solutions[next(iter(self._solutions))]
+            self._solutions[key] = solution
+        return self._solutions[key]
+
+    async def _replay(self, task: Task, steps: list[Step], solution: Solution | None) -> Mark | None:
+        plan = [call for step in steps for call in parse_plan(step.call, start=step.number)]
+        async with self.environments.open(task) as env:
+            grader = Grader(task, env, self.checker, solution)
+            failed = await Executor(env, watcher=grader).run(plan)
+        return None if failed else grader.ends[0]

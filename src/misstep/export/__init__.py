@@ -1,0 +1,1 @@
+"""Trained adapters, written for use elsewhere."""

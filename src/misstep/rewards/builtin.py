@@ -1,0 +1,115 @@
+"""The built-in rewards. Each has the signature that a user's own has: `(episode, attempt) -> Score`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Score, Status
+from misstep.core.reflection import Cause, Next, Reflection
+from misstep.core.tools import CANNOT
+
+NOT_DERIVABLE = Score(0.0, "the truth cannot be derived")
+"""Returned, as this very object, for a part that is left out of the total."""
+STEPS = "steps"
+QUITTING = -0.25
+"""Below a wrong step's 0, so that trying and failing always beats stopping short."""
+
+
+def success(episode: Episode, attempt: Attempt) -> Score:
+    missing = [name for name, met in attempt.milestones.items() if not met]
+    return Score(1.0, "solved") if attempt.success else Score(0.0, f"not met: {', '.join(missing) or 'goal'}")
+
+
+def plan_format(episode: Episode, attempt: Attempt) -> Score:
+    """Only for text that is no plan at all: a charge for every error would teach the planner to quit."""
+    steps = episode.steps_of(attempt)
+    if not steps:
+        return Score(0.0, "no steps")
+    malformed = next((step for step in steps if step.status is Status.INVALID and not step.tool), None)
+    return Score(0.0, f"step {malformed.number}: {malformed.error}") if malformed else Score(1.0, "well formed")
+
+
+def step_scores(episode: Episode, attempt: Attempt) -> list[float | None]:
+    """A score for each step, then one for the decision to stop. None where the agent is not to blame."""
+    scores: list[float | None] = []
+    for step in episode.steps_of(attempt):
+        if step.outcome is Outcome.FAULTED:
+            scores.append(None)
+        elif step.outcome is Outcome.FAILED and step.tool == CANNOT:
+            scores.append(QUITTING)
+        else:
+            scores.append(float(step.outcome is Outcome.PROGRESS))
+    return [*scores, None if None in scores else 1.0 if attempt.success else QUITTING]
+
+
+def steps(episode: Episode, attempt: Attempt) -> Score:
+    """Shown for tracking only. Its weight scales same-state step credit, and it is never in the total."""
+    scores = [score for score in step_scores(episode, attempt) if score is not None]
+    outcomes = ", ".join(str(step.outcome) for step in episode.steps_of(attempt))
+    return Score(sum(scores) / max(1, len(scores)), outcomes or "no steps")
+
+
+def _both(episode: Episode, attempt: Attempt) -> tuple[Reflection, Reflection]:
+    said = episode.reflection_on(attempt)
+    assert said and attempt.truth
+    return said, attempt.truth
+
+
+def _compare(said: object, true: object) -> Score:
+    return Score(float(said == true), f"said {said or 'none'}, truly {true or 'none'}")
+
+
+def verdict(episode: Episode, attempt: Attempt) -> Score:
+    said, truth = _both(episode, attempt)
+    return _compare(said.verdict, truth.verdict)
+
+
+def step(episode: Episode, attempt: Attempt) -> Score:
+    said, truth = _both(episode, attempt)
+    if truth.step is None and truth.cause is not Cause.MISSING_STEP:
+        return NOT_DERIVABLE
+    return Score(0.0, "said solved") if said.is_solved else _compare(said.step, truth.step)
+
+
+def cause(episode: Episode, attempt: Attempt) -> Score:
+    said, truth = _both(episode, attempt)
+    return NOT_DERIVABLE if truth.cause is None else _compare(said.cause, truth.cause)
+
+
+def next_move(episode: Episode, attempt: Attempt) -> Score:
+    said, truth = _both(episode, attempt)
+    return _compare(said.next, truth.next)
+
+
+def evidence(episode: Episode, attempt: Attempt) -> Score:
+    """The overlap (F1) of the checklist with the true one."""
+    said, true = ({str(entry).casefold() for entry in r.evidence} for r in _both(episode, attempt))
+    return Score(2 * len(said & true) / (len(said) + len(true)), f"{len(said & true)} of {len(true)} right")
+
+
+def reflection_format(episode: Episode, attempt: Attempt) -> Score:
+    said, _ = _both(episode, attempt)
+    return Score(float(not said.problem), said.problem or "well formed")
+
+
+def repair(episode: Episode, attempt: Attempt) -> Score:
+    said, truth = _both(episode, attempt)
+    following = episode.attempts[attempt.index + 1 : attempt.index + 2]
+    if truth.next not in (Next.REPLAN, Next.RETRY) or (said.next is truth.next and not following):
+        return NOT_DERIVABLE
+    repaired = bool(following and following[0].success)
+    return Score(float(repaired), "the next attempt succeeded" if repaired else "not repaired")
+
+
+BUILT_IN: dict[str, tuple[str, float, Callable[[Episode, Attempt], Any]]] = {
+    "success": (PLANNER, 1.0, success),
+    STEPS: (PLANNER, 1.0, steps),
+    "format": (PLANNER, 0.1, plan_format),
+    "verdict": (CRITIC, 1.0, verdict),
+    "evidence": (CRITIC, 0.5, evidence),
+    "step": (CRITIC, 0.25, step),
+    "cause": (CRITIC, 0.25, cause),
+    "next": (CRITIC, 0.25, next_move),
+    "repair": (CRITIC, 0.25, repair),
+    "reflection_format": (CRITIC, 0.1, reflection_format),
+}
+"""By name: the role that it trains, its default weight, and the function."""

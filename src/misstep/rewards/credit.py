@@ -1,0 +1,133 @@
+"""From a group's scores to an advantage for every sampled token.
+
+A token's advantage is the sum of two terms, as in GiGPO (arXiv 2505.10978):
+
+1. its attempt's total reward, less the group's mean;
+2. its step's score, less the mean score of the steps that the group took from the same state.
+
+For the critic, a field of the reflection stands in for a step.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Turn
+from misstep.core.reflection import field_spans
+from misstep.core.tools import ENDINGS
+from misstep.rewards.builtin import STEPS, step_scores
+from misstep.rewards.rubric import Rubric
+
+STOP = "stop"
+FIELD_REWARDS = {"advice": "repair"}
+
+
+@dataclass(frozen=True)
+class Credited:
+    turn: Turn
+    advantages: list[float]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One line of a plan, or the choice to end it."""
+
+    state: str
+    action: str
+    score: float | None
+    line: int | None
+
+
+def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
+    """Credit for attempt `index` of each episode. All must have reached it by the same steps."""
+    members = [(episode, episode.attempts[index]) for episode in group]
+    outcomes = _centred([rubric.total(attempt.rewards[PLANNER]) for _, attempt in members])
+    decisions = [_decisions(episode, attempt) for episode, attempt in members]
+
+    # A step that led somewhere in one attempt is as good in another that went wrong later.
+    best: dict[tuple[str, str], float] = {}
+    taken: dict[str, list[str]] = defaultdict(list)
+    for d in (d for own in decisions for d in own if d.score is not None):
+        best[d.state, d.action] = max(d.score or 0.0, best.get((d.state, d.action), d.score or 0.0))
+        taken[d.state].append(d.action)
+    baseline = {state: fmean(best[state, action] for action in actions) for state, actions in taken.items()}
+
+    credited = []
+    for (episode, attempt), outcome, own in zip(members, outcomes, decisions, strict=True):
+        by_line = {
+            d.line: outcome + rubric.parts[STEPS].weight * (best[d.state, d.action] - baseline[d.state])
+            if d.score is not None
+            else 0.0
+            for d in own
+        }
+        assert attempt.turn is not None
+        turn = episode.turns[attempt.turn]
+        credited.append(Credited(turn, [_tidy(by_line.get(line, 0.0)) for line in _plan_lines(turn)]))
+    return credited
+
+
+def credit_reflections(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
+    """Credit for each episode's reflection on attempt `index`, which they all share."""
+    attempts = [episode.attempts[index] for episode in group]
+    # A part counts only if every member has it; otherwise missing it would pass for a score of 0.
+    shared = [n for n in attempts[0].rewards[CRITIC] if all(n in a.rewards[CRITIC] for a in attempts)]
+    scores = [{name: attempt.rewards[CRITIC][name] for name in shared} for attempt in attempts]
+    totals = _centred([rubric.total(own) for own in scores])
+    parts = {name: _centred([rubric.parts[name].weight * own[name].score for own in scores]) for name in shared}
+
+    credited = []
+    for member, (episode, attempt) in enumerate(zip(group, attempts, strict=True)):
+        assert attempt.critic_turn is not None
+        turn = episode.turns[attempt.critic_turn]
+        advantages = [totals[member]] * len(turn.ids)
+        for field, (start, end) in field_spans(turn.text).items():
+            for position, token_end in enumerate(turn.ends):
+                if start < token_end <= end and (part := parts.get(FIELD_REWARDS.get(field, field))):
+                    advantages[position] += part[member]
+        credited.append(Credited(turn, [_tidy(advantage) for advantage in advantages]))
+    return credited
+
+
+def is_flat(group: Sequence[Credited]) -> bool:
+    return not any(any(member.advantages) for member in group)
+
+
+def _decisions(episode: Episode, attempt: Attempt) -> list[Decision]:
+    """Up to the first wrong step: what follows was written for a state that never came about."""
+    *scores, stop_score = step_scores(episode, attempt)
+    decisions = []
+    for step, score in zip(episode.steps_of(attempt), scores, strict=True):
+        decisions.append(Decision(step.state, step.action, score, step.line))
+        if score is None or (step.outcome and step.outcome.is_wrong) or step.tool in ENDINGS:
+            return decisions
+    assert attempt.turn is not None
+    if episode.turns[attempt.turn].ended:
+        decisions.append(Decision(attempt.state, STOP, stop_score, None))
+    return decisions
+
+
+def _plan_lines(turn: Turn) -> list[int | None]:
+    """For each token, the line of the decision that it belongs to, or None for the decision to stop.
+
+    A newline decides to go on, so it belongs to the line that it opens, as do blank lines before that.
+    """
+    lines = turn.text.split("\n")
+    written = [number for number, line in enumerate(lines) if line.strip() and not line.startswith("```")]
+    owners: list[int | None] = []
+    for end in turn.ends:
+        line = turn.text.count("\n", 0, end)
+        owners.append(next((number for number in written if number >= line), None))
+    if turn.ended and owners:
+        owners[-1] = None
+    return owners
+
+
+def _centred(values: list[float]) -> list[float]:
+    mean = fmean(values)
+    return [value - mean for value in values]
+
+
+def _tidy(advantage: float) -> float:
+    """Rounding error must not make a flat group look as if it had something to teach."""
+    return advantage if abs(advantage) > 1e-9 else 0.0

@@ -1,0 +1,110 @@
+"""Giving every step an outcome and an explanation."""
+
+from collections.abc import Awaitable, Callable
+
+from misstep.core.episode import Attempt, Episode, Outcome, Status, Step
+from misstep.core.keys import digest
+from misstep.core.tools import ENDINGS
+from misstep.rewards.grader import Grader, Mark
+
+Replay = Callable[[list[Step]], Awaitable[Mark | None]]
+"""Runs these steps alone on fresh state. None if one of them fails."""
+
+BY_STATUS = {
+    Status.INVALID: Outcome.INVALID,
+    Status.ERROR: Outcome.FAILED,
+    Status.TIMEOUT: Outcome.FAULTED,
+    Status.UNKNOWN: Outcome.FAULTED,
+    Status.DOWN: Outcome.FAULTED,
+}
+
+
+async def assign_outcomes(episode: Episode, grader: Grader, replay: Replay) -> None:
+    seen: set[str] = set()
+    for attempt, before, end in zip(episode.attempts, grader.starts, grader.ends, strict=False):
+        steps = episode.steps_of(attempt)
+        met: set[str] = set()
+        changed: set[int] = set()
+        for step in steps:
+            after = grader.after[step.number]
+            step.state = digest(before.state, sorted(seen))
+            step.outcome, step.explanation = _judge(step, before, after, met, episode, grader)
+            met.update(name for name in after.milestones if after.milestones[name])
+            if after.state != before.state:
+                changed.add(step.number)
+            if step.ok and (after.state == before.state or step.result not in (None, "ok")):
+                seen.add(digest(step.action, step.result))
+            before = after
+        attempt.success, attempt.milestones = end.success, end.milestones
+        attempt.state = digest(end.state, sorted(seen))
+        await _find_enablers(episode, attempt, changed, grader, replay)
+        _follow_references(steps)
+
+
+def _judge(
+    step: Step, before: Mark, after: Mark, met: set[str], episode: Episode, grader: Grader
+) -> tuple[Outcome, str]:
+    if step.status in BY_STATUS:
+        return BY_STATUS[step.status], step.error
+    gained = [name for name, now in after.milestones.items() if now and not before.milestones.get(name)]
+    lost = [name for name, was in before.milestones.items() if was and not after.milestones.get(name, True)]
+    if step.tool in ENDINGS:
+        if after.success or (gained and not lost):
+            return Outcome.PROGRESS, "the right way to end"
+        return Outcome.FAILED, "the wrong way to end"
+    twins = [s for s in episode.steps if s.number < step.number and s.ok and s.action == step.action]
+    solution = grader.solution.steps if grader.solution else []
+    in_solution = sum(known.action == step.action for known in solution) > len(twins)
+    if lost and not in_solution:
+        return Outcome.HARMFUL, f"breaks: {', '.join(lost)}"
+    if set(gained) - met:
+        return Outcome.PROGRESS, f"meets: {', '.join(gained)}"
+    if in_solution:
+        return Outcome.PROGRESS, "a step of the solution"
+    if gained:
+        return Outcome.REPEATED, "puts back what this attempt undid"
+    if twins and after.state == before.state and twins[-1].result == step.result:
+        return Outcome.REPEATED, f"the same as step {twins[-1].number}"
+    return Outcome.NEUTRAL, "nothing that the goal needs"
+
+
+async def _find_enablers(
+    episode: Episode, attempt: Attempt, changed: set[int], grader: Grader, replay: Replay
+) -> None:
+    """Credit steps like an unlock, which meet no milestone but without which later progress fails."""
+    steps = episode.steps_of(attempt)
+    goal = next((step for step in reversed(steps) if step.outcome is Outcome.PROGRESS), None)
+    if goal is None:
+        return
+    reached = {name for name, met in grader.after[goal.number].milestones.items() if met}
+    kept = [step for step in episode.steps if step.number <= goal.number and step.status is Status.OK]
+    # From the last back, dropping as it goes, so that of unlock, lock, unlock only the first is needed.
+    doubtful = [s for s in reversed(steps) if s in kept and s.number in changed and s.outcome is Outcome.NEUTRAL]
+    while doubtful:
+        step = doubtful.pop(0)
+        pairs = ([step, other] for other in doubtful if grader.after[step.number].state == _before(other, grader))
+        for dropped in ([step], *pairs):
+            mark = await replay([s for s in kept if s not in dropped])
+            if mark and all(mark.milestones.get(name) for name in reached):
+                kept = [s for s in kept if s not in dropped]
+                doubtful = [s for s in doubtful if s not in dropped]
+                break
+        else:
+            step.outcome, step.explanation = Outcome.PROGRESS, "later progress fails without it"
+
+
+def _before(step: Step, grader: Grader) -> str:
+    earlier = [number for number in grader.after if number < step.number]
+    return grader.after[max(earlier)].state if earlier else grader.starts[0].state
+
+
+def _follow_references(steps: list[Step]) -> None:
+    """Within one attempt only: a repair's success never flows back."""
+    by_number = {step.number: step for step in steps}
+    for step in reversed(steps):
+        for number in step.uses if step.outcome is Outcome.PROGRESS else ():
+            source = by_number.get(number)
+            if source and source.outcome is Outcome.REPEATED:
+                source = next((s for s in steps if s.action == source.action), source)
+            if source and source.outcome is Outcome.NEUTRAL:
+                source.outcome, source.explanation = Outcome.PROGRESS, f"feeds step {step.number}"

@@ -1,0 +1,1 @@
+"""The agent loop, and running many episodes at once."""

@@ -1,0 +1,90 @@
+"""Running episodes concurrently, with their model calls batched."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from misstep.core.episode import Episode, Messages, Turn
+from misstep.core.protocols import Policy, Request, Unavailable
+from misstep.rollouts.agent import Job
+
+Play = Callable[[Job, Mapping[str, Policy]], Awaitable[Episode]]
+
+
+async def collect(
+    jobs: Sequence[Job],
+    play: Play,
+    policies: Mapping[str, Policy],
+    concurrency: int,
+    on_done: Callable[[], None] = lambda: None,
+) -> list[Episode]:
+    """One episode for each job, in order."""
+    waiting = iter(enumerate(jobs))
+    episodes: dict[int, Episode] = {}
+    barrier = _Barrier(running=min(concurrency, len(jobs)))
+    batched = {role: _Batched(policy, barrier) for role, policy in policies.items()}
+
+    async def lane() -> None:
+        for index, job in waiting:
+            episodes[index] = await play(job, batched)
+            on_done()
+        barrier.running -= 1
+        await barrier.release()
+
+    lanes = [asyncio.create_task(lane()) for _ in range(barrier.running)]
+    try:
+        await asyncio.gather(*lanes)
+    finally:  # After an error the other episodes must still close their environments.
+        for task in lanes:
+            task.cancel()
+        await asyncio.gather(*lanes, return_exceptions=True)
+    return [episodes[index] for index in range(len(jobs))]
+
+
+@dataclass
+class _Waiter:
+    policy: Policy
+    requests: Sequence[Request]
+    turns: asyncio.Future[list[Turn]]
+
+
+class _Barrier:
+    """Sends a batch only when every running episode waits for a model.
+
+    A batch's make-up then never depends on how long tools took, so the arithmetic is repeatable.
+    """
+
+    def __init__(self, running: int) -> None:
+        self.running = running
+        self.waiters: list[_Waiter] = []
+
+    async def release(self) -> None:
+        if len(self.waiters) < self.running:
+            return
+        waiters = sorted(self.waiters, key=lambda waiter: (waiter.requests[0].role, waiter.requests[0].key))
+        self.waiters = []
+        for policy in {id(waiter.policy): waiter.policy for waiter in waiters}.values():
+            batch = [waiter for waiter in waiters if waiter.policy is policy]
+            try:
+                turns = iter(await policy.complete([r for waiter in batch for r in waiter.requests]))
+            except Unavailable as error:
+                for waiter in batch:
+                    waiter.turns.set_exception(error)
+            else:
+                for waiter in batch:
+                    waiter.turns.set_result([next(turns) for _ in waiter.requests])
+
+
+@dataclass
+class _Batched:
+    policy: Policy
+    barrier: _Barrier
+
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
+        waiter = _Waiter(self.policy, requests, asyncio.get_running_loop().create_future())
+        self.barrier.waiters.append(waiter)
+        await self.barrier.release()
+        return await waiter.turns
+
+    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+        return self.policy.fits(prompt, max_tokens)

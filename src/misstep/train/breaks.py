@@ -1,0 +1,113 @@
+"""Breaking a solution on purpose, and guessing at plans that would repair the damage."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from misstep.core.episode import Outcome, Step
+from misstep.core.plan import Call, Plan, Reference, parse_plan, renumber, substitute
+from misstep.core.reflection import Cause
+from misstep.core.tools import ENDINGS, Tool
+
+KINDS = {
+    Cause.WRONG_ARGUMENT: 3,
+    Cause.WRONG_TOOL: 3,
+    Cause.MISSING_STEP: 3,
+    Cause.REDUNDANT_STEP: 1,
+    Cause.WRONG_ORDER: 1,
+}
+"""How often each kind of break is made."""
+INSERTED = 0
+"""The number of a call that nothing refers to."""
+
+
+class Breaker:
+    """Wrong values and wrong calls are borrowed from other solutions, so that they look plausible."""
+
+    def __init__(self, solutions: Sequence[Plan]) -> None:
+        self._calls = [call for plan in solutions for call in plan if call.tool not in ENDINGS]
+        self._values: dict[tuple[str, int | str], list[Any]] = defaultdict(list)
+        for call in self._calls:
+            for slot, value in _slots(call).items():
+                self._values[call.tool, slot].append(value)
+
+    def broken(self, plan: Plan, tools: Mapping[str, Tool], rng: random.Random) -> Plan:
+        """The plan with one mistake. Whether that makes it fail is for the checker to say."""
+        [kind] = rng.choices(list(KINDS), list(KINDS.values()))
+        # Later steps are favoured: a broken first step only raises an error, which is easy to judge.
+        [at] = rng.choices(range(len(plan)), range(1, len(plan) + 1))
+        before, call, after = plan[:at], plan[at], plan[at + 1 :]
+        middle = [call]
+        if kind is Cause.MISSING_STEP:
+            middle = []
+        elif kind is Cause.WRONG_ARGUMENT:
+            middle = [self._wrong_argument(call, rng)]
+        elif kind is Cause.WRONG_TOOL:
+            middle = [replace(self._other_call(call, tools, rng), number=call.number)]
+        elif kind is Cause.REDUNDANT_STEP:
+            middle = [call, replace(self._other_call(call, tools, rng), number=INSERTED)]
+        elif before:
+            before, middle = before[:-1], [call, before[-1]]
+        return renumber([*before, *middle, *after], 1)
+
+    def _wrong_argument(self, call: Call, rng: random.Random) -> Call:
+        slots = _slots(call)
+        literals = [slot for slot, value in slots.items() if not isinstance(value, Reference)]
+        if not slots:
+            return call
+        slot = rng.choice(literals or list(slots))
+        others = [value for value in self._values[call.tool, slot] if value != slots[slot]]
+        wrong = rng.choice(others) if others else _nudged(slots[slot], rng)
+        if isinstance(slot, str):
+            return replace(call, kwargs=call.kwargs | {slot: wrong})
+        return replace(call, args=[wrong if index == slot else value for index, value in enumerate(call.args)])
+
+    def _other_call(self, call: Call, tools: Mapping[str, Tool], rng: random.Random) -> Call:
+        """A call of another tool, on the same earlier result where there is one."""
+        known = [other for other in self._calls if other.tool in tools and other.tool != call.tool]
+        own: list[Reference] = []
+        substitute([call.args, call.kwargs], own.append)
+        alike = [other for other in known if bool(other.uses) == bool(own)] or known
+        if not alike:
+            return replace(call, tool=rng.choice(list(tools) or [call.tool]))
+        name = rng.choice(sorted({other.tool for other in alike}))
+        other = rng.choice([other for other in alike if other.tool == name])
+        return other.with_references(lambda reference: own[0] if own else reference)
+
+
+def repairs(solution: Sequence[Step], log: Sequence[Step], tools: Mapping[str, Tool]) -> Iterator[Plan]:
+    """Plans for what remains of the solution: alone, then after each guess at undoing a harmful step."""
+    start = log[-1].number + 1 if log else 1
+    made = {step.action: step.number for step in log if step.ok and step.tool not in ENDINGS}
+    done = {step.number: made[step.action] for step in solution if step.action in made}
+    rest = [_call_of(step) for step in solution if step.number not in done]
+    yield renumber(rest, start, done)
+    harmful = next((step for step in log if step.outcome is Outcome.HARMFUL), None)
+    for tool in tools.values() if harmful else ():
+        assert harmful
+        if not tool.read_only and tool.name != harmful.tool and set(tool.required) <= set(harmful.arguments):
+            call = _call_of(harmful)
+            written = tools[harmful.tool].bind(call.args, call.kwargs)
+            values = {name: written[name] for name in tool.required}
+            args, kwargs = (list(values.values()), {}) if call.args else ([], values)
+            yield [Call(start, tool.name, args, kwargs), *renumber(rest, start + 1, done)]
+
+
+def _call_of(step: Step) -> Call:
+    return parse_plan(step.call, start=step.number)[0]
+
+
+def _slots(call: Call) -> dict[int | str, Any]:
+    return {**dict(enumerate(call.args)), **call.kwargs}
+
+
+def _nudged(value: Any, rng: random.Random) -> Any:
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int | float):
+        return value + rng.randint(1, 9)
+    if isinstance(value, str | list):
+        return value[: len(value) // 2]
+    return None

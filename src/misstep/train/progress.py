@@ -1,0 +1,52 @@
+"""Progress on standard error: live bars in a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+
+LOG_EVERY_SECONDS = 30
+
+
+class Progress:
+    def __init__(self, silent: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=silent, markup=False, highlight=False, soft_wrap=True)
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    @contextmanager
+    def bar(self, title: str, total: int) -> Iterator[Callable[..., None]]:
+        """Yields a function to call after each unit of work, with an optional note."""
+        if not title or not total:
+            yield lambda note="": None
+        elif self._console.is_terminal:
+            columns = (
+                progress.TextColumn("{task.description:<20}"),
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(elapsed_when_finished=True),
+                progress.TextColumn("{task.fields[note]}"),
+            )
+            with progress.Progress(*columns, console=self._console, speed_estimate_period=600) as bars:
+                task = bars.add_task(title, total=total, note="")
+                yield lambda note="": bars.update(task, advance=1, note=note)
+        else:
+            yield self._lines(title, total)
+
+    def _lines(self, title: str, total: int) -> Callable[..., None]:
+        start = last = time.monotonic()
+        done = 0
+
+        def advance(note: str = "") -> None:
+            nonlocal done, last
+            done, now = done + 1, time.monotonic()
+            if done == total or now - last >= LOG_EVERY_SECONDS:
+                last, spent = now, now - start
+                seconds, word = (spent, "taken") if done == total else (spent / done * (total - done), "left")
+                self.say(f"{title} {done}/{total}, {timedelta(seconds=round(seconds))} {word}  {note}".strip())
+
+        return advance

@@ -1,0 +1,57 @@
+"""Sharing work between the processes that accelerate launched. With one process, all of it is trivial."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from accelerate import PartialState
+from torch import distributed, nn
+
+from misstep.core.errors import UserError
+
+Item = TypeVar("Item")
+
+
+class Ranks:
+    def __init__(self, use_cpu: bool) -> None:
+        state = PartialState(cpu=use_cpu)
+        self.index: int = state.process_index
+        self.size: int = state.num_processes
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    def mine(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This rank's share. Neighbours stay together, since they tend to share a prefix."""
+        return items[len(items) * self.index // self.size : len(items) * (self.index + 1) // self.size]
+
+    def gather(self, items: Sequence[Item]) -> list[Item]:
+        """Every rank's items, in rank order."""
+        if self.size == 1:
+            return list(items)
+        parts: list[Any] = [None] * self.size
+        distributed.all_gather_object(parts, list(items))
+        return [item for part in parts for item in part]
+
+    def on_main(self, function: Callable[[], Item]) -> Item:
+        """Run on the main rank only. Every rank gets its result, or its error."""
+        outcome: list[Any] = []
+        if self.is_main:
+            try:
+                outcome = [function()]
+            except (UserError, OSError) as error:
+                outcome = [error]
+        [result] = self.gather(outcome)
+        if isinstance(result, UserError | OSError):
+            raise result
+        return result
+
+    def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Done by hand, since DDP expects every rank to touch the same adapter equally often."""
+        if self.size == 1:
+            return
+        flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
+        distributed.all_reduce(flat)
+        for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+            parameter.grad = part.view_as(parameter) / self.size

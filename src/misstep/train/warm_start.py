@@ -1,0 +1,70 @@
+"""The supervised warm start: the planner first, then the critic, which may learn from the planner's attempts."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from misstep.backends.chat import Chat
+from misstep.core.episode import CRITIC, PLANNER
+from misstep.train.examples import Example, Examples, Unit
+from misstep.train.gradients import Gradients
+from misstep.train.optimiser import optimiser_for
+from misstep.train.tracking import Tracker
+from misstep.train.trl_trainers import Row, Supervised
+from misstep.train.workbench import Workbench
+
+PLANS_SEEN = 192
+"""When `epochs` is not set, few solutions are repeated until about this many have been seen."""
+
+
+def warm_start(bench: Workbench, tracker: Tracker) -> None:
+    settings, examples = bench.config.warm_start, Examples(bench.suite)
+    epochs = settings.epochs
+    if epochs is None:
+        epochs = min(8, max(2, math.ceil(PLANS_SEEN / max(1, len(examples.solved)))))
+    teach(bench, tracker, PLANNER, bench.ranks.on_main(lambda: examples.for_planner(epochs, settings.repair_examples)))
+    units = examples.for_critic(settings.critic_examples, lambda jobs: bench.run(jobs, title="planner's attempts"))
+    teach(bench, tracker, CRITIC, bench.ranks.on_main(lambda: units))
+
+
+def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) -> None:
+    model, settings = bench.model, bench.config.warm_start
+    rows = [[encode(example, model.chat, settings.deciding_weight) for example in unit] for unit in units]
+    batches: list[list[Row]] = []
+    for unit in rows:
+        if not batches or len(batches[-1]) >= settings.batch_size:
+            batches.append([])
+        batches[-1] += [row for row in unit if len(row.tokens) <= model.context]
+    if too_long := sum(map(len, rows)) - sum(map(len, batches)):
+        tracker.alert("Examples left out", f"{too_long} of the {role}'s do not fit in the model's context.")
+    if not (batches := [batch for batch in batches if batch]):
+        return
+
+    optimiser, schedule = optimiser_for(model, {role: settings.learning_rate}, len(batches))
+    trainer = Supervised(model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule))
+    gradients = Gradients(model, bench.ranks, bench.config.train.max_grad_norm)
+    with bench.progress.bar(f"warm start: {role}", len(batches)) as advance:
+
+        def gradient(inputs: dict[str, Any]) -> float:
+            batch, start = batches[inputs["step"] - 1], time.perf_counter()
+            metrics = gradients.supervised(trainer, role, batch)
+            metrics["tokens_per_second"] = sum(len(row.tokens) for row in batch) / (time.perf_counter() - start)
+            tracker.log(f"warm_start_{role}", inputs["step"], metrics)
+            advance(f"loss {metrics['loss']:.3f}")
+            return metrics["loss"]
+
+        trainer.run(gradient, model.weights_changed)
+
+
+def encode(example: Example, chat: Chat, deciding_weight: float) -> Row:
+    ids = chat.encode_reply(example.text)
+
+    def weight(end: int) -> float:
+        if any(start < end <= stop for start, stop in example.unknown):
+            return 0.0
+        return deciding_weight if any(start < end <= stop for start, stop in example.deciding) else 1.0
+
+    return Row(chat.encode(example.prompt), ids, [*map(weight, chat.ends(ids[:-1])), 1.0])
