@@ -13,7 +13,22 @@ from typing import Any
 
 from shop_wordings import OPENINGS, WORDINGS
 
-NAMES = ["Ana", "Ben", "Carl", "Dan", "Eva", "Fred", "Grace", "Hans", "Ian", "Jane", "Kim", "Leo", "Mary", "Tom"]
+NAMES = [
+    "Ana",
+    "Ben",
+    "Carl",
+    "Dan",
+    "Eva",
+    "Fred",
+    "Grace",
+    "Hans",
+    "Ian",
+    "Jane",
+    "Kim",
+    "Leo",
+    "Mary",
+    "Tom",
+]
 ITEMS = ["mug", "lamp", "pen", "hat", "book", "chair", "clock", "towel", "bag", "ball", "rug", "fan", "belt"]
 CITIES = ["Rome", "Paris", "Berlin", "Madrid", "Tokyo", "Dublin", "Vienna", "Boston", "Cairo", "Sydney"]
 CODES = ["SAVE", "FREE", "GOLD", "STAR", "BEST", "PLUS", "TOP", "WIN"]

@@ -36,7 +36,9 @@ def place_of(error: BaseException, source: str) -> str:
     """The last line of `source` that the error passed through, as `file:line`."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}"
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(Path(source).resolve())]
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(Path(source).resolve())
+    ]
     return f"{source}:{frames[-1].lineno}" if frames else source
 
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from misstep.backends.model import Model
 from misstep.backends.sampler import Draft, Sampler
+from misstep.config.schema import Config
 from misstep.core.episode import Messages, Turn
 from misstep.core.protocols import Policy, Request
 
@@ -15,7 +18,9 @@ class LocalPolicy:
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         chat = self.sampler.model.chat
-        drafts = [Draft(chat.encode(r.prompt), r.max_tokens, r.temperature, r.key, r.enough) for r in requests]
+        drafts = [
+            Draft(chat.encode(r.prompt), r.max_tokens, r.temperature, r.key, r.enough) for r in requests
+        ]
         self.sampler.sample(self.adapter, drafts)
         return [
             Turn(
@@ -40,3 +45,11 @@ def local_policies(sampler: Sampler, adapters: Mapping[str, str | None]) -> dict
     """A policy for each role. It starts from an empty cache, so that earlier work cannot affect its sums."""
     sampler.reset()
     return {role: LocalPolicy(sampler, adapter) for role, adapter in adapters.items()}
+
+
+def load_policies(config: Config, adapters: Mapping[str, Path]) -> dict[str, Policy]:
+    """A policy for each role, from its adapter's folder."""
+    model = Model(config.model, config.revision, config.runtime)
+    for role, folder in adapters.items():
+        model.load_adapter(role, folder)
+    return local_policies(Sampler(model), {role: role for role in adapters})

@@ -10,7 +10,10 @@ from misstep.backends.tree import Tree
 
 
 def token_logprobs(
-    model: Model, sequences: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]], temperature: float = 1.0
+    model: Model,
+    sequences: Sequence[Sequence[int]],
+    wanted: Sequence[Sequence[int]],
+    temperature: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """The log-probability and entropy at each wanted position of each sequence, end to end in one row."""
     device = model.hardware.device
@@ -21,7 +24,9 @@ def token_logprobs(
     targets = [sequence[p] for sequence, positions in zip(sequences, wanted, strict=True) for p in positions]
     index = torch.tensor(rows, device=device)
     # Not `logprobs[index, targets]`, whose backward adds up repeated rows in no fixed order.
-    chosen = logprobs.flatten().index_select(0, index * logprobs.shape[1] + torch.tensor(targets, device=device))
+    chosen = logprobs.flatten().index_select(
+        0, index * logprobs.shape[1] + torch.tensor(targets, device=device)
+    )
     return chosen, entropies[index]
 
 
@@ -30,7 +35,9 @@ def _over_tree(
 ) -> tuple[Tensor, list[int]]:
     tree = Tree()
     # Nothing after the last wanted token can affect it.
-    contexts = [sequence[: max(positions, default=0)] for sequence, positions in zip(sequences, wanted, strict=True)]
+    contexts = [
+        sequence[: max(positions, default=0)] for sequence, positions in zip(sequences, wanted, strict=True)
+    ]
     for context in sorted(contexts, key=list):
         tree.add(context)
     needed: dict[int, int] = {}

@@ -106,7 +106,10 @@ class Model:
         with self._keeping_frozen():
             if adapter:
                 self.peft.set_adapter(adapter)
-            with standing_in(forwards), self.peft.disable_adapter() if self.peft and not adapter else nullcontext():
+            with (
+                standing_in(forwards),
+                self.peft.disable_adapter() if self.peft and not adapter else nullcontext(),
+            ):
                 yield
 
     def hidden(
@@ -188,7 +191,9 @@ class Model:
             except Exception as error:
                 why = type(error).__name__
         if why:
-            log.warning("%s cannot use the prefix tree (%s), so the slower plain path is used.", self.name, why)
+            log.warning(
+                "%s cannot use the prefix tree (%s), so the slower plain path is used.", self.name, why
+            )
         return not why
 
 
@@ -197,7 +202,9 @@ def _load(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any
     transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-        return transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype), tokenizer
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=dtype
+        ), tokenizer
     except Exception as error:  # The Hub client, JSON and safetensors each raise their own kinds.
         raise UserError(
             f"`model`: cannot load `{name}` ({shorten(one_line(str(error)), 160)}). Give a causal language "

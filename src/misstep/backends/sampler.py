@@ -98,7 +98,12 @@ class Sampler:
         room, new = self._store.capacity - len(self._tree), Tree()
         for count, draft in enumerate(drafts):
             tokens = draft.prompt + draft.ids
-            room -= len(tokens) - max(self._tree.known(tokens, root), new.known(tokens)) + draft.max_tokens // 4 + 1
+            room -= (
+                len(tokens)
+                - max(self._tree.known(tokens, root), new.known(tokens))
+                + draft.max_tokens // 4
+                + 1
+            )
             if room < 0:
                 return count
             new.add(tokens)
@@ -106,17 +111,26 @@ class Sampler:
 
     def _forward(self, nodes: list[int]) -> Tensor:
         self.computed_tokens += len(nodes)
-        return self.model.hidden([self._tree.tokens[node] for node in nodes], self._tree.paths(nodes), self._store)
+        return self.model.hidden(
+            [self._tree.tokens[node] for node in nodes], self._tree.paths(nodes), self._store
+        )
 
     def _sample_plain(self, drafts: list[Draft]) -> None:
         device, width = self.model.hardware.device, max(len(draft.prompt) for draft in drafts)
         ids = torch.tensor([[0] * (width - len(d.prompt)) + d.prompt for d in drafts], device=device)
-        mask = torch.tensor([[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in drafts], device=device)
+        mask = torch.tensor(
+            [[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in drafts], device=device
+        )
         cache = None
         while live := [row for row, draft in enumerate(drafts) if not draft.done]:
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             output = self.model.base(
-                ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+                ids,
+                attention_mask=mask,
+                position_ids=positions,
+                cache=cache,
+                use_cache=True,
+                logits_to_keep=1,
             )
             self.computed_tokens += ids.numel()
             self._extend([drafts[row] for row in live], output.logits[:, -1].float(), live)
@@ -133,7 +147,9 @@ class Sampler:
                 tokens = _invert(logprobs, index, [drafts[i].draws.random() for i in members])
             else:
                 tokens = logprobs.argmax(dim=-1)[index]
-            for i, token, logprob in zip(members, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True):
+            for i, token, logprob in zip(
+                members, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True
+            ):
                 self._append(drafts[i], token, logprob)
 
     def _append(self, draft: Draft, token: int, logprob: float) -> None:

@@ -16,9 +16,16 @@ Key = tuple[str, ...]
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """The config, with absolute paths: relative to the file, or for an override to the current folder."""
-    data, places = _read_yaml(path)
-    for override in overrides:
-        places[_apply(data, override)] = f"override `{override}`"
+    return _build(*_read_yaml(path), overrides, path)
+
+
+def override(config: Config, overrides: Sequence[str]) -> Config:
+    return _build(config.model_dump(), {}, overrides, Path("config"))
+
+
+def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str], path: Path) -> Config:
+    for text in overrides:
+        places[_apply(data, text)] = f"override `{text}`"
     try:
         config = Config.model_validate(data)
     except ValidationError as error:
@@ -77,13 +84,17 @@ def _read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or error
-        raise UserError(f"{place}: not valid YAML ({problem}). Check the indents, colons and quotes.") from None
+        raise UserError(
+            f"{place}: not valid YAML ({problem}). Check the indents, colons and quotes."
+        ) from None
     if not isinstance(data, dict):
         raise UserError(f"{path}: expected `key: value` lines, with at least `model`, `env` and `tasks`.")
     places: dict[Key, str] = {}
     _find_places(node, (), path, places)
     # A section whose keys are all commented out means its defaults.
-    return {key: value for key, value in data.items() if value is not None or key not in Config.model_fields}, places
+    return {
+        key: value for key, value in data.items() if value is not None or key not in Config.model_fields
+    }, places
 
 
 def _find_places(node: yaml.Node, prefix: Key, path: Path, places: dict[Key, str]) -> None:

@@ -56,13 +56,20 @@ class Executor:
     def _prepare(self, call: Call, attempt: int) -> tuple[Step, bool]:
         """The call as a step, and whether the environment has to run it."""
         step = Step(
-            number=call.number, attempt=attempt, line=call.line, call=str(call), tool=call.tool, uses=call.uses
+            number=call.number,
+            attempt=attempt,
+            line=call.line,
+            call=str(call),
+            tool=call.tool,
+            uses=call.uses,
         )
         tool = ENDINGS.get(call.tool) or self.env.tools.get(call.tool)
         results = {earlier.number: earlier.result for earlier in self.log if earlier.ok}
         try:
             if call.problem or tool is None:
-                raise ValueError(call.problem or f"no tool `{call.tool}`.{suggest(call.tool, self.env.tools)}")
+                raise ValueError(
+                    call.problem or f"no tool `{call.tool}`.{suggest(call.tool, self.env.tools)}"
+                )
             resolved = call.with_references(lambda reference: reference.follow(results))
             step.arguments = tool.bind(resolved.args, resolved.kwargs)
         except ValueError as error:

@@ -13,7 +13,9 @@ from misstep.core.tools import Detail, Tool
 from misstep.core.values import as_json, one_line, shorten
 
 VERSION = 1
-INSTRUCTIONS = "Reply with numbered calls. $1.id uses a result. You may end with answer(value) or cannot(reason)."
+INSTRUCTIONS = (
+    "Reply with numbered calls. $1.id uses a result. You may end with answer(value) or cannot(reason)."
+)
 PERSONA = "Check the log against the goal. Give evidence, verdict, step, cause, next and advice."
 COMPACT_CHARS = 40
 

@@ -29,7 +29,12 @@ def tool(
     *, read_only: bool = False, idempotent: bool = False, timeout: float | None = None
 ) -> Callable[[Function], Function]: ...
 def tool(
-    function: Any = None, /, *, read_only: bool = False, idempotent: bool = False, timeout: float | None = None
+    function: Any = None,
+    /,
+    *,
+    read_only: bool = False,
+    idempotent: bool = False,
+    timeout: float | None = None,
 ) -> Any:
     """Say what is safe to do with a tool. An unmarked tool is assumed to have side effects.
 

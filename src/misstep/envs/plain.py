@@ -70,7 +70,9 @@ class PlainEnvironment:
         name = self._source.name
         self._instance = await self._required(f"{name}()", self._source.factory)
         if task.setup and not hasattr(self._instance, "reset"):
-            raise UserError(f"{task.place}: the task has `setup`, but {name} has no `reset`. Add reset(**setup).")
+            raise UserError(
+                f"{task.place}: the task has `setup`, but {name} has no `reset`. Add reset(**setup)."
+            )
         await self._hook("reset", **copy.deepcopy(task.setup))
         if hasattr(self._instance, "list_tools"):
             tools = await self._required(
@@ -88,7 +90,9 @@ class PlainEnvironment:
             for wanted in task.tools:
                 if wanted not in self.tools:
                     hint = suggest(wanted, self.tools)
-                    raise UserError(f"{task.place}: `tools` lists `{wanted}`, which {name} does not have.{hint}")
+                    raise UserError(
+                        f"{task.place}: `tools` lists `{wanted}`, which {name} does not have.{hint}"
+                    )
             self.tools = {key: tool for key, tool in self.tools.items() if key in task.tools}
 
     async def begin_attempt(self) -> None:
@@ -138,7 +142,9 @@ class PlainEnvironment:
             if spare:
                 worker.stop()
         text = as_json(result)
-        return Observation(result=result if len(text) <= MAX_RESULT_CHARS else shorten(text, MAX_RESULT_CHARS))
+        return Observation(
+            result=result if len(text) <= MAX_RESULT_CHARS else shorten(text, MAX_RESULT_CHARS)
+        )
 
     def _bound(self, name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
         if name not in self._methods:

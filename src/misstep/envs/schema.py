@@ -29,7 +29,9 @@ class Method:
             if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 continue
             hint = hints.get(parameter.name, Any)
-            self._adapters[parameter.name], described = _describe(hint if parameter.default is not None else hint | None)
+            self._adapters[parameter.name], described = _describe(
+                hint if parameter.default is not None else hint | None
+            )
             if note := notes.get(parameter.name):
                 described["description"] = note
             schema["properties"][parameter.name] = described

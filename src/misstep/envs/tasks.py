@@ -52,7 +52,9 @@ def read_tasks(source: str, key: str) -> list[Task]:
     rows = _generate(source, key) if is_function else read_json_lines(Path(source))
     tasks = [_validate(place, row) for place, row in rows]
     if not tasks:
-        raise UserError(f'{source}: holds no tasks. Add lines such as {{"goal": "...", "solution": ["..."]}}.')
+        raise UserError(
+            f'{source}: holds no tasks. Add lines such as {{"goal": "...", "solution": ["..."]}}.'
+        )
     return tasks
 
 
@@ -79,7 +81,9 @@ def _validate(place: str, row: Any) -> Task:
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("goal",):
-            raise UserError(f"{place}: `goal` is missing or is not text. Say what the agent should do.") from None
+            raise UserError(
+                f"{place}: `goal` is missing or is not text. Say what the agent should do."
+            ) from None
         raise UserError(f"{place}: `{'.'.join(map(str, first['loc']))}`: {first['msg']}.") from None
 
 

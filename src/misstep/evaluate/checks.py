@@ -73,7 +73,9 @@ async def _check_task(suite: Suite, task: Task) -> dict[str, Tool]:
             if len(parse_plan("\n".join(task.solution))) < len(task.solution) and not plan[-1].problem:
                 raise UserError(f"{task.place}: the solution goes on after `{plan[-1].tool}`. Put that last.")
             if len(plan) > suite.config.agent.max_plan_steps:
-                raise UserError(f"{task.place}: the solution has {len(plan)} steps. Raise `agent.max_plan_steps`.")
+                raise UserError(
+                    f"{task.place}: the solution has {len(plan)} steps. Raise `agent.max_plan_steps`."
+                )
         for call in plan:
             if not call.problem and call.tool not in env.tools | ENDINGS:
                 raise UserError(

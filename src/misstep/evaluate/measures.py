@@ -19,7 +19,11 @@ def share(hits: Iterable[object]) -> float | None:
 
 def wilson(hits: int, n: int) -> list[float]:
     centre, spread = hits + Z * Z / 2, Z * math.sqrt(hits * (n - hits) / n + Z * Z / 4) if n else 0
-    return [max(0.0, (centre - spread) / (n + Z * Z)), min(1.0, (centre + spread) / (n + Z * Z))] if n else [0, 1]
+    return (
+        [max(0.0, (centre - spread) / (n + Z * Z)), min(1.0, (centre + spread) / (n + Z * Z))]
+        if n
+        else [0, 1]
+    )
 
 
 def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -41,7 +45,8 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
         "silent_mistakes": len(silent),
         "silent_mistakes_caught": share(said.verdict == "failed" for said in silent),
         "solved_recall": share(said.is_solved for _, a, said in reviews if a.success),
-        "tokens_per_task": sum(e.cost.prompt_tokens + e.cost.completion_tokens for e in kept) / max(1, len(kept)),
+        "tokens_per_task": sum(e.cost.prompt_tokens + e.cost.completion_tokens for e in kept)
+        / max(1, len(kept)),
         "stops": dict(Counter(str(e.stop) for e in kept)),
         "excluded": len(episodes) - len(kept),
         "by_tag": {tag: {"success": share(results), "n": len(results)} for tag, results in by_tag.items()},
@@ -50,7 +55,9 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 def paired(after: Sequence[Episode], before: Sequence[Episode]) -> dict[str, Any]:
     """The gain in success on the same tasks, with Agresti and Min's interval for paired proportions."""
-    pairs = [(a.success, b.success) for a, b in zip(after, before, strict=True) if not (a.excluded or b.excluded)]
+    pairs = [
+        (a.success, b.success) for a, b in zip(after, before, strict=True) if not (a.excluded or b.excluded)
+    ]
     gained, lost = pairs.count((True, False)), pairs.count((False, True))
     n = len(pairs) + 2
     centre = (gained - lost) / n

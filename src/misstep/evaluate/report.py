@@ -1,1 +1,78 @@
-def write_report(run): pass
+"""report.html: one file with no scripts and nothing to fetch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from misstep.core.files import write_text
+from misstep.evaluate import summary
+from misstep.evaluate.run_folder import RunFolder
+
+WIDTH, HEIGHT = 300, 120
+CHARTS = {
+    "Success": [
+        ("rl", "success", "first attempts"),
+        ("rl", "repair_success", "repairs"),
+        ("dev", "success", "dev"),
+    ],
+    "Critic's rewards": [("rl", f"reward/critic/{part}", part) for part in ("verdict", "evidence", "step")],
+    "Flat groups": [("rl", f"{role}/flat_groups", role) for role in ("planner", "critic")],
+    "Entropy": [("rl", f"{role}/entropy", role) for role in ("planner", "critic")],
+    "KL from the warm start": [("rl", f"{role}/kl", role) for role in ("planner", "critic")],
+    "Warm-start loss": [(f"warm_start_{role}", "loss", role) for role in ("planner", "critic")],
+}
+"""By title: the stage, metric and label of each line."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    last_step: int
+    top: float
+    lines: dict[str, list[tuple[float, float]]]
+    """By label, in the picture's coordinates."""
+
+
+def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
+    """A run that has not finished gets its curves so far."""
+    metrics, results = run.metrics(), run.results()
+    charts = (_chart(title, series, metrics) for title, series in CHARTS.items())
+    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(
+        files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
+    )
+    html = template.render(
+        name=run.path.resolve().name,
+        config=run.config(overrides),
+        results=results,
+        summary=summary,
+        charts=[chart for chart in charts if chart.lines],
+        width=WIDTH,
+        height=HEIGHT,
+    )
+    write_text(run.report_file, html)
+
+
+def _chart(title: str, series: list[tuple[str, str, str]], metrics: list[dict[str, Any]]) -> Chart:
+    values = {
+        label: [
+            (line["step"], line[key])
+            for line in metrics
+            if line["stage"] == stage and line.get(key) is not None
+        ]
+        for stage, key, label in series
+    }
+    points = [point for line in values.values() for point in line]
+    last_step = max((step for step, _ in points), default=0) or 1
+    is_share = title in ("Success", "Critic's rewards", "Flat groups")
+    top = 1.0 if is_share else max((value for _, value in points), default=0) or 1.0
+    lines = {
+        label: [
+            (round(WIDTH * step / last_step, 1), round(HEIGHT * (1 - value / top), 1)) for step, value in line
+        ]
+        for label, line in values.items()
+        if line
+    }
+    return Chart(title, last_step, top, lines)

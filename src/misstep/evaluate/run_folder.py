@@ -24,7 +24,9 @@ class RunFolder:
     def existing(cls, path: Path) -> "RunFolder":
         run = cls(path)
         if not run.marker.is_file():
-            raise UserError(f"{path}: not a run. Give a folder that `misstep train` wrote, under checkpoints/.")
+            raise UserError(
+                f"{path}: not a run. Give a folder that `misstep train` wrote, under checkpoints/."
+            )
         read_versioned(run.marker, VERSION)
         return run
 
@@ -71,7 +73,9 @@ class RunFolder:
         try:
             return [json.loads(line) for line in lines]
         except ValueError:
-            raise UserError(f"{self.metrics_file}: a line is not JSON. Restore the file from a copy.") from None
+            raise UserError(
+                f"{self.metrics_file}: a line is not JSON. Restore the file from a copy."
+            ) from None
 
     def results(self) -> dict[str, Any] | None:
         return read_versioned(self.eval_file, VERSION) if self.eval_file.exists() else None

@@ -25,7 +25,9 @@ def plan_format(episode: Episode, attempt: Attempt) -> Score:
     if not steps:
         return Score(0.0, "no steps")
     malformed = next((step for step in steps if step.status is Status.INVALID and not step.tool), None)
-    return Score(0.0, f"step {malformed.number}: {malformed.error}") if malformed else Score(1.0, "well formed")
+    return (
+        Score(0.0, f"step {malformed.number}: {malformed.error}") if malformed else Score(1.0, "well formed")
+    )
 
 
 def step_scores(episode: Episode, attempt: Attempt) -> list[float | None]:

@@ -74,7 +74,9 @@ def credit_reflections(group: Sequence[Episode], index: int, rubric: Rubric) -> 
     shared = [n for n in attempts[0].rewards[CRITIC] if all(n in a.rewards[CRITIC] for a in attempts)]
     scores = [{name: attempt.rewards[CRITIC][name] for name in shared} for attempt in attempts]
     totals = _centred([rubric.total(own) for own in scores])
-    parts = {name: _centred([rubric.parts[name].weight * own[name].score for own in scores]) for name in shared}
+    parts = {
+        name: _centred([rubric.parts[name].weight * own[name].score for own in scores]) for name in shared
+    }
 
     credited = []
     for member, (episode, attempt) in enumerate(zip(group, attempts, strict=True)):

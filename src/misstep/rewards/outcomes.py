@@ -79,10 +79,14 @@ async def _find_enablers(
     reached = {name for name, met in grader.after[goal.number].milestones.items() if met}
     kept = [step for step in episode.steps if step.number <= goal.number and step.status is Status.OK]
     # From the last back, dropping as it goes, so that of unlock, lock, unlock only the first is needed.
-    doubtful = [s for s in reversed(steps) if s in kept and s.number in changed and s.outcome is Outcome.NEUTRAL]
+    doubtful = [
+        s for s in reversed(steps) if s in kept and s.number in changed and s.outcome is Outcome.NEUTRAL
+    ]
     while doubtful:
         step = doubtful.pop(0)
-        pairs = ([step, other] for other in doubtful if grader.after[step.number].state == _before(other, grader))
+        pairs = (
+            [step, other] for other in doubtful if grader.after[step.number].state == _before(other, grader)
+        )
         for dropped in ([step], *pairs):
             mark = await replay([s for s in kept if s not in dropped])
             if mark and all(mark.milestones.get(name) for name in reached):

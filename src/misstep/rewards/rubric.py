@@ -27,7 +27,9 @@ class Rubric:
         for name, reward in rewards.items():
             key = f"rewards.{name}"
             if name in BUILT_IN and reward.function:
-                raise UserError(f"`{key}` is built in, so it takes only a weight. Give your reward another name.")
+                raise UserError(
+                    f"`{key}` is built in, so it takes only a weight. Give your reward another name."
+                )
             if reward.function:
                 function = plugins.load(reward.function, f"{key}.function")
                 self.parts[name] = Part(reward.role, reward.weight, function)

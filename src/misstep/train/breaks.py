@@ -62,7 +62,9 @@ class Breaker:
         wrong = rng.choice(others) if others else _nudged(slots[slot], rng)
         if isinstance(slot, str):
             return replace(call, kwargs=call.kwargs | {slot: wrong})
-        return replace(call, args=[wrong if index == slot else value for index, value in enumerate(call.args)])
+        return replace(
+            call, args=[wrong if index == slot else value for index, value in enumerate(call.args)]
+        )
 
     def _other_call(self, call: Call, tools: Mapping[str, Tool], rng: random.Random) -> Call:
         """A call of another tool, on the same earlier result where there is one."""

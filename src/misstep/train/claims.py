@@ -59,17 +59,23 @@ def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
             "`output_dir` to start anew."
         )
     write_text(run.marker, json.dumps(marker | {"tasks": tasks}))
-    write_text(run.config_file, config_text(config.model_copy(update={"output_dir": str(run.path.resolve())})))
+    write_text(
+        run.config_file, config_text(config.model_copy(update={"output_dir": str(run.path.resolve())}))
+    )
     return marker["id"]
 
 
 def _changes(run: RunFolder, config: Config) -> list[str]:
     found = differences(run.config(), config) if run.config_file.exists() else {}
-    return [f"`{k}` was {old}, not {new}" for k, (old, new) in found.items() if not k.startswith(FREE_ON_RESUME)]
+    return [
+        f"`{k}` was {old}, not {new}" for k, (old, new) in found.items() if not k.startswith(FREE_ON_RESUME)
+    ]
 
 
 def _latest_like(config: Config, name: str) -> RunFolder:
     for marker in sorted(RUNS.glob(f"{name}-[0-9]*/run.json"), reverse=True):
         if not _changes(run := RunFolder.existing(marker.parent), config):
             return run
-    raise UserError(f"No run under {RUNS}/ has these settings. Name the one to resume with output_dir=FOLDER.")
+    raise UserError(
+        f"No run under {RUNS}/ has these settings. Name the one to resume with output_dir=FOLDER."
+    )

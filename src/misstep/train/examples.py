@@ -54,7 +54,11 @@ class Examples:
         plans = [_as_played(episode.turns[0]) for episode in played if episode.success]
         fixes: list[Example] = []
         for index, task in enumerate(self._in_turn(self.solved, 2 * repair_count, "repairs")):
-            if len(fixes) < repair_count and (fixed := self._repaired(task, f"repair {index}")) and fixed.success:
+            if (
+                len(fixes) < repair_count
+                and (fixed := self._repaired(task, f"repair {index}"))
+                and fixed.success
+            ):
                 fixes.append(_as_played(fixed.turns[2]))
         rng, units = keyed_random(self.seed, "planner order"), []
         for epoch in range(epochs):
@@ -67,7 +71,9 @@ class Examples:
         unsolved = [task for task in self.suite.splits.train if not task.solution]
         pairs = count // 2
         given = min(pairs, PAIRS_PER_SOLUTION * len(self.solved)) if unsolved else pairs
-        units = [self._pair(task, f"pair {i}") for i, task in enumerate(self._in_turn(self.solved, given, "pairs"))]
+        units = [
+            self._pair(task, f"pair {i}") for i, task in enumerate(self._in_turn(self.solved, given, "pairs"))
+        ]
         tasks = list(self._in_turn(unsolved, pairs - given, "attempts"))
         jobs = [
             Job(task, f"{self.seed}/warm_start/{index}/{sample}", temperature=1.0, max_turns=1)
@@ -87,7 +93,9 @@ class Examples:
         if good is None:
             return [self._review(bad, bad.attempts[0])] if bad else []
         calls = [call for step in good.steps for call in parse_plan(step.call, start=step.number)]
-        useful = [call for call, step in zip(calls, good.steps, strict=True) if step.outcome is Outcome.PROGRESS]
+        useful = [
+            call for call, step in zip(calls, good.steps, strict=True) if step.outcome is Outcome.PROGRESS
+        ]
         found = task.model_copy(update={"solution": [str(call) for call in renumber(useful, 1)]})
         if bad is None:
             return self._pair(found, key) if useful else []
@@ -96,7 +104,9 @@ class Examples:
         return [self._review(e, e.attempts[0]) for e in (good, bad) if not e.excluded]
 
     def _pair(self, task: Task, key: str) -> Unit:
-        if keyed_random(self.seed, key, "form").random() < REPAIRED_SHARE and (fixed := self._repaired(task, key)):
+        if keyed_random(self.seed, key, "form").random() < REPAIRED_SHARE and (
+            fixed := self._repaired(task, key)
+        ):
             return [self._review(fixed, attempt) for attempt in fixed.attempts]
         [good] = self.suite.run([_scripted(task, render_plan(solution_plan(task)))], {})
         bad = self._broken(task, key)
@@ -115,12 +125,19 @@ class Examples:
         """A broken attempt, its true reflection and a repair: one that works, if any guess does."""
         broken = self._broken(task, key)
         truth = broken.attempts[0].truth if broken else None
-        if not broken or not truth or truth.next is not Next.REPLAN or self.suite.config.agent.max_attempts < 2:
+        if (
+            not broken
+            or not truth
+            or truth.next is not Next.REPLAN
+            or self.suite.config.agent.max_attempts < 2
+        ):
             return None
         solution = asyncio.run(self.suite.solution(task))
         assert solution
         script = (broken.turns[0].text, self._review(broken, broken.attempts[0]).text)
-        guesses: list[Plan] = [plan for plan in repairs(solution.steps, broken.steps, self._tools(task)) if plan]
+        guesses: list[Plan] = [
+            plan for plan in repairs(solution.steps, broken.steps, self._tools(task)) if plan
+        ]
         tried = self.suite.run([_scripted(task, *script, render_plan(plan)) for plan in guesses], {})
         graded = [episode for episode in tried if not episode.excluded]
         return next((episode for episode in graded if episode.success), graded[0] if graded else None)

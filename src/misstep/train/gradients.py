@@ -27,7 +27,9 @@ class Gradients:
             losses = [trainer.backward(piece, total) for piece in self._pieces(self.ranks.mine(rows))]
         return {"loss": sum(self.ranks.gather(losses)) / self.ranks.size, "grad_norm": self._finish(role)}
 
-    def reinforced(self, trainer: Reinforced, role: str, rows: Sequence[Row], reference: str) -> dict[str, float]:
+    def reinforced(
+        self, trainer: Reinforced, role: str, rows: Sequence[Row], reference: str
+    ) -> dict[str, float]:
         """With nothing to learn it leaves no gradient at all, so that the optimiser leaves the role alone."""
         total = sum(len(row.ids) for row in rows)
         rows = [row for row in rows if trainer.beta or any(row.weights)]

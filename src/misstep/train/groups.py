@@ -1,8 +1,8 @@
 """One RL step's rollouts. A group is a set of episodes that share everything before the turn being trained.
 
-    task ──► plans                                     a group for the planner
-               └─ one of them ──► reflections          a group for the critic
-                                    └─► repairs        a group for the planner
+task ──► plans                                     a group for the planner
+           └─ one of them ──► reflections          a group for the critic
+                                └─► repairs        a group for the planner
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +33,9 @@ def tasks_for(step: int, tasks: int, config: Config) -> list[int]:
     """The training tasks of one step: the next few of a fresh shuffle for each pass over them all."""
     size = config.train.tasks_per_step
     places = [divmod(index, tasks) for index in range((step - 1) * size, step * size)]
-    orders = {n: keyed_random(config.seed, "tasks", n).sample(range(tasks), tasks) for n in {n for n, _ in places}}
+    orders = {
+        n: keyed_random(config.seed, "tasks", n).sample(range(tasks), tasks) for n in {n for n, _ in places}
+    }
     return [orders[epoch][position] for epoch, position in places]
 
 

@@ -11,7 +11,9 @@ WARMUP_STEPS = 2
 DECAY_SHARE = 0.4
 
 
-def optimiser_for(model: Model, rates: Mapping[str, float], steps: int, done: int = 0) -> tuple[AdamW, LambdaLR]:
+def optimiser_for(
+    model: Model, rates: Mapping[str, float], steps: int, done: int = 0
+) -> tuple[AdamW, LambdaLR]:
     """Thaws the adapters in `rates`, and no others. `done` steps of the schedule are already behind."""
     model.base.requires_grad_(False)
     groups = [

@@ -38,15 +38,21 @@ class Progress:
             yield self._lines(title, total)
 
     def _lines(self, title: str, total: int) -> Callable[..., None]:
-        start = last = time.monotonic()
+        start = said = finished = time.monotonic()
         done = 0
 
         def advance(note: str = "") -> None:
-            nonlocal done, last
-            done, now = done + 1, time.monotonic()
-            if done == total or now - last >= LOG_EVERY_SECONDS:
-                last, spent = now, now - start
-                seconds, word = (spent, "taken") if done == total else (spent / done * (total - done), "left")
-                self.say(f"{title} {done}/{total}, {timedelta(seconds=round(seconds))} {word}  {note}".strip())
+            nonlocal done, said, finished
+            done, before, finished = done + 1, finished, time.monotonic()
+            if done == total:
+                self.say(f"{title} {done}/{total}, {_clock(finished - start)} taken  {note}".strip())
+            elif finished - said >= LOG_EVERY_SECONDS and done > 1:
+                # Episodes finish in bursts, and this may be the first of one, so it is left out of the rate.
+                said, left = finished, (before - start) / (done - 1) * (total - done)
+                self.say(f"{title} {done}/{total}, {_clock(left)} left  {note}".strip())
 
         return advance
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))

@@ -70,9 +70,13 @@ class Reinforcement:
             self.tracker.log("dev", state.step, {name: found[name] for name in DEV_MEASURES})
             if found["n"]:
                 state.dev_success[state.step] = found["success"]
-                bench.progress.say(f"Dev success at step {state.step}: {found['success']:.0%} of {found['n']}")
+                bench.progress.say(
+                    f"Dev success at step {state.step}: {found['success']:.0%} of {found['n']}"
+                )
         state.metric_lines = self.tracker.lines
-        bench.ranks.on_main(lambda: save_checkpoint(self.run.checkpoint(state.step), bench.model, state, optimiser))
+        bench.ranks.on_main(
+            lambda: save_checkpoint(self.run.checkpoint(state.step), bench.model, state, optimiser)
+        )
 
     def _step(self, trainer: Reinforced, step: int, learning_rate: float) -> dict[str, Any]:
         bench, start = self.bench, time.perf_counter()
@@ -108,7 +112,11 @@ class Reinforcement:
     def _kl(self, role: str, rows: list[Row]) -> float:
         """From the warm start, by the estimator that TRL's penalty uses."""
         reference = self.gradients.logprobs(WARM[role], rows, self.settings.temperature)
-        gaps = [r - p for row, own in zip(rows, reference, strict=True) for r, p in zip(own, row.logprobs, strict=True)]
+        gaps = [
+            r - p
+            for row, own in zip(rows, reference, strict=True)
+            for r, p in zip(own, row.logprobs, strict=True)
+        ]
         return fmean(math.expm1(gap) - gap for gap in gaps)
 
     def _watch(self, step: int, metrics: dict[str, Any], exclusions: list[str]) -> None:
@@ -140,7 +148,9 @@ def _describe(rollouts: Rollouts) -> dict[str, Any]:
     repairs = [e.attempts[1] for e in rollouts.branches if len(e.attempts) > 1 and not e.attempts[0].success]
     flat = {role: [is_flat(group) for group in groups] for role, groups in rollouts.groups.items()}
     # Branches replay a first attempt, which must not count again.
-    rewards = {name: value for name, value in mean_rewards(rollouts.branches).items() if name.startswith(CRITIC)}
+    rewards = {
+        name: value for name, value in mean_rewards(rollouts.branches).items() if name.startswith(CRITIC)
+    }
     return {
         "success": share(episode.success for episode in first),
         "repair_success": share(attempt.success for attempt in repairs),

@@ -42,7 +42,9 @@ class Tracker:
         if not self._ranks.is_main:
             return
         with self._run.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"stage": stage, "step": step, "world_size": self._ranks.size, **metrics}) + "\n")
+            file.write(
+                json.dumps({"stage": stage, "step": step, "world_size": self._ranks.size, **metrics}) + "\n"
+            )
             file.flush()
             os.fsync(file.fileno())
         if self.lines > self._sent:  # wandb cannot take a line back, and a resumed run makes the same ones.

@@ -97,7 +97,11 @@ class Supervised(_Stepwise, SFTTrainer):
         )
         with warnings.catch_warnings(action="ignore"):
             super().__init__(
-                model.peft, arguments, train_dataset=steps, processing_class=model.chat.tokenizer, optimizers=optimizers
+                model.peft,
+                arguments,
+                train_dataset=steps,
+                processing_class=model.chat.tokenizer,
+                optimizers=optimizers,
             )
         self._model = model
 
@@ -174,9 +178,14 @@ class Reinforced(_Stepwise, GRPOTrainer):
     ) -> tuple[Tensor, Tensor, None]:
         logprobs = entropies = torch.zeros(self._wanted.shape, device=input_ids.device)
         if self._wanted.any():
-            sequences = [ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)]
+            sequences = [
+                ids[mask.bool()].tolist() for ids, mask in zip(input_ids, attention_mask, strict=True)
+            ]
             starts = attention_mask[:, :-logits_to_keep].sum(dim=1)
-            wanted = [(start + row.nonzero()[:, 0]).tolist() for start, row in zip(starts, self._wanted, strict=True)]
+            wanted = [
+                (start + row.nonzero()[:, 0]).tolist()
+                for start, row in zip(starts, self._wanted, strict=True)
+            ]
             found = token_logprobs(self._model, sequences, wanted, self.temperature)
             logprobs, entropies = (logprobs.masked_scatter(self._wanted, values) for values in found)
         self._logprobs = logprobs.detach()

@@ -25,8 +25,15 @@ def warm_start(bench: Workbench, tracker: Tracker) -> None:
     epochs = settings.epochs
     if epochs is None:
         epochs = min(8, max(2, math.ceil(PLANS_SEEN / max(1, len(examples.solved)))))
-    teach(bench, tracker, PLANNER, bench.ranks.on_main(lambda: examples.for_planner(epochs, settings.repair_examples)))
-    units = examples.for_critic(settings.critic_examples, lambda jobs: bench.run(jobs, title="planner's attempts"))
+    teach(
+        bench,
+        tracker,
+        PLANNER,
+        bench.ranks.on_main(lambda: examples.for_planner(epochs, settings.repair_examples)),
+    )
+    units = examples.for_critic(
+        settings.critic_examples, lambda jobs: bench.run(jobs, title="planner's attempts")
+    )
     teach(bench, tracker, CRITIC, bench.ranks.on_main(lambda: units))
 
 
@@ -44,14 +51,18 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
         return
 
     optimiser, schedule = optimiser_for(model, {role: settings.learning_rate}, len(batches))
-    trainer = Supervised(model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule))
+    trainer = Supervised(
+        model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule)
+    )
     gradients = Gradients(model, bench.ranks, bench.config.train.max_grad_norm)
     with bench.progress.bar(f"warm start: {role}", len(batches)) as advance:
 
         def gradient(inputs: dict[str, Any]) -> float:
             batch, start = batches[inputs["step"] - 1], time.perf_counter()
             metrics = gradients.supervised(trainer, role, batch)
-            metrics["tokens_per_second"] = sum(len(row.tokens) for row in batch) / (time.perf_counter() - start)
+            metrics["tokens_per_second"] = sum(len(row.tokens) for row in batch) / (
+                time.perf_counter() - start
+            )
             tracker.log(f"warm_start_{role}", inputs["step"], metrics)
             advance(f"loss {metrics['loss']:.3f}")
             return metrics["loss"]

@@ -1,0 +1,55 @@
+"""The Berkeley Function Calling Leaderboard's data (Apache-2.0), read from its own wheel.
+
+The package pins dozens of heavy dependencies, so the wheel is downloaded alone and never installed.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+REQUIREMENT = "bfcl-eval==2026.3.23"
+WHEEL = "bfcl_eval-2026.3.23-py3-none-any.whl"
+SHA256 = "3bb6dfa5f0c68ad403c9ec50b00db2bb3b4cc9b38ab1ff33f48fe30d853d3a0a"
+
+
+def wheel() -> Path:
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "misstep" / WHEEL
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            command = [
+                sys.executable,
+                "-m",
+                "pip",
+                "download",
+                "--no-deps",
+                "--only-binary=:all:",
+                REQUIREMENT,
+            ]
+            if subprocess.run([*command, "--dest", folder], capture_output=True).returncode:
+                raise RuntimeError(f"pip could not download {REQUIREMENT}. Put {WHEEL} in {path.parent}.")
+            (Path(folder) / WHEEL).replace(path)
+    if hashlib.sha256(path.read_bytes()).hexdigest() != SHA256:
+        raise RuntimeError(f"{path} does not have the expected hash. Delete it to download it again.")
+    return path
+
+
+def entries(category: str) -> list[dict[str, Any]]:
+    """A category's entries, each with its `ground_truth`, which is empty where no call is right."""
+    with zipfile.ZipFile(wheel()) as archive:
+
+        def read(folder: str) -> list[dict[str, Any]]:
+            text = archive.read(f"bfcl_eval/data/{folder}BFCL_v4_{category}.json")
+            return [json.loads(line) for line in text.splitlines() if line.strip()]
+
+        questions = read("")
+        answers = (
+            [{"ground_truth": []}] * len(questions) if category == "irrelevance" else read("possible_answer/")
+        )
+    return [q | {"ground_truth": a["ground_truth"]} for q, a in zip(questions, answers, strict=True)]

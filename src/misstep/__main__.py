@@ -1,0 +1,5 @@
+import sys
+
+from misstep.cli.main import main
+
+sys.exit(main())

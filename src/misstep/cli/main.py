@@ -1,0 +1,88 @@
+"""Parsing the command line, and turning errors into messages."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from misstep import __version__
+from misstep.cli import commands
+from misstep.cli.terminal import printable
+from misstep.core.errors import UserError
+from misstep.core.protocols import Unavailable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # argparse alone would refuse overrides that come after a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    logging.basicConfig(format="%(message)s")
+    try:
+        with redirect_stdout(sys.stderr):  # Users' tools may print, and standard output is for the result.
+            result = arguments.command(arguments)
+    except (UserError, Unavailable, OSError) as error:
+        message = (
+            f"{error.filename or 'writing'}: {error.strerror or error}"
+            if isinstance(error, OSError)
+            else str(error)
+        )
+        print(printable(message), file=sys.stderr)
+        if arguments.json:
+            print(json.dumps({"error": message}))
+        return 1
+    except KeyboardInterrupt:
+        hint = " Run the same command with --resume to go on." if arguments.command is commands.train else ""
+        print(f"Interrupted.{hint}", file=sys.stderr)
+        return 130
+    if result:
+        print(json.dumps(result.data) if arguments.json else printable(result.text))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="misstep", description="Train a small planner and critic on your tools."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, command: commands.Command, *paths: str, overrides: bool = True
+    ) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        sub.set_defaults(command=command)
+        for path in paths:
+            sub.add_argument(path, type=Path, metavar=path.upper())
+        if overrides:
+            sub.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
+        sub.add_argument("--json", action="store_true", help="print only JSON on standard output")
+        return sub
+
+    add("init", commands.init, "dir", overrides=False)
+    add("check", commands.check, "config")
+    train = add("train", commands.train, "config")
+    train.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    rollout = add("rollout", commands.rollout, "config")
+    rollout.add_argument("--out", type=Path, help="file to write (default: a new episodes*.jsonl here)")
+    rollout.add_argument("--bundle", type=Path, help="a run or bundle to use (default: the bare base model)")
+    rollout.add_argument("--split", choices=["train", "dev", "test"], default="train")
+    rollout.add_argument("--samples", type=int, default=1, help="episodes for each task; 1 is greedy")
+    score = add("score", commands.score, "episodes")
+    score.add_argument("--config", type=Path, help="replay and grade with this config (default: the run's)")
+    score.add_argument("--out", type=Path, help="write the scored episodes to this file")
+    add("eval", commands.evaluate, "run")
+    add("report", commands.report, "run")
+    add("export", commands.export, "run", "out")
+    run = add("run", commands.run, "bundle", overrides=False)
+    run.add_argument("goal")
+    run.add_argument("--env", required=True, metavar="path.py:name", help="the environment's class")
+    run.add_argument("--setup", default="{}", metavar="JSON", help="arguments for its reset")
+    run.add_argument("overrides", nargs="*", metavar="key=value", help="agent.* and runtime.* overrides")
+    return parser

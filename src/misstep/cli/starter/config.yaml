@@ -1,0 +1,15 @@
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+env: tools.py:Library
+tasks: tasks.jsonl
+
+# These keep the first run short. Remove them to train at the default size.
+agent:
+  max_plan_tokens: 64
+  max_reflection_tokens: 64
+warm_start:
+  epochs: 1
+  repair_examples: 16
+  critic_examples: 96
+train:
+  max_steps: 4
+  tasks_per_step: 4

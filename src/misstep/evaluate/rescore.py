@@ -1,0 +1,33 @@
+"""Scoring stored episodes again."""
+
+import asyncio
+from collections.abc import Sequence
+
+from misstep.config.schema import Config
+from misstep.core.episode import Episode, Stop
+from misstep.evaluate.suite import Suite
+from misstep.rewards.rubric import Rubric
+from misstep.rollouts.agent import Job
+
+
+def rescore(episodes: Sequence[Episode], config: Config, replay: bool) -> list[Episode]:
+    """With `replay`, the stored turns are run on fresh environments and graded again. Otherwise the
+    stored grades stand, and only the rewards are computed again."""
+    if not replay:
+        return asyncio.run(_score(episodes, Rubric(config.rewards)))
+    jobs = [
+        Job(episode.task, episode.id, script=episode.turns, max_turns=len(episode.turns))
+        for episode in episodes
+    ]
+    replayed = Suite(config).run(jobs, {})
+    # An episode that broke off has no ending to replay.
+    return [old if old.stop is Stop.BROKEN else new for old, new in zip(episodes, replayed, strict=True)]
+
+
+async def _score(episodes: Sequence[Episode], rubric: Rubric) -> list[Episode]:
+    copies = [episode.model_copy(deep=True) for episode in episodes]
+    for episode in copies:
+        if episode.excluded.startswith("reward "):
+            episode.excluded = ""
+        await rubric.score(episode)
+    return copies

@@ -1,0 +1,125 @@
+import random
+
+import pytest
+import torch
+
+from misstep.backends.logprobs import token_logprobs
+from misstep.backends.sampler import Draft, Sampler
+from misstep.backends.tree import Tree, split_by_size
+from scenes import load_tiny, write_tiny_model
+
+
+def branching(count=12, seed=0):
+    """Sequences that share prefixes of many lengths, with a copy, a prefix of another, and a stranger."""
+    rng = random.Random(seed)
+    sequences = [[rng.randrange(2, 300) for _ in range(90)]]
+    while len(sequences) < count:
+        stem = rng.choice(sequences)
+        sequences.append(stem[: rng.randrange(20, len(stem))] + [rng.randrange(2, 300) for _ in range(25)])
+    return [*sequences, sequences[0], sequences[1][:30], list(range(400, 425))]
+
+
+def plain_logprobs(model, adapter, sequence, start, temperature=1.0):
+    """Straight from PEFT and transformers."""
+    model.peft.set_adapter(adapter)
+    logits = model.peft(input_ids=torch.tensor([sequence])).logits[0, start - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(sequence[start:]).unsqueeze(1))[:, 0]
+
+
+@pytest.mark.parametrize("architecture", ["Llama", "Qwen2", "Qwen3"])
+def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture):
+    model = load_tiny(write_tiny_model(tmp_path, architecture))
+    assert model.uses_tree
+    sequences, parameters = branching(), model.parameters("planner")
+    expected = torch.cat([plain_logprobs(model, "planner", sequence, 15, 0.7) for sequence in sequences])
+    weights = torch.randn_like(expected)
+    expected_gradients = torch.autograd.grad((weights * expected).sum(), parameters)
+    with model.using("planner"):
+        found, _ = token_logprobs(model, sequences, [range(15, len(s)) for s in sequences], 0.7)
+        gradients = torch.autograd.grad((weights * found).sum(), parameters)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    for gradient, reference in zip(gradients, expected_gradients, strict=True):
+        assert (gradient - reference).norm() < 1e-4 * reference.norm()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"), [("Mistral", {"sliding_window": 8}), ("Granite", {"logits_scaling": 4.0})]
+)
+def test_a_model_that_cannot_take_the_tree_falls_back_and_says_so(tmp_path, caplog, architecture, settings):
+    model = load_tiny(write_tiny_model(tmp_path, architecture, **settings))
+    assert "slower plain path" in caplog.text
+    [draft] = sample(model, [branching()[0]], temperature=1.0)
+    sequence = draft.prompt + draft.ids
+    expected = plain_logprobs(model, "planner", sequence, len(draft.prompt))
+    with model.using("planner"):
+        found, _ = token_logprobs(model, [sequence], [range(len(draft.prompt), len(sequence))])
+    assert draft.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    torch.testing.assert_close(found, expected)
+
+
+def test_pieces_keep_to_the_budget_and_hold_every_sequence_once():
+    sequences = branching(40)
+    pieces = split_by_size(sequences, 200)
+    assert sorted(index for piece in pieces for index in piece) == list(range(len(sequences)))
+    for piece in pieces:
+        tree = Tree()
+        for index in piece:
+            tree.add(sequences[index])
+        assert len(tree) <= 200 or len(piece) == 1
+
+
+def sample(model, prompts, temperature=0.0, adapter="planner", sampler=None, tokens=12):
+    drafts = [Draft(prompt, tokens, temperature, key=str(index)) for index, prompt in enumerate(prompts)]
+    (sampler or Sampler(model)).sample(adapter, drafts)
+    return drafts
+
+
+def test_greedy_sampling_matches_generate(tiny):
+    model = load_tiny(tiny)
+    for draft in sample(model, branching(4)):
+        model.peft.set_adapter("planner")
+        expected = model.peft.generate(
+            input_ids=torch.tensor([draft.prompt]), max_new_tokens=12, do_sample=False
+        )
+        assert draft.prompt + draft.ids == expected[0].tolist()
+        assert draft.cut != draft.ended
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
+def test_sampled_logprobs_match_transformers_at_the_temperature(tiny, dtype, tolerance):
+    model = load_tiny(tiny, dtype=dtype)
+    assert model.uses_tree
+    for draft in sample(model, branching(4) * 2, temperature=0.7):
+        expected = plain_logprobs(model, "planner", draft.prompt + draft.ids, len(draft.prompt), 0.7)
+        assert draft.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+
+
+def test_samples_follow_the_models_distribution(tiny):
+    model, prompt = load_tiny(tiny), branching()[0]
+    firsts = torch.tensor([d.ids[0] for d in sample(model, [prompt] * 4000, temperature=0.4, tokens=1)])
+    model.peft.set_adapter("planner")
+    expected = (model.peft(input_ids=torch.tensor([prompt])).logits[0, -1] / 0.4).softmax(-1)
+    assert expected.max() > 0.05
+    assert (torch.bincount(firsts, minlength=len(expected)) / 4000 - expected).abs().max() < 0.025
+
+
+@pytest.mark.parametrize("capacity", [50, 160, 400])
+def test_samples_do_not_depend_on_the_path_or_on_how_full_the_store_is(tiny, capacity):
+    prompts, model = branching(6) * 2, load_tiny(tiny)
+    expected = [draft.ids for draft in sample(load_tiny(tiny, prefix_tree=False), prompts, 1.0, tokens=30)]
+    cramped = Sampler(model)
+    cramped._store.capacity = capacity
+    assert [draft.ids for draft in sample(model, prompts, 1.0, sampler=cramped, tokens=30)] == expected
+
+
+def test_each_distinct_token_is_computed_once_and_adapters_never_share_keys(tiny):
+    model, prompt = load_tiny(tiny), branching()[0]
+    sampler = Sampler(model)
+    drafts = sample(model, [prompt] * 8, sampler=sampler)
+    assert sampler.computed_tokens == len(prompt) + len(drafts[0].ids) - 1
+    texts = {tuple(drafts[0].ids)}
+    for adapter in ("critic", None):
+        [after_planner] = sample(model, [prompt], adapter=adapter, sampler=sampler)
+        assert after_planner.ids == sample(model, [prompt], adapter=adapter)[0].ids
+        texts.add(tuple(after_planner.ids))
+    assert len(texts) == 3

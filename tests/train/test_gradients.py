@@ -1,0 +1,143 @@
+import inspect
+import random
+
+import pytest
+import torch
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+
+from misstep.train.gradients import Gradients
+from misstep.train.optimiser import optimiser_for
+from misstep.train.ranks import Ranks
+from misstep.train.trl_trainers import PRIVATE, Reinforced, Row, Supervised
+from scenes import load_tiny
+
+STEPS = Dataset.from_dict({"step": [1]})
+END = 0
+
+
+def rows_for(model, temperature=1.0):
+    """Random ids, which no tokenizer would give back. Some end in end-of-text, which is also the pad token."""
+    rng = random.Random(0)
+
+    def tokens(count):
+        return [rng.randrange(2, 300) for _ in range(count)]
+
+    tools, rows = tokens(30), []
+    for prompt in (tools + tokens(5), tools + tokens(11), tools + tokens(8)):
+        stem = tokens(4)
+        for sample in range(4):
+            ids = stem + tokens(rng.randrange(1, 9)) + [END] * (sample % 2)
+            rows.append(
+                Row(prompt, ids, [rng.choice([0.0, 1.0, -0.5]) for _ in ids[1:]] + [float(sample % 2)])
+            )
+    rows.append(Row(tools, tokens(6), [0.0] * 6))
+    found = Gradients(model, Ranks(True), 1e9).logprobs("planner", rows, temperature)
+    return [Row(row.prompt, row.ids, row.weights, own) for row, own in zip(rows, found, strict=True)]
+
+
+def gradient_of(model, role):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters(role)])
+
+
+def reinforced(model, temperature=1.0, beta=0.0):
+    optimisers = optimiser_for(model, {"planner": 0.01, "critic": 0.01}, 1)
+    return Reinforced(model, STEPS, optimisers, temperature, beta), Gradients(model, Ranks(True), 1e9)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.3])
+@pytest.mark.parametrize("runtime", [{}, {"tree_tokens": 60}, {"prefix_tree": False, "tree_tokens": 200}])
+def test_tree_gradient_matches_stock_trl(tiny, tmp_path, runtime, beta):
+    model = load_tiny(tiny, ("planner", "critic", "warm"), **runtime)
+    rows = rows_for(model, 0.8)
+    trainer, gradients = reinforced(model, 0.8, beta)
+    metrics = gradients.reinforced(trainer, "planner", rows, "warm")
+    assert metrics["logprob_gap_max"] < 1e-4
+
+    twin = load_tiny(tiny, ("planner", "critic", "warm"))
+    arguments = GRPOConfig(tmp_path, use_cpu=True, bf16=False, temperature=0.8, report_to="none")
+    prompts = Dataset.from_dict({"prompt": ["p"] * 8})
+    stock = GRPOTrainer(twin.peft, lambda **_: [], arguments, prompts, processing_class=twin.chat.tokenizer)
+    stock.beta = beta
+
+    def padded(values, side="right"):
+        return torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, values)], True, END, side)
+
+    inputs = {
+        "prompt_ids": padded([row.prompt for row in rows], "left"),
+        "prompt_mask": padded([[1] * len(row.prompt) for row in rows], "left"),
+        "completion_ids": padded([row.ids for row in rows]),
+        "completion_mask": padded([[1] * len(row.ids) for row in rows]),
+        "advantages": padded([row.weights for row in rows]),
+        "num_items_in_batch": torch.tensor(sum(len(row.ids) for row in rows)),
+    }
+    whole = [
+        torch.cat([inputs[f"prompt_{part}"], inputs[f"completion_{part}"]], 1) for part in ("ids", "mask")
+    ]
+    twin.peft.set_adapter("warm")
+    with torch.no_grad():
+        reference = stock._get_per_token_logps_and_entropies(twin.peft, *whole, inputs["advantages"].shape[1])
+    twin.peft.set_adapter("planner")
+    loss = stock.compute_loss(twin.peft.eval(), inputs | {"ref_per_token_logps": reference[0]})
+    loss.backward()
+    expected = gradient_of(twin, "planner")
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    assert (gradient_of(model, "planner") - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_the_warm_starts_gradient_matches_the_models_own_loss(tiny):
+    model, twin = load_tiny(tiny, tree_tokens=60), load_tiny(tiny)
+    rows = [Row(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
+    trainer = Supervised(model, STEPS, optimiser_for(model, {"critic": 0.01}, 1))
+    Gradients(model, Ranks(True), 1e9).supervised(trainer, "critic", rows)
+    twin.peft.set_adapter("critic")
+    for row in rows:
+        labels = torch.tensor([[-100] * len(row.prompt) + row.ids])
+        loss = twin.peft(input_ids=torch.tensor([row.tokens]), labels=labels).loss
+        (loss * len(row.ids) / sum(len(row.ids) for row in rows)).backward()
+    expected = gradient_of(twin, "critic")
+    assert (gradient_of(model, "critic") - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_training_one_adapter_leaves_the_other_bit_identical(tiny):
+    model = load_tiny(tiny)
+    rows = rows_for(model)
+    before = {role: [p.clone() for p in model.parameters(role)] for role in ("planner", "critic")}
+    trainer, gradients = reinforced(model)
+
+    def gradient(_):
+        gradients.reinforced(trainer, "critic", rows[-1:], "critic")  # A flat group.
+        return gradients.reinforced(trainer, "planner", rows, "planner")["loss"]
+
+    trainer.run(gradient, lambda: None)
+    assert all(map(torch.equal, before["critic"], model.parameters("critic")))
+    assert not any(map(torch.equal, before["planner"], model.parameters("planner")))
+
+
+def test_loading_or_using_an_adapter_thaws_and_freezes_nothing(tiny, tmp_path):
+    model = load_tiny(tiny)
+    optimiser_for(model, {"critic": 0.01}, 1)
+    model.save_adapter("planner", tmp_path)
+    model.load_adapter("planner", tmp_path)
+    model.load_adapter("copy", tmp_path)
+    for adapter in ("copy", None):
+        with model.using(adapter):
+            pass
+    trainable = {id(parameter) for parameter in model.base.parameters() if parameter.requires_grad}
+    assert trainable == set(map(id, model.parameters("critic")))
+    assert all(map(torch.equal, model.parameters("planner"), model.parameters("copy")))
+
+
+def test_stale_sampler_logprobs_show_as_a_gap(tiny):
+    model = load_tiny(tiny)
+    stale = [Row(r.prompt, r.ids, r.weights, [p - 0.5 for p in r.logprobs]) for r in rows_for(model)]
+    trainer, gradients = reinforced(model)
+    assert gradients.reinforced(trainer, "planner", stale, "critic")["logprob_gap"] == pytest.approx(
+        0.5, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_trl_still_has_the_private_methods_that_are_overridden(name):
+    parameters = list(inspect.signature(getattr(GRPOTrainer, name)).parameters)
+    assert parameters[: len(PRIVATE[name])] == PRIVATE[name]

@@ -1,0 +1,150 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from misstep.evaluate.run_folder import RunFolder
+from misstep.train.checkpoints import State
+from scenes import ROOT
+
+ROLES = ("planner", "critic")
+KILL = """
+import os, signal
+
+def reward(episode, attempt):
+    if episode.id.startswith(os.environ.get("KILL_AT", "never")):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return 0
+"""
+
+
+def weights(folder):
+    files = [load_file(folder / role / "adapter_model.safetensors") for role in ROLES]
+    return [torch.cat([tensor.flatten() for tensor in file.values()]) for file in files]
+
+
+def untimed(run):
+    timed = ("seconds", "second")
+    return [
+        {k: v for k, v in line.items() if not k.endswith(timed) and "kill" not in k}
+        for line in RunFolder(run).metrics()
+    ]
+
+
+def test_a_run_folder_holds_all_that_it_should(finished_run):
+    names = {path.name for path in finished_run.iterdir()}
+    assert names >= {
+        "config.yaml",
+        "episodes",
+        "checkpoint-2",
+        "checkpoint-4",
+        "eval.json",
+        "report.html",
+        "bundle",
+    }
+    assert list(finished_run.glob("wandb/offline-run-*/*.wandb"))
+    steps = [line for line in RunFolder(finished_run).metrics() if line["stage"] == "rl"]
+    assert [(line["step"], line["world_size"]) for line in steps] == [(1, 1), (2, 1), (3, 1), (4, 1)]
+    assert steps[-1].keys() >= {"success", "flat_groups", "tokens_per_second", "reward/critic/verdict"}
+    for role in ROLES:
+        assert steps[-1][f"{role}/kl"] > 0
+        assert steps[-1][f"{role}/entropy"] > 0
+        assert steps[-1][f"{role}/logprob_gap_max"] < 1e-3
+    arms = json.loads((finished_run / "eval.json").read_text())["arms"]
+    assert {name: arm["n"] for name, arm in arms.items()} == {"base": 4, "warm_start": 4, "trained": 4}
+    assert not any(map(torch.equal, weights(finished_run / "bundle"), weights(finished_run / "checkpoint-0")))
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_metrics(finished_run, project, tmp_path):
+    run = tmp_path / "run"
+    (project.parent / "kill.py").write_text(KILL)
+    command = [sys.executable, "-m", "misstep", "train", project, f"output_dir={run}", "wandb.mode=auto"]
+    command += ["rewards.kill.function=kill.py:reward"]
+    killed = subprocess.run(command, env=os.environ | {"KILL_AT": "0/4/"}, capture_output=True)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert (RunFolder(run).saved_steps(), RunFolder(run).metrics()[-1]["step"]) == ([0, 2], 3)
+    subprocess.run([*command, "--resume"], check=True, capture_output=True)
+    assert all(map(torch.equal, weights(run / "bundle"), weights(finished_run / "bundle")))
+    assert untimed(run) == untimed(finished_run)
+    assert len({file.name for file in run.glob("wandb/offline-run-*/*.wandb")}) == 1
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_to_resume_from(cli, finished_run, project, monkeypatch):
+    run, save = project.parent / "run", torch.save
+
+    def fill_up(value, file):
+        if "checkpoint-4" in file.name:
+            file.write(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(value, file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", fill_up)
+        assert "No space left" in cli("train", project, f"output_dir={run}")["error"]
+    assert RunFolder(run).saved_steps() == [0, 2]
+    cli("train", project, "--resume", f"output_dir={run}")
+    assert all(map(torch.equal, weights(run / "bundle"), weights(finished_run / "bundle")))
+
+
+def test_two_ranks_with_uneven_rows_train_as_one_does(finished_run, project):
+    run = project.parent / "run"
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+    command = [*launch, "--main_process_port=0", ROOT / "train/train.py", project, f"output_dir={run}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*command, "runtime.tree_tokens=260"], env=environment, capture_output=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    for two, one in zip(untimed(run), untimed(finished_run), strict=True):
+        assert two["world_size"] == 2
+        for key in (key for key in one if key.endswith(("grad_norm", "loss"))):
+            assert two[key] == pytest.approx(one[key], rel=1e-2, abs=1e-5)
+    starts = weights(finished_run / "checkpoint-0")
+    for two, one, start in zip(
+        weights(run / "bundle"), weights(finished_run / "bundle"), starts, strict=True
+    ):
+        assert (two - one).norm() < 0.02 * (one - start).norm()
+
+
+def test_another_run_is_never_overwritten(cli, finished_run, tmp_path):
+    config, run = finished_run.parent / "config.yaml", shutil.copytree(finished_run, tmp_path / "run")
+    before = {path: path.read_bytes() for path in run.glob("*.*")}
+    assert "Add --resume" in cli("train", config, f"output_dir={run}")["error"]
+    assert "`seed` was 0, not 1" in cli("train", config, f"output_dir={run}", "seed=1", "--resume")["error"]
+    assert "is not a run" in cli("train", config, f"output_dir={tmp_path}")["error"]
+    with FileLock(run / ".lock"):
+        assert "another process" in cli("train", config, f"output_dir={run}", "--resume")["error"]
+    assert before == {path: path.read_bytes() for path in before}
+
+
+def test_flat_steps_are_counted_and_raise_an_alert(cli, project, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flat = [f"rewards.{name}.weight=0" for name in ("plan_noise", "reflection_noise", "steps", "format")]
+    run = RunFolder(tmp_path / cli("train", project, *flat)["run"])
+    assert run.path.parent.name == "checkpoints"
+    assert [line["flat_steps"] for line in run.metrics() if line["stage"] == "rl"] == [1, 2, 3, 4]
+    assert "Every group was flat for 3 steps" in cli.stderr
+    assert tmp_path / cli("train", project, *flat, "--resume")["run"] == run.path
+
+
+def test_a_run_stops_when_a_reward_stays_broken(cli, project):
+    (project.parent / "judge.py").write_text(
+        "def ask(episode, attempt):\n    assert '/' not in episode.id, 'down'"
+    )
+    error = cli("train", project, f"output_dir={project.parent}/run", "rewards.judge.function=judge.py:ask")[
+        "error"
+    ]
+    assert "3 steps in a row (reward `judge`: AssertionError: down)" in error
+
+
+def test_the_bundle_takes_the_step_that_did_best_on_dev_tasks():
+    assert State(step=16, dev_success={0: 0.3, 4: 0.5, 8: 0.5, 16: 0.4}).best_step == 8
+    assert State(step=16).best_step == 16
