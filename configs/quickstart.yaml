@@ -9,8 +9,13 @@ checker: ../rewards/shop_checker.py:check
 agent:
   tool_detail: signatures
   max_plan_steps: 8
-  max_plan_tokens: 112
-  max_reflection_tokens: 80
+  max_plan_tokens: 96
+  max_reflection_tokens: 72
 
 eval:
   max_tasks: 200
+  max_dev_tasks: 48
+
+train:
+  max_steps: 32
+  critic_pairs: 3

@@ -5,11 +5,11 @@ from typing import Any
 from misstep import Cannot, Task
 
 CHANGES: dict[str, tuple[str, Any]] = {
-    "city": ("city", None),
-    "coupon": ("coupon", None),
+    "ship": ("city", None),
+    "redeem": ("coupon", None),
     "points": ("points", None),
-    "express": ("speed", "express"),
-    "standard": ("speed", "standard"),
+    "upgrade": ("speed", "express"),
+    "downgrade": ("speed", "standard"),
     "cancel": ("cancelled", True),
     "restore": ("cancelled", False),
     "subscribe": ("subscribed", True),

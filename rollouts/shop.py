@@ -3,15 +3,13 @@
 Some rules show only as errors: an order must be unlocked before it is changed, a shipped order cannot be
 unlocked, and an old coupon must come off before a new one goes on. Other mistakes raise no error at all,
 such as adding the wrong item. Every change can be undone.
+
+Names are short and look-ups return a bare id, because on a CPU every token of a plan costs time.
 """
 
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 from misstep import tool
-
-
-class Found(TypedDict):
-    id: int
 
 
 class Shop:
@@ -38,12 +36,12 @@ class Shop:
             }
 
     @tool(read_only=True)
-    def find_order(self, name: str) -> Found:
+    def find_order(self, name: str) -> int:
         """Find a customer's order."""
         return _find(self.orders, name)
 
     @tool(read_only=True)
-    def find_user(self, name: str) -> Found:
+    def find_user(self, name: str) -> int:
         """Find a customer's account."""
         return _find(self.users, name)
 
@@ -61,29 +59,34 @@ class Shop:
         self._order(order)["locked"] = False
 
     @tool(idempotent=True)
-    def add_item(self, order: int, item: str) -> None:
+    def add(self, order: int, item: str) -> None:
         """Put an item in an order."""
         self._open(order)["items"] = sorted({*self._open(order)["items"], item})
 
     @tool(idempotent=True)
-    def remove_item(self, order: int, item: str) -> None:
+    def remove(self, order: int, item: str) -> None:
         """Take an item out of an order."""
         if item not in self._open(order)["items"]:
             raise ValueError("not in the order")
         self._open(order)["items"].remove(item)
 
     @tool(idempotent=True)
-    def set_city(self, order: int, city: str) -> None:
+    def ship(self, order: int, city: str) -> None:
         """Change where an order goes."""
         self._open(order)["city"] = city
 
     @tool(idempotent=True)
-    def set_speed(self, order: int, speed: Literal["standard", "express"]) -> None:
-        """Change how fast an order ships."""
-        self._open(order)["speed"] = speed
+    def upgrade(self, order: int) -> None:
+        """Send an order by express."""
+        self._open(order)["speed"] = "express"
 
     @tool(idempotent=True)
-    def add_coupon(self, order: int, code: str) -> None:
+    def downgrade(self, order: int) -> None:
+        """Send an order by standard post."""
+        self._open(order)["speed"] = "standard"
+
+    @tool(idempotent=True)
+    def redeem(self, order: int, code: str) -> None:
         """Put a coupon on an order."""
         if self._open(order)["coupon"] not in (None, code):
             raise ValueError("has a coupon; remove_coupon first")
@@ -115,9 +118,9 @@ class Shop:
         self._user(user)["subscribed"] = False
 
     @tool(idempotent=True)
-    def set_points(self, user: int, points: int) -> None:
+    def points(self, user: int, total: int) -> None:
         """Set a customer's loyalty points."""
-        self._user(user)["points"] = points
+        self._user(user)["points"] = total
 
     def _user(self, user: int) -> dict[str, Any]:
         if user not in self.users:
@@ -135,8 +138,8 @@ class Shop:
         return self._order(order)
 
 
-def _find(records: dict[int, dict[str, Any]], name: str) -> Found:
+def _find(records: dict[int, dict[str, Any]], name: str) -> int:
     for number, record in records.items():
         if record["name"] == name:
-            return {"id": number}
+            return number
     raise ValueError("no such customer")

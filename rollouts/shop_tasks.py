@@ -32,23 +32,12 @@ NAMES = [
 ITEMS = ["mug", "lamp", "pen", "hat", "book", "chair", "clock", "towel", "bag", "ball", "rug", "fan", "belt"]
 CITIES = ["Rome", "Paris", "Berlin", "Madrid", "Tokyo", "Dublin", "Vienna", "Boston", "Cairo", "Sydney"]
 CODES = ["SAVE", "FREE", "GOLD", "STAR", "BEST", "PLUS", "TOP", "WIN"]
-VALUES: dict[str, list[Any]] = {"add": ITEMS, "remove": ITEMS, "city": CITIES, "coupon": CODES}
+VALUES: dict[str, list[Any]] = {"add": ITEMS, "remove": ITEMS, "ship": CITIES, "redeem": CODES}
 VALUES["points"] = list(range(10, 100, 5))
-CALLS = {
-    "add": "add_item({}, {})",
-    "remove": "remove_item({}, {})",
-    "city": "set_city({}, {})",
-    "express": 'set_speed({}, "express")',
-    "standard": 'set_speed({}, "standard")',
-    "coupon": "add_coupon({}, {})",
-    "cancel": "cancel({})",
-    "restore": "restore({})",
-    "subscribe": "subscribe({})",
-    "unsubscribe": "unsubscribe({})",
-    "points": "set_points({}, {})",
-}
+KINDS = [kind for kind in WORDINGS if kind != "unsupported"]
+"""The kinds of request, each named after the tool that meets it."""
 ON_ACCOUNT = {"subscribe", "unsubscribe", "points"}
-OPPOSITES = [{"express", "standard"}, {"subscribe", "unsubscribe"}]
+OPPOSITES = [{"upgrade", "downgrade"}, {"subscribe", "unsubscribe"}]
 PARTS = {"train": slice(0, -4), "dev": slice(-4, -2), "test": slice(-2, None)}
 SOLUTIONS = 24
 
@@ -98,7 +87,7 @@ def combinations(split: str, size: int) -> list[tuple[str, ...]]:
     """The sets of requests that a split may use. Single requests are common to all splits."""
     sensible = [
         kinds
-        for kinds in itertools.combinations(CALLS, size)
+        for kinds in itertools.combinations(KINDS, size)
         if not any(pair <= set(kinds) for pair in OPPOSITES)
         if "cancel" not in kinds or set(kinds) - ON_ACCOUNT == {"cancel"}
     ]
@@ -115,7 +104,7 @@ def _task(kinds: list[str], shipped: bool, part: slice, rng: random.Random) -> d
     customer = {
         "name": name,
         "items": [owned, spare],
-        "speed": "express" if "standard" in kinds else "standard",
+        "speed": "express" if "downgrade" in kinds else "standard",
         "coupon": "OLD" if rng.random() < 0.15 else None,
         "cancelled": "restore" in kinds,
         "subscribed": "unsubscribe" in kinds,
@@ -144,12 +133,12 @@ def _solution(kinds: list[str], values: dict[str, Any], customer: dict[str, Any]
         record = "user" if kind in ON_ACCOUNT else "order"
         if record not in found:
             calls.append(f'find_{record}("{customer["name"]}")')
-            found[record] = f"${len(calls)}.id"
+            found[record] = f"${len(calls)}"
             if record == "order":
                 calls.append(f"unlock({found[record]})")
-        if kind == "coupon" and customer["coupon"]:
+        if kind == "redeem" and customer["coupon"]:
             calls.append(f"remove_coupon({found[record]})")
-        calls.append(CALLS[kind].format(found[record], json.dumps(values.get(kind))))
+        calls.append(f"{kind}({found[record]}{', ' + json.dumps(values[kind]) if kind in values else ''})")
     return calls
 
 

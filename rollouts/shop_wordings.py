@@ -14,25 +14,25 @@ WORDINGS = {
         "take out the {} I ordered", "I don't want the {} now",
         "I want the {} removed", "I no longer need that {}",
     ],
-    "city": [
+    "ship": [
         "ship it to {}", "deliver to {}", "change the city to {}", "I moved to {}", "send my order to {}",
         "my new address is in {}", "it should go to {}", "redirect the parcel to {}",
         "deliver the parcel in {}", "I have moved house to {}",
         "my order should be sent to {}", "the new city is {}",
     ],
-    "express": [
+    "upgrade": [
         "use express shipping", "make it express", "I need it fast", "speed up the delivery",
         "upgrade my shipping", "rush my order", "I am in a hurry", "ship it faster",
         "upgrade it to express", "I need the delivery faster",
         "I want express delivery", "hurry my order along",
     ],
-    "standard": [
+    "downgrade": [
         "use standard shipping", "make it standard", "there is no rush", "slow delivery is fine",
         "downgrade my shipping", "I don't need express", "regular post will do", "ship it the cheap way",
         "downgrade it to standard", "slow shipping will do",
         "I want standard delivery", "regular shipping is fine",
     ],
-    "coupon": [
+    "redeem": [
         "apply coupon {}", "use the code {}", "I have a voucher, {}", "add the discount {}", "redeem {}",
         "my promo code is {}", "put coupon {} on it", "I want the {} discount",
         "redeem the voucher {}", "my coupon is {}",
@@ -52,7 +52,8 @@ WORDINGS = {
     ],
     "subscribe": [
         "subscribe me", "sign me up for the newsletter", "I want your emails", "send me your news",
-        "put me on the mailing list", "keep me posted on offers", "opt me in to emails", "start my newsletter",
+        "put me on the mailing list", "keep me posted on offers", "opt me in to emails",
+        "start my newsletter",
         "sign me up for offers", "I want your newsletter",
         "I want to subscribe to the news", "opt me in to the mailing list",
     ],
@@ -78,7 +79,8 @@ WORDINGS = {
 }  # fmt: skip
 
 OPENINGS = [
-    "I'm {}:", "This is {}:", "{} here:", "My name is {}:", "From {}:", "Hi, it's {}:", "{} writes:", "Hello, I am {}:",
+    "I'm {}:", "This is {}:", "{} here:", "My name is {}:", "From {}:",
+    "Hi, it's {}:", "{} writes:", "Hello, I am {}:",
     "It's {} here:", "Note from {}:",
     "Hi, this is {}:", "Message from {}:",
 ]  # fmt: skip

@@ -14,14 +14,14 @@ from misstep.evaluate.suite import Suite
 from misstep.rollouts.agent import Job
 
 ROOT = Path(__file__).parent.parent
-OPEN = '1. find_order("Ana")\n2. unlock($1.id)\n'
-RIGHT = OPEN + '3. add_item($1.id, "mug")\n4. set_city($1.id, "Rome")'
-FORGETFUL = OPEN + '3. add_item($1.id, "mug")'
-SOLVED = "evidence: add mug: 3; city Rome: 4\nverdict: solved\nnext: finish"
+OPEN = '1. find_order("Ana")\n2. unlock($1)\n'
+RIGHT = OPEN + '3. add($1, "mug")\n4. ship($1, "Rome")'
+FORGETFUL = OPEN + '3. add($1, "mug")'
+SOLVED = "evidence: add mug: 3; ship Rome: 4\nverdict: solved\nnext: finish"
 
 
-def failed(next_move="replan", advice="city Rome", cause="missing_step"):
-    evidence = "evidence: add mug: 3; city Rome: missing"
+def failed(next_move="replan", advice="ship Rome", cause="missing_step"):
+    evidence = "evidence: add mug: 3; ship Rome: missing"
     return f"{evidence}\nverdict: failed\nstep: none\ncause: {cause}\nnext: {next_move}\nadvice: {advice}"
 
 
@@ -60,7 +60,7 @@ def shop(*overrides):
     return Suite(read_config(ROOT / "configs/quickstart.yaml", overrides))
 
 
-def shop_task(requests=(("add", "mug"), ("city", "Rome")), solution=None, **customer):
+def shop_task(requests=(("add", "mug"), ("ship", "Rome")), solution=None, **customer):
     setup = {
         "customers": [{"name": "Ana", "items": ["pen"], **customer}, {"name": "Ben"}],
         "ticket": {"name": "Ana", "requests": [list(request) for request in requests]},

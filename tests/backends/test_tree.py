@@ -116,7 +116,9 @@ def test_each_distinct_token_is_computed_once_and_adapters_never_share_keys(tiny
     model, prompt = load_tiny(tiny), branching()[0]
     sampler = Sampler(model)
     drafts = sample(model, [prompt] * 8, sampler=sampler)
-    assert sampler.computed_tokens == len(prompt) + len(drafts[0].ids) - 1
+    alone = Sampler(model)
+    sample(model, [prompt], sampler=alone)
+    assert sampler.computed_tokens == alone.computed_tokens < 2 * len(prompt)
     texts = {tuple(drafts[0].ids)}
     for adapter in ("critic", None):
         [after_planner] = sample(model, [prompt], adapter=adapter, sampler=sampler)

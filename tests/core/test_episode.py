@@ -7,7 +7,7 @@ from scenes import FORGETFUL, SOLVED, failed, play, shop, shop_task
 
 
 def test_an_episode_is_stored_whole(tmp_path):
-    episode = play(shop(), shop_task(), FORGETFUL, failed(), '4. set_city($1.id, "Rome")', SOLVED)
+    episode = play(shop(), shop_task(), FORGETFUL, failed(), '4. ship($1, "Rome")', SOLVED)
     write_episodes(tmp_path / "e.jsonl", [episode])
     assert list(read_episodes(tmp_path / "e.jsonl")) == [episode]
 

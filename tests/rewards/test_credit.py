@@ -5,7 +5,7 @@ import pytest
 from misstep.rewards.credit import credit_plans, credit_reflections, is_flat
 from scenes import FORGETFUL, OPEN, RIGHT, SOLVED, failed, pieces, play, shop, shop_task
 
-MUG, ROME = 'add_item($1.id, "mug")', 'set_city($1.id, "Rome")'
+MUG, ROME = 'add($1, "mug")', 'ship($1, "Rome")'
 
 
 def credit(*plans, task=None, overrides=()):
@@ -36,11 +36,11 @@ def test_advantages_are_the_outcome_plus_the_step_against_the_same_state():
 
 def test_tokens_after_the_first_wrong_step_get_nothing():
     _, wrong = credit(RIGHT, RIGHT.replace("mug", "hat"))
-    assert runs(wrong)[1:] == [('\n3. add_item($1.id, "hat")', -1.0), ("\n4. " + ROME, 0.0)]
+    assert runs(wrong)[1:] == [('\n3. add($1, "hat")', -1.0), ("\n4. " + ROME, 0.0)]
 
 
 def test_step_credit_teaches_a_group_in_which_every_attempt_fails():
-    plans = (FORGETFUL, OPEN + "3. cancel($1.id)")
+    plans = (FORGETFUL, OPEN + "3. cancel($1)")
     better, worse = at_first_difference(*credit(*plans))
     assert better > 0 > worse
     assert is_flat(credit(*plans, overrides=["rewards.steps=0"]))
@@ -51,12 +51,12 @@ def test_a_group_of_equal_attempts_is_flat():
 
 
 def test_a_shared_step_is_not_blamed_for_what_came_after_it():
-    for member in credit(FORGETFUL, OPEN + "3. fly($1.id)"):
+    for member in credit(FORGETFUL, OPEN + "3. fly($1)"):
         assert runs(member)[0] == (OPEN.rstrip(), 0.0)
 
 
 @pytest.mark.parametrize("quitting", ["", 'cannot("too hard")', '1. find_order("Ana")', OPEN.rstrip()])
-@pytest.mark.parametrize("trying", [RIGHT, OPEN + '3. add_item($1.id, "hat")', OPEN + "3. fly()"])
+@pytest.mark.parametrize("trying", [RIGHT, OPEN + '3. add($1, "hat")', OPEN + "3. fly()"])
 def test_quitting_scores_below_trying(trying, quitting):
     tried, gave_up = at_first_difference(*credit(trying, quitting))
     assert tried > gave_up
@@ -69,7 +69,7 @@ def test_declining_scores_above_trying_when_the_task_cannot_be_done():
 
 
 @pytest.mark.parametrize(
-    "detour", [f'remove_item($1.id, "mug")\n{MUG}', MUG, "view($1.id)", 'find_order("Ana")', "unlock($1.id)"]
+    "detour", [f'remove($1, "mug")\n{MUG}', MUG, "view($1)", 'find_order("Ana")', "unlock($1)"]
 )
 def test_undoing_repeating_or_padding_scores_below_going_straight_on(detour):
     straight, padded = at_first_difference(*credit(f"{FORGETFUL}\n{ROME}", f"{FORGETFUL}\n{detour}\n{ROME}"))
@@ -107,7 +107,7 @@ def test_advice_that_leads_to_a_repair_gets_the_most_credit():
     suite = shop()
     group = [
         play(suite, shop_task(), FORGETFUL, failed(advice="Rome"), ROME),
-        play(suite, shop_task(), FORGETFUL, failed(advice="hurry"), "view($1.id)"),
+        play(suite, shop_task(), FORGETFUL, failed(advice="hurry"), "view($1)"),
     ]
     helpful, _ = credit_reflections(group, 0, suite.rubric)
     assert runs(helpful)[1:] == [("Rome", 0.25)]

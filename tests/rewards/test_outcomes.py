@@ -2,19 +2,19 @@ import pytest
 
 from scenes import FORGETFUL, OPEN, RIGHT, failed, play, shop, shop_task
 
-MUG, ROME = 'add_item($1.id, "mug")', 'set_city($1.id, "Rome")'
+MUG, ROME = 'add($1, "mug")', 'ship($1, "Rome")'
 
 
 @pytest.mark.parametrize(
     ("plan", "outcomes"),
     [
         (RIGHT, "progress progress progress progress"),
-        (OPEN + f"view($1.id)\n{MUG}\n{MUG}", "progress progress neutral progress repeated"),
-        (OPEN + f'add_item($1.id, "hat")\n{ROME}', "progress progress harmful progress"),
-        (OPEN + f'{MUG}\nremove_item($1.id, "mug")\n{MUG}', "progress progress progress harmful repeated"),
+        (OPEN + f"view($1)\n{MUG}\n{MUG}", "progress progress neutral progress repeated"),
+        (OPEN + f'add($1, "hat")\n{ROME}', "progress progress harmful progress"),
+        (OPEN + f'{MUG}\nremove($1, "mug")\n{MUG}', "progress progress progress harmful repeated"),
         (f'find_order("Ana")\n{MUG}', "neutral failed"),
-        (OPEN + "fly($1.id)", "neutral neutral invalid"),
-        (OPEN + f'find_order("Ben")\nunlock($3.id)\n{MUG}', "progress progress neutral neutral progress"),
+        (OPEN + "fly($1)", "neutral neutral invalid"),
+        (OPEN + f'find_order("Ben")\nunlock($3)\n{MUG}', "progress progress neutral neutral progress"),
         ('cannot("no")', "failed"),
     ],
 )
@@ -35,9 +35,9 @@ def test_a_repairs_success_does_not_flow_back_to_the_steps_it_uses():
     [
         (FORGETFUL, None, "missing_step"),
         (RIGHT.replace("Rome", "Oslo"), 4, "wrong_argument"),
-        (RIGHT.replace("set_city", "add_coupon"), 4, "wrong_tool"),
-        (RIGHT + "\ncancel($1.id)", 5, "redundant_step"),
-        (f'find_order("Ana")\n{MUG}\nunlock($1.id)', 2, "wrong_order"),
+        (RIGHT.replace("ship", "redeem"), 4, "wrong_tool"),
+        (RIGHT + "\ncancel($1)", 5, "redundant_step"),
+        (f'find_order("Ana")\n{MUG}\nunlock($1)', 2, "wrong_order"),
         (f'find_order("Ana")\n{MUG}', 2, "missing_step"),
     ],
 )
@@ -56,4 +56,4 @@ def test_a_cause_that_cannot_be_derived_is_left_out_of_the_reward():
 def test_harm_from_an_earlier_attempt_stays_the_first_wrong_step_until_it_is_undone():
     wrong = RIGHT.replace("mug", "hat")
     assert play(shop(), shop_task(), wrong, failed(), MUG).attempts[1].truth.step == 3
-    assert play(shop(), shop_task(), wrong, failed(), f'remove_item($1.id, "hat")\n{MUG}').success
+    assert play(shop(), shop_task(), wrong, failed(), f'remove($1, "hat")\n{MUG}').success

@@ -18,11 +18,11 @@ def run(planner, critic, task=None, suite=None):
 
 
 def test_a_repair_gets_the_log_and_the_reason_and_writes_only_what_remains():
-    planner = Scripted(FORGETFUL, '4. set_city($1.id, "Rome")')
+    planner = Scripted(FORGETFUL, '4. ship($1, "Rome")')
     episode = run(planner, Scripted(failed(), SOLVED))
     assert (episode.success, episode.stop) == (True, Stop.FINISHED)
     assert [attempt.success for attempt in episode.attempts] == [False, True]
-    assert planner.prompts[1].endswith('3. add_item($1.id, "mug") -> ok\nmissing_step: city Rome')
+    assert planner.prompts[1].endswith('3. add($1, "mug") -> ok\nmissing_step: ship Rome')
     assert episode.reflections[0].confidence == pytest.approx(math.exp(-0.1))
 
 
@@ -80,7 +80,7 @@ def test_a_retry_runs_the_failed_call_and_the_rest_without_asking_the_planner():
 
 def test_no_prompt_holds_the_solution_or_the_grade():
     task = shop_task([("add", "zither")], solution=RIGHT.replace("mug", "zither").split("\n")[:3])
-    planner, critic = Scripted(FORGETFUL, "view($1.id)"), Scripted(failed())
+    planner, critic = Scripted(FORGETFUL, "view($1)"), Scripted(failed())
     episode = run(planner, critic, task)
     assert "zither" in str(episode.attempts[0].truth)
     for secret in ("zither", "harmful", "no other change"):

@@ -46,7 +46,7 @@ def test_every_task_can_be_solved_in_six_steps_and_none_by_doing_nothing():
 
 
 def test_an_old_coupon_shows_only_as_an_error_and_can_be_repaired():
-    task, add = shop_task([("coupon", "WIN")], coupon="OLD"), 'add_coupon($1.id, "WIN")'
-    episode = play(shop(), task, OPEN + add, "", f"remove_coupon($1.id)\n{add}")
+    task, add = shop_task([("redeem", "WIN")], coupon="OLD"), 'redeem($1, "WIN")'
+    episode = play(shop(), task, OPEN + add, "", f"remove_coupon($1)\n{add}")
     assert "remove_coupon first" in episode.steps[2].error
     assert episode.success

@@ -78,7 +78,7 @@ class Model:
                 f"{folder}: not a whole adapter for {self.name} ({shorten(one_line(str(error)), 200)}). "
                 "Restore it from a copy, or export it again."
             ) from None
-        self.weights_changed()
+        self.drop_merged()
 
     def save_adapter(self, name: str, folder: Path) -> None:
         config = self.peft.peft_config[name]
@@ -86,10 +86,15 @@ class Model:
         config.save_pretrained(str(folder))
         save_file(self._weights(name), folder / WEIGHTS, metadata={"format": "pt"})
 
+    def copy_adapter(self, source: str, target: str) -> None:
+        set_peft_model_state_dict(self.peft, self._weights(source), adapter_name=target)
+        self.drop_merged()
+
     def parameters(self, name: str) -> list[nn.Parameter]:
         return [p for key, p in self.base.named_parameters() if "lora_" in key and name in key.split(".")]
 
-    def weights_changed(self) -> None:
+    def drop_merged(self) -> None:
+        """Free the merged copies. Needed whenever an adapter's weights change."""
         self._merged.clear()
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Sampling many completions at once, computing each distinct prefix once."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 
 from misstep.backends.attention import KeyStore
+from misstep.backends.guesser import MAX_GUESSES, Guesser
 from misstep.backends.model import Model
 from misstep.backends.tree import Tree
 from misstep.core.keys import keyed_random
 
 PREFILL_TOKENS = 512
 PLAIN_ROWS = 16
+QUOTED_TOKENS = 128
 
 
 @dataclass
@@ -36,6 +39,10 @@ class Draft:
     def __post_init__(self) -> None:
         self.draws = keyed_random(self.key)
 
+    @property
+    def recent(self) -> list[int]:
+        return self.prompt[-8:] + self.ids
+
 
 class Sampler:
     """Keeps the keys of all that it has read or written, until `reset` or until its store is full."""
@@ -54,6 +61,7 @@ class Sampler:
         """Forget every key, and give the memory back. Needed whenever an adapter's weights change."""
         self._tree, self._store = Tree(), KeyStore(self._capacity)
         self._roots: dict[str | None, int] = {}
+        self._guessers: defaultdict[str | None, Guesser] = defaultdict(Guesser)
 
     @torch.no_grad()
     def sample(self, adapter: str | None, drafts: Sequence[Draft]) -> None:
@@ -74,24 +82,43 @@ class Sampler:
             self._tree = Tree()
             admitted = self._admissible(drafts, root)
         if not admitted:  # One request alone outgrows the store.
-            self._store = KeyStore(len(drafts[0].prompt) + 2 * drafts[0].max_tokens)
+            self._store = KeyStore(len(drafts[0].prompt) + 2 * drafts[0].max_tokens + 2 * MAX_GUESSES)
             admitted = 1
         live, first_new = drafts[:admitted], len(self._tree)
         tips = [self._tree.add(draft.prompt + draft.ids, root)[-1] for draft in live]
         inner = sorted(set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree))))
         for start in range(0, len(inner), PREFILL_TOKENS):
             self._forward(inner[start : start + PREFILL_TOKENS])
-        while live:
-            order = sorted(range(len(live)), key=lambda i: (live[i].prompt, live[i].ids))
-            rows = {tip: row for row, tip in enumerate(dict.fromkeys(tips[i] for i in order))}
-            self._extend(live, self.model.logits(self._forward(list(rows))), [rows[tip] for tip in tips])
-            going = [(draft, tip) for draft, tip in zip(live, tips, strict=True) if not draft.done]
-            live = [draft for draft, _ in going]
-            if len(self._tree) + len(live) > self._store.capacity:
+        going, guesser = list(zip(live, tips, strict=True)), self._guessers[adapter]
+        for draft in {tip: draft for draft, tip in going}.values():  # Replies often quote the prompt's end.
+            for end in range(max(2, len(draft.prompt) - QUOTED_TOKENS), len(draft.prompt)):
+                guesser.learn(draft.prompt[max(0, end - 8) : end])
+        while going := self._advance(going, guesser):
+            if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
                 self._tree = Tree()
                 break
-            tips = [self._tree.add(draft.ids[-1:], tip)[0] for draft, tip in going]
-        return live + drafts[admitted:]
+        return [draft for draft, _ in going] + drafts[admitted:]
+
+    def _advance(self, going: list[tuple[Draft, int]], guesser: Guesser) -> list[tuple[Draft, int]]:
+        """One forward pass, which moves each draft on from its node by a token or more."""
+        distinct = {tip: draft for draft, tip in sorted(going, key=lambda g: (g[0].prompt, g[0].ids))}
+        # The more rows there are, the more a wasted one costs beside what a pass saves.
+        least_chance = min(0.9, 0.25 + len(distinct) / 40)
+        rows: dict[int, int] = {}
+        for tip, draft in distinct.items():
+            guesses = guesser.guess(draft.recent, least_chance)[: self._store.capacity - len(self._tree)]
+            for node in [tip, *self._tree.add(guesses, tip)]:
+                rows.setdefault(node, len(rows))
+        logits = self.model.logits(self._forward(list(rows)))
+        waiting = []
+        while going:
+            self._extend([draft for draft, _ in going], logits, [rows[tip] for _, tip in going])
+            for draft in {(tip, draft.ids[-1]): draft for draft, tip in going}.values():
+                guesser.learn(draft.recent)
+            moved = [(d, self._tree.add(d.ids[-1:], tip)[0]) for d, tip in going if not d.done]
+            going = [(draft, tip) for draft, tip in moved if tip in rows]
+            waiting += [(draft, tip) for draft, tip in moved if tip not in rows]
+        return waiting
 
     def _admissible(self, drafts: list[Draft], root: int) -> int:
         """How many of the drafts fit, allowing each a quarter of its token limit. Most need no more."""
@@ -141,8 +168,10 @@ class Sampler:
         """Give each draft one more token, from its row of `logits`."""
         for temperature in {draft.temperature for draft in drafts}:
             members = [i for i, draft in enumerate(drafts) if draft.temperature == temperature]
-            index = torch.tensor([rows[i] for i in members], device=logits.device)
-            logprobs = torch.log_softmax(logits / (temperature or 1.0), dim=-1)
+            used, index = torch.tensor([rows[i] for i in members], device=logits.device).unique(
+                return_inverse=True
+            )
+            logprobs = torch.log_softmax(logits[used] / (temperature or 1.0), dim=-1)
             if temperature:
                 tokens = _invert(logprobs, index, [drafts[i].draws.random() for i in members])
             else:

@@ -18,7 +18,7 @@ class Runtime(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     prefix_tree: bool = True
-    tree_tokens: PositiveInt = 1024
+    tree_tokens: PositiveInt = 768
     cache_mb: PositiveInt = 900
     max_context: PositiveInt | None = None
     concurrency: PositiveInt = 64
@@ -33,6 +33,7 @@ class Lora(Section):
 class WarmStart(Section):
     learning_rate: Positive = 1e-3
     batch_size: PositiveInt = 8
+    critic_batch_size: PositiveInt = 4
     epochs: NonNegativeInt | None = None
     repair_examples: NonNegativeInt = 64
     critic_examples: NonNegativeInt = 320
@@ -46,11 +47,12 @@ class Train(Section):
     kl_steps: PositiveInt = 8
     tasks_per_step: PositiveInt = 6
     num_generations: int = Field(default=8, ge=2)
-    critic_groups: NonNegativeInt = 2
+    critic_groups: NonNegativeInt = 1
+    critic_pairs: NonNegativeInt = 2
     critic_generations: int = Field(default=6, ge=2)
-    learning_rate: Positive = 2e-4
-    critic_learning_rate: Positive = 5e-5
-    temperature: Positive = 1.0
+    learning_rate: Positive = 3e-4
+    critic_learning_rate: Positive = 3e-4
+    temperature: Positive = 0.8
     beta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     max_grad_norm: Positive = 1.0
 

@@ -16,7 +16,6 @@ from misstep.core.plan import Plan, parse_plan, renumber
 from misstep.core.protocols import Environment, Paused, Policy, Request, Watcher
 from misstep.core.reflection import Reflection, field_spans, parse_reflection
 from misstep.core.task import Task
-from misstep.core.tools import ENDINGS
 
 
 @dataclass(frozen=True)
@@ -92,14 +91,15 @@ class Agent:
         return reflection
 
     async def _ask_planner(self, reflection: Reflection | None) -> Plan:
-        tools, limit = self._executor.env.tools.values(), self._settings.max_plan_steps
+        tools, limit = self._executor.env.tools, self._settings.max_plan_steps
         forms = prompts.planner_prompts(
-            self._settings, tools, self.episode.task.goal, self.episode.steps, reflection
+            self._settings, tools.values(), self.episode.task.goal, self.episode.steps, reflection
         )
 
         def is_over(text: str) -> bool:
             plan = parse_plan(text)
-            return bool(plan) and (len(plan) >= limit or bool(plan[-1].problem) or plan[-1].tool in ENDINGS)
+            # After an ending, or a line that names no tool, nothing that has an effect would be run.
+            return bool(plan) and (len(plan) >= limit or plan[-1].tool not in tools)
 
         turn = await self._ask(PLANNER, forms, self._settings.max_plan_tokens, is_over)
         self._planned_in = len(self.episode.turns) - 1

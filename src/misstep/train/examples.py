@@ -4,38 +4,26 @@ Every example is really executed and graded, through the same loop that runs in 
 """
 
 import asyncio
-import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-from misstep.core import prompts
-from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Messages, Outcome, Turn
+from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Turn
 from misstep.core.keys import keyed_random
 from misstep.core.plan import Plan, parse_plan, render_plan, renumber
-from misstep.core.reflection import Cause, Next, field_spans
+from misstep.core.reflection import Next
 from misstep.core.task import Task
 from misstep.core.tools import Tool
 from misstep.evaluate.suite import Suite
 from misstep.rewards.solution import solution_plan
 from misstep.rollouts.agent import Job
 from misstep.train.breaks import Breaker, repairs
+from misstep.train.targets import Example, true_review
 
 TRIES = 6
 """Breaks to try on a solution before giving up on finding one that fails."""
 PAIRS_PER_SOLUTION = 2
 """More than this and the critic learns the solutions by heart instead of reading the log."""
 REPAIRED_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class Example:
-    prompt: Messages
-    text: str
-    deciding: list[tuple[int, int]] = field(default_factory=list)
-    """Spans of `text` that count extra."""
-    unknown: list[tuple[int, int]] = field(default_factory=list)
-    """Spans that hold a guess, only to keep the format whole. They are not trained."""
 
 
 Unit = list[Example]
@@ -76,7 +64,12 @@ class Examples:
         ]
         tasks = list(self._in_turn(unsolved, pairs - given, "attempts"))
         jobs = [
-            Job(task, f"{self.seed}/warm_start/{index}/{sample}", temperature=1.0, max_turns=1)
+            Job(
+                task,
+                f"{self.seed}/warm_start/{index}/{sample}",
+                self.suite.config.train.temperature,
+                max_turns=1,
+            )
             for index, task in enumerate(tasks)
             for sample in range(2)
         ]
@@ -143,18 +136,7 @@ class Examples:
         return next((episode for episode in graded if episode.success), graded[0] if graded else None)
 
     def _review(self, episode: Episode, attempt: Attempt) -> Example:
-        truth = attempt.truth
-        assert truth
-        guessed = not truth.is_solved and truth.cause is None
-        guess = Cause.WRONG_TOOL if truth.step else Cause.MISSING_STEP
-        text = str(truth.model_copy(update={"cause": guess}) if guessed else truth)
-        spans = field_spans(text)
-        marks = re.compile(r"(?<=: )(\d+|missing)(?=;|$)").finditer(text, *spans["evidence"])
-        log = [step for step in episode.steps if step.attempt <= attempt.index]
-        prompt = next(prompts.critic_prompts(self.suite.config.agent, episode.task.goal, log))
-        # The space before a digit is often a token of its own, and is where "missing" is decided against.
-        deciding = [*((mark.start() - 1, mark.end()) for mark in marks), spans["verdict"]]
-        return Example(prompt, text, deciding, [spans["cause"]] if guessed else [])
+        return true_review(episode, attempt, self.suite.config.agent)
 
     def _tools(self, task: Task) -> dict[str, Tool]:
         async def listed() -> dict[str, Tool]:

@@ -21,16 +21,19 @@ class Gradients:
     ranks: Ranks
     max_norm: float
 
-    def supervised(self, trainer: Supervised, role: str, rows: Sequence[Row]) -> dict[str, float]:
-        total = sum(sum(row.weights) for row in rows)
+    def supervised(
+        self, trainer: Supervised | Reinforced, role: str, rows: Sequence[Row], weight: float = 1.0
+    ) -> float:
+        """Add the gradient of the rows' mean cross-entropy, times `weight`, and return that mean."""
+        total = sum(sum(row.weights) for row in rows) / weight
         with self.model.using(role):
-            losses = [trainer.backward(piece, total) for piece in self._pieces(self.ranks.mine(rows))]
-        return {"loss": sum(self.ranks.gather(losses)) / self.ranks.size, "grad_norm": self._finish(role)}
+            losses = [trainer.imitate(piece, total) for piece in self._pieces(self.ranks.mine(rows))]
+        return sum(self.ranks.gather(losses)) / self.ranks.size / weight
 
     def reinforced(
         self, trainer: Reinforced, role: str, rows: Sequence[Row], reference: str
     ) -> dict[str, float]:
-        """With nothing to learn it leaves no gradient at all, so that the optimiser leaves the role alone."""
+        """Add the gradient of GRPO's loss. With nothing to learn, it adds none and returns no metrics."""
         total = sum(len(row.ids) for row in rows)
         rows = [row for row in rows if trainer.beta or any(row.weights)]
         if not rows:
@@ -42,14 +45,11 @@ class Gradients:
         for piece in pieces:
             anchor = self.logprobs(reference, piece, trainer.temperature) if trainer.beta else []
             with self.model.using(role):
-                loss, gaps = trainer.backward(piece, total, anchor)
-            if piece[0] is not NOTHING:
-                results.append((loss, gaps))
+                results.append(trainer.reinforce(piece, total, anchor))
         results = self.ranks.gather(results)
         gaps = [gap for _, own in results for gap in own]
         return {
             "loss": sum(loss for loss, _ in results) / self.ranks.size,
-            "grad_norm": self._finish(role),
             "logprob_gap": fmean(gaps),
             "logprob_gap_max": max(gaps),
         }
@@ -73,7 +73,8 @@ class Gradients:
         size = max(1, budget // max((len(row.tokens) for row in rows), default=1))
         return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
 
-    def _finish(self, role: str) -> float:
+    def finish(self, role: str) -> float:
+        """Average over ranks and clip. Returns the norm before clipping."""
         parameters = self.model.parameters(role)
         self.ranks.average_gradients(parameters)
         return torch.nn.utils.clip_grad_norm_(parameters, self.max_norm, error_if_nonfinite=True).item()

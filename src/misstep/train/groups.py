@@ -26,6 +26,8 @@ class Rollouts:
     """First attempts, paused before the critic's turn."""
     branches: list[Episode]
     """Forks of a few of them, paused after one reflection and its repair."""
+    to_teach: list[Episode]
+    """First attempts whose true reflections the critic is shown."""
     groups: dict[str, list[list[Credited]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
 
 
@@ -56,7 +58,7 @@ def roll_out(step: int, tasks: Sequence[Task], config: Config, rubric: Rubric, r
             for sample in range(settings.critic_generations)
         ]
     )
-    rollouts = Rollouts(first, branches)
+    rollouts = Rollouts(first, branches, _to_teach(plans, settings.critic_pairs))
     rollouts.groups[PLANNER] += [credit_plans(group, 0, rubric) for group in plans if len(group) > 1]
     for group in _grouped(branches, settings.critic_generations):
         if len(reviewed := [episode for episode in group if episode.reflections]) > 1:
@@ -74,6 +76,16 @@ def _is_repair(episode: Episode) -> bool:
 def _grouped(episodes: list[Episode], size: int) -> list[list[Episode]]:
     groups = (episodes[start : start + size] for start in range(0, len(episodes), size))
     return [[episode for episode in group if episode.attempts and not episode.excluded] for group in groups]
+
+
+def _to_teach(plans: list[list[Episode]], pairs: int) -> list[Episode]:
+    """A solved and a failed attempt at the same task where there are both, and silent failures first."""
+    units = []
+    for group in plans:
+        good = [episode for episode in group if episode.success]
+        bad = sorted((e for e in group if not e.success), key=lambda e: not all(step.ok for step in e.steps))
+        units.append(good[:1] + bad[:1])
+    return [episode for unit in sorted(units, key=len, reverse=True) for episode in unit][: 2 * pairs]
 
 
 def _to_review(plans: list[list[Episode]], count: int, key: str) -> list[tuple[Episode, Task]]:

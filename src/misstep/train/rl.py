@@ -19,6 +19,7 @@ from misstep.train.checkpoints import State, restore_optimiser, save_checkpoint
 from misstep.train.gradients import Gradients
 from misstep.train.groups import Rollouts, roll_out, tasks_for
 from misstep.train.optimiser import optimiser_for
+from misstep.train.targets import encode, true_review
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced, Row
 from misstep.train.workbench import WARM, Workbench
@@ -26,6 +27,8 @@ from misstep.train.workbench import WARM, Workbench
 FLAT_STEPS_ALERT = 3
 BROKEN_STEPS_LIMIT = 3
 GAP_ALERT = 0.1
+SUPERVISED_WEIGHT = 0.25
+"""Of the critic's true reflections beside its GRPO loss, whose gradient is the smaller by about this much."""
 DEV_MEASURES = ("success", "first_attempt", "false_success", "silent_mistakes_caught", "solved_recall", "n")
 
 
@@ -54,7 +57,6 @@ class Reinforcement:
                 return 0.0
 
             def after_step() -> None:
-                bench.model.weights_changed()
                 self.state.step += 1
                 step = self.state.step
                 measured = step == settings.max_steps or step % (settings.eval_steps or math.inf) == 0
@@ -87,11 +89,18 @@ class Reinforcement:
         bench.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
         metrics = _describe(rollouts) | {"learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
+        bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         tokens = 0
         for role in ROLES:
             rows = [self._row(member) for group in rollouts.groups[role] for member in group]
             tokens += sum(len(row.ids) for row in rows)
             found = self.gradients.reinforced(trainer, role, rows, WARM[role])
+            if role == CRITIC and (reviews := self._true_reviews(rollouts)):
+                found["supervised_loss"] = self.gradients.supervised(
+                    trainer, role, reviews, SUPERVISED_WEIGHT
+                )
+            if found:  # Otherwise the role has no gradient at all, and the optimiser leaves it alone.
+                found["grad_norm"] = self.gradients.finish(role)
             if rows:
                 found["entropy"] = -fmean(logprob for row in rows for logprob in row.logprobs)
                 if step % self.settings.kl_steps == 0 or step == self.settings.max_steps:
@@ -108,6 +117,12 @@ class Reinforcement:
     def _row(self, member: Credited) -> Row:
         turn = member.turn
         return Row(self.bench.model.chat.encode(turn.prompt), turn.ids, member.advantages, turn.logprobs)
+
+    def _true_reviews(self, rollouts: Rollouts) -> list[Row]:
+        config, model = self.bench.config, self.bench.model
+        reviews = (true_review(episode, episode.attempts[0], config.agent) for episode in rollouts.to_teach)
+        rows = (encode(review, model.chat, config.warm_start.deciding_weight) for review in reviews)
+        return [row for row in rows if len(row.tokens) <= model.context]
 
     def _kl(self, role: str, rows: list[Row]) -> float:
         """From the warm start, by the estimator that TRL's penalty uses."""

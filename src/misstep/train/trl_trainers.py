@@ -49,6 +49,8 @@ class _Stepwise:
     """One dataset row is one optimiser step, and `gradient` computes that step's whole gradient."""
 
     train_dataset: Any
+    accelerator: Any
+    _model: Model
 
     def run(self, gradient: Callable[[dict[str, Any]], float], after_step: Callable[[], None]) -> None:
         class Stepped(TrainerCallback):
@@ -60,6 +62,15 @@ class _Stepwise:
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(Stepped)
         trainer.train()
+
+    def imitate(self, rows: Sequence[Row], total_weight: float) -> float:
+        """Add the gradient of these rows' share of a weighted mean cross-entropy."""
+        wanted = [[len(row.prompt) + i for i, weight in enumerate(row.weights) if weight] for row in rows]
+        logprobs, _ = token_logprobs(self._model, [row.tokens for row in rows], wanted)
+        weights = logprobs.new_tensor([weight for row in rows for weight in row.weights if weight])
+        loss = -(weights * logprobs).sum() * self.accelerator.num_processes / total_weight
+        self.accelerator.backward(loss)
+        return loss.item()
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         # Not sharded: every rank sees every step, and takes its own share of the work in it.
@@ -105,15 +116,6 @@ class Supervised(_Stepwise, SFTTrainer):
             )
         self._model = model
 
-    def backward(self, rows: Sequence[Row], total_weight: float) -> float:
-        """Add the gradient of these rows' share of a weighted mean cross-entropy."""
-        wanted = [[len(row.prompt) + i for i, weight in enumerate(row.weights) if weight] for row in rows]
-        logprobs, _ = token_logprobs(self._model, [row.tokens for row in rows], wanted)
-        weights = logprobs.new_tensor([weight for row in rows for weight in row.weights if weight])
-        loss = -(weights * logprobs).sum() * self.accelerator.num_processes / total_weight
-        self.accelerator.backward(loss)
-        return loss.item()
-
 
 class Reinforced(_Stepwise, GRPOTrainer):
     def __init__(
@@ -136,10 +138,11 @@ class Reinforced(_Stepwise, GRPOTrainer):
                 processing_class=model.chat.tokenizer,
                 optimizers=optimizers,
             )
+        self.current_gradient_accumulation_steps = 1
         self.beta = beta  # Set late: given to the constructor, it looks for an adapter named "default".
         self._model = model
 
-    def backward(
+    def reinforce(
         self, rows: Sequence[Row], total_tokens: int, reference: Sequence[Sequence[float]] = ()
     ) -> tuple[float, list[float]]:
         """Add the gradient of TRL's loss on these rows.

@@ -1,4 +1,4 @@
-"""The supervised warm start: the planner first, then the critic, which may learn from the planner's attempts."""
+"""The supervised warm start: the planner, then the critic, which may learn from the planner's attempts."""
 
 import math
 import time
@@ -7,11 +7,11 @@ from typing import Any
 
 from datasets import Dataset
 
-from misstep.backends.chat import Chat
 from misstep.core.episode import CRITIC, PLANNER
-from misstep.train.examples import Example, Examples, Unit
+from misstep.train.examples import Examples, Unit
 from misstep.train.gradients import Gradients
 from misstep.train.optimiser import optimiser_for
+from misstep.train.targets import encode
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Row, Supervised
 from misstep.train.workbench import Workbench
@@ -34,15 +34,18 @@ def warm_start(bench: Workbench, tracker: Tracker) -> None:
     units = examples.for_critic(
         settings.critic_examples, lambda jobs: bench.run(jobs, title="planner's attempts")
     )
+    # Both roles must read the same requests off a goal, so the critic starts from what the planner knows.
+    bench.model.copy_adapter(PLANNER, CRITIC)
     teach(bench, tracker, CRITIC, bench.ranks.on_main(lambda: units))
 
 
 def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) -> None:
     model, settings = bench.model, bench.config.warm_start
     rows = [[encode(example, model.chat, settings.deciding_weight) for example in unit] for unit in units]
+    size = settings.batch_size if role == PLANNER else settings.critic_batch_size
     batches: list[list[Row]] = []
     for unit in rows:
-        if not batches or len(batches[-1]) >= settings.batch_size:
+        if not batches or len(batches[-1]) >= size:
             batches.append([])
         batches[-1] += [row for row in unit if len(row.tokens) <= model.context]
     if too_long := sum(map(len, rows)) - sum(map(len, batches)):
@@ -59,7 +62,10 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
 
         def gradient(inputs: dict[str, Any]) -> float:
             batch, start = batches[inputs["step"] - 1], time.perf_counter()
-            metrics = gradients.supervised(trainer, role, batch)
+            metrics = {
+                "loss": gradients.supervised(trainer, role, batch),
+                "grad_norm": gradients.finish(role),
+            }
             metrics["tokens_per_second"] = sum(len(row.tokens) for row in batch) / (
                 time.perf_counter() - start
             )
@@ -67,15 +73,4 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
             advance(f"loss {metrics['loss']:.3f}")
             return metrics["loss"]
 
-        trainer.run(gradient, model.weights_changed)
-
-
-def encode(example: Example, chat: Chat, deciding_weight: float) -> Row:
-    ids = chat.encode_reply(example.text)
-
-    def weight(end: int) -> float:
-        if any(start < end <= stop for start, stop in example.unknown):
-            return 0.0
-        return deciding_weight if any(start < end <= stop for start, stop in example.deciding) else 1.0
-
-    return Row(chat.encode(example.prompt), ids, [*map(weight, chat.ends(ids[:-1])), 1.0])
+        trainer.run(gradient, model.drop_merged)

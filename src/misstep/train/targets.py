@@ -1,0 +1,47 @@
+"""Supervised targets, and how much each of their tokens counts."""
+
+import re
+from dataclasses import dataclass, field
+
+from misstep.backends.chat import Chat
+from misstep.core import prompts
+from misstep.core.episode import Attempt, Episode, Messages
+from misstep.core.reflection import Cause, field_spans
+from misstep.train.trl_trainers import Row
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Messages
+    text: str
+    deciding: list[tuple[int, int]] = field(default_factory=list)
+    """Spans of `text` that count extra."""
+    unknown: list[tuple[int, int]] = field(default_factory=list)
+    """Spans that hold a guess, only to keep the format whole. They are not trained."""
+
+
+def true_review(episode: Episode, attempt: Attempt, settings: prompts.AgentSettings) -> Example:
+    """What the critic should say of a graded attempt."""
+    truth = attempt.truth
+    assert truth
+    guessed = not truth.is_solved and truth.cause is None
+    guess = Cause.WRONG_TOOL if truth.step else Cause.MISSING_STEP
+    text = str(truth.model_copy(update={"cause": guess}) if guessed else truth)
+    spans = field_spans(text)
+    marks = re.compile(r"(?<=: )(\d+|missing)(?=;|$)").finditer(text, *spans["evidence"])
+    log = [step for step in episode.steps if step.attempt <= attempt.index]
+    prompt = next(prompts.critic_prompts(settings, episode.task.goal, log))
+    # The space before a digit is often a token of its own, and is where "missing" is decided against.
+    deciding = [*((mark.start() - 1, mark.end()) for mark in marks), spans["verdict"]]
+    return Example(prompt, text, deciding, [spans["cause"]] if guessed else [])
+
+
+def encode(example: Example, chat: Chat, deciding_weight: float) -> Row:
+    ids = chat.encode_reply(example.text)
+
+    def weight(end: int) -> float:
+        if any(start < end <= stop for start, stop in example.unknown):
+            return 0.0
+        return deciding_weight if any(start < end <= stop for start, stop in example.deciding) else 1.0
+
+    return Row(chat.encode(example.prompt), ids, [*map(weight, chat.ends(ids[:-1])), 1.0])
