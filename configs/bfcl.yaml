@@ -20,5 +20,5 @@ warm_start:
 
 train:
   max_steps: 8
-  critic_groups: 2
+  critic_pairs: 1
   learning_rate: 1.0e-4

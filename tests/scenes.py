@@ -165,7 +165,8 @@ rewards:
 agent: {{max_plan_tokens: 12, max_reflection_tokens: 8, max_attempts: 2}}
 lora: {{r: 4}}
 warm_start: {{epochs: 1, repair_examples: 2, critic_examples: 8, batch_size: 32}}
-train: {{max_steps: 4, save_steps: 2, tasks_per_step: 3, num_generations: 3, critic_generations: 3, kl_steps: 2}}
+train: {{max_steps: 4, save_steps: 2, kl_steps: 2,
+  tasks_per_step: 3, num_generations: 3, critic_generations: 3}}
 eval: {{max_tasks: 4, max_dev_tasks: 2}}
 runtime: {{device: cpu, dtype: float32}}
 wandb: {{mode: disabled}}

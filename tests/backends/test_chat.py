@@ -10,8 +10,10 @@ PROMPT = [{"role": "system", "content": "Tools: find()"}, {"role": "user", "cont
     "template",
     [
         "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
-        "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}",
-        "You are helpful.{% for m in messages %}{{ m.content }}{% endfor %}{% if enable_thinking %}<think>{% endif %}",
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "{{ messages[0].content }}",
+        "You are helpful.{% for m in messages %}{{ m.content }}{% endfor %}"
+        "{% if enable_thinking %}<think>{% endif %}",
         None,
     ],
 )

@@ -17,7 +17,7 @@ END = 0
 
 
 def rows_for(model, temperature=1.0):
-    """Random ids, which no tokenizer would give back. Some end in end-of-text, which is also the pad token."""
+    """Random ids, which no tokenizer would give back. Some end in end-of-text, also the pad token."""
     rng = random.Random(0)
 
     def tokens(count):

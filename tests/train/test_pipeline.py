@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,16 +79,16 @@ def test_a_killed_run_resumes_to_the_same_weights_and_metrics(finished_run, proj
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_to_resume_from(cli, finished_run, project, monkeypatch):
-    run, save = project.parent / "run", torch.save
+    run, save = project.parent / "run", Path.write_bytes
 
-    def fill_up(value, file):
-        if "checkpoint-4" in file.name:
-            file.write(b"half")
+    def fill_up(path, data):
+        if "checkpoint-4" in str(path) and path.suffix == ".pt":
+            save(path, data[:100])
             raise OSError(errno.ENOSPC, "No space left on device")
-        save(value, file)
+        save(path, data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "save", fill_up)
+        patch.setattr(Path, "write_bytes", fill_up)
         assert "No space left" in cli("train", project, f"output_dir={run}")["error"]
     assert RunFolder(run).saved_steps() == [0, 2]
     cli("train", project, "--resume", f"output_dir={run}")

@@ -38,7 +38,7 @@ class Chat:
         return self._decode([list(ids)])[0]
 
     def ends(self, ids: Sequence[int]) -> list[int]:
-        """Where each token ends in the decoded text. Prefixes are decoded, as one token may be half a letter."""
+        """Where each token ends in the text. Prefixes are decoded, since a token may be half a letter."""
         prefixes = self._decode([list(ids[: count + 1]) for count in range(len(ids))])
         return list(accumulate(map(len, prefixes), max))
 

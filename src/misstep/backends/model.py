@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from misstep.backends import attention
@@ -46,7 +46,7 @@ class Model:
         self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
         self.peft: Any = None
         self._decoder, self._head = self.base.get_decoder(), self.base.get_output_embeddings()
-        self._frozen = {
+        self._frozen: dict[nn.Module, PackedLinear] = {
             module: PackedLinear(partial(getattr, module, "weight"), module.bias)
             for module in self.base.modules()
             if type(module) is nn.Linear and can_pack(module.weight)
@@ -84,7 +84,8 @@ class Model:
         config = self.peft.peft_config[name]
         config.base_model_name_or_path, config.revision = self.name, self.revision
         config.save_pretrained(str(folder))
-        save_file(self._weights(name), folder / WEIGHTS, metadata={"format": "pt"})
+        # Written by Python, so that a full disk is an OSError.
+        (folder / WEIGHTS).write_bytes(save(self._weights(name), metadata={"format": "pt"}))
 
     def copy_adapter(self, source: str, target: str) -> None:
         set_peft_model_state_dict(self.peft, self._weights(source), adapter_name=target)
@@ -103,7 +104,7 @@ class Model:
 
         `merged` is for sampling. It applies only in fp32, since lower precision rounds an adapter away.
         """
-        forwards: dict[nn.Module, PackedLinear] = dict(self._frozen) if self.uses_tree else {}
+        forwards = self._frozen if self.uses_tree else {}
         if adapter and merged and forwards:
             with standing_in(forwards | self._merge(adapter)):
                 yield
@@ -142,7 +143,6 @@ class Model:
                 self.peft = get_peft_model(self.base, config, adapter_name=name)
             else:
                 self.peft.add_adapter(name, config)
-        assert isinstance(self.peft, PeftModel)
         for parameter in self.parameters(name):
             parameter.data = parameter.data.float()  # Small updates vanish in bf16.
             parameter.requires_grad_(False)

@@ -53,7 +53,7 @@ class Tree:
         return paths
 
 
-def split_by_size(sequences: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
+def split_by_size(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
     """The sequences' indices in batches whose trees hold at most `budget` tokens, or one sequence."""
     batches: list[list[int]] = []
     tree = Tree()

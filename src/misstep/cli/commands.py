@@ -53,7 +53,7 @@ def check(arguments: Namespace) -> Result:
     solutions = sum(bool(task.solution) for task in [*splits.train, *splits.dev, *splits.test])
     data = {"tools": len(findings.tools), "tasks": splits.given, "splits": sizes, "solutions": solutions}
     lines = [
-        f"{len(findings.tools)} tools; {sizes['train']} training, {sizes['dev']} dev and {sizes['test']} test tasks.",
+        f"{len(findings.tools)} tools; {splits}.",
         f"All {solutions} solutions replay and are graded a success.",
         *(f"Warning: {warning}" for warning in findings.warnings),
     ]
@@ -74,8 +74,9 @@ def train(arguments: Namespace) -> Result | None:
 def evaluate(arguments: Namespace) -> Result:
     """Evaluate a finished run again."""
     folder = RunFolder.existing(arguments.run)
-    find_bundle(folder.path)
-    suite = Suite(folder.config(arguments.overrides))
+    config = folder.config(arguments.overrides)
+    config.revision = read_manifest(find_bundle(folder.path)).revision
+    suite = Suite(config)
     checks.check(suite)
     from misstep.train import arms
     from misstep.train.workbench import Workbench

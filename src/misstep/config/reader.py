@@ -97,7 +97,7 @@ def _read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
     }, places
 
 
-def _find_places(node: yaml.Node, prefix: Key, path: Path, places: dict[Key, str]) -> None:
+def _find_places(node: yaml.Node | None, prefix: Key, path: Path, places: dict[Key, str]) -> None:
     for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
         key, place = (*prefix, str(name.value)), f"{path}:{name.start_mark.line + 1}"
         if key in places:

@@ -108,7 +108,7 @@ def parse_reflection(text: str) -> Reflection:
     cause = _choose(Cause, values.get("cause"))
     entries = re.finditer(r"\s*([^;]+):\s*(\d{1,6}|missing)\s*(?:;|$)", values.get("evidence", ""))
     evidence = [Evidence(item=entry[1], step=_number(entry[2])) for entry in entries]
-    needed = {"evidence": evidence, "verdict": verdict, "next": chosen}
+    needed: dict[str, object] = {"evidence": evidence, "verdict": verdict, "next": chosen}
     if verdict is Verdict.FAILED:
         needed["cause"] = cause
     problem = next((f"no readable `{name}`" for name, value in needed.items() if not value), "")

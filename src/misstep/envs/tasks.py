@@ -26,6 +26,9 @@ class Splits:
     given: int
     """How many tasks `tasks` held, before any were held out."""
 
+    def __str__(self) -> str:
+        return f"{len(self.train)} training, {len(self.dev)} dev and {len(self.test)} test tasks"
+
 
 def load_splits(config: Config) -> Splits:
     train = read_tasks(config.tasks, "tasks")

@@ -1,4 +1,4 @@
-"""What is checked before any training: that every task opens, can be graded, and has a solution that works."""
+"""Checks before any training: that every task opens and can be graded, and that solutions work."""
 
 import asyncio
 from collections import Counter
@@ -94,7 +94,7 @@ async def _check_task(suite: Suite, task: Task) -> dict[str, Tool]:
         if not grader.ends[0].success:
             unmet = ", ".join(name for name, met in grader.ends[0].milestones.items() if not met)
             raise UserError(
-                f"{task.place}: the solution runs but is not graded a success (not met: {unmet or 'the goal'}). "
+                f"{task.place}: the solution runs but does not succeed (not met: {unmet or 'the goal'}). "
                 "Fix the solution or the checker, and see that `reset` always makes the same state."
             )
     return env.tools
@@ -104,7 +104,7 @@ async def _check_gradable(suite: Suite, task: Task, env: Inspectable) -> None:
     has_reward = await env.inspect(lambda instance: hasattr(instance, "get_reward"))
     if not (suite.checker or has_reward or task.solution is not None or task.answer is not None):
         raise UserError(
-            f"{task.place}: nothing can grade this task. Give it a `solution` or an `answer`, or set `checker`."
+            f"{task.place}: nothing can grade this task. Add a `solution` or `answer`, or set `checker`."
         )
 
 

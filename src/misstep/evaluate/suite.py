@@ -6,6 +6,7 @@ from functools import cached_property
 
 from misstep import plugins
 from misstep.config.schema import Config
+from misstep.core.cost import current_cost
 from misstep.core.episode import Episode, Status, Step, Stop
 from misstep.core.executor import Executor
 from misstep.core.keys import digest
@@ -50,6 +51,7 @@ class Suite:
     async def play(self, job: Job, policies: Mapping[str, Policy]) -> Episode:
         task = job.task
         episode = Episode(id=job.key, task=task, strategy=self.config.strategy)
+        current_cost.set(None)
         try:
             solution = await self.solution(task)
             async with self.environments.open(task) as env:
@@ -58,6 +60,7 @@ class Suite:
                 if episode.excluded:
                     return episode
                 episode.success = (await grader.mark(episode.answer)).success
+            current_cost.set(None)  # Replays are the grader's work, not the agent's.
             await assign_outcomes(episode, grader, lambda steps: self._replay(task, steps, solution))
         except Unavailable as error:
             episode.stop, episode.excluded, episode.success = Stop.BROKEN, str(error), None

@@ -44,7 +44,5 @@ def conclusions(results: dict[str, Any]) -> list[str]:
             f"(paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}), {word}."
         )
     if results["step"] == 0:
-        sentences.append(
-            "No RL checkpoint matched the warm start on dev tasks, so the bundle holds the warm start."
-        )
+        sentences.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
     return sentences

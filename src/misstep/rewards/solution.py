@@ -28,7 +28,7 @@ class Solution:
 
     @cached_property
     def effects(self) -> dict[str, Leaves]:
-        """For each step whose changes last to the end, those changes, named as the critic should name them."""
+        """The changes of each step that last to the end, named as the critic should name them."""
         effects: dict[str, Leaves] = {}
         for step, before, after in zip(self.steps, self.states, self.states[1:], strict=False):
             lasting = {

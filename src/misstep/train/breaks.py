@@ -102,7 +102,7 @@ def _call_of(step: Step) -> Call:
 
 
 def _slots(call: Call) -> dict[int | str, Any]:
-    return {**dict(enumerate(call.args)), **call.kwargs}
+    return dict([*enumerate(call.args), *call.kwargs.items()])
 
 
 def _nudged(value: Any, rng: random.Random) -> Any:

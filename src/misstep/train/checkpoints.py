@@ -1,5 +1,6 @@
 """Checkpoints. One appears whole or not at all, so a kill or a full disk leaves the one before intact."""
 
+import io
 import pickle
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,8 @@ def save_checkpoint(folder: Path, model: Model, state: State, optimiser: Optimiz
         for role in ROLES:
             model.save_adapter(role, partial / role)
         if optimiser:
-            with (partial / OPTIMISER).open("wb") as file:
-                torch.save(optimiser.state_dict()["state"], file)
+            torch.save(optimiser.state_dict()["state"], moments := io.BytesIO())
+            (partial / OPTIMISER).write_bytes(moments.getbuffer())  # So that a full disk is an OSError.
         (partial / STATE).write_text(state.model_dump_json(indent=1), encoding="utf-8")
 
 

@@ -44,7 +44,7 @@ def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:
 
 
 def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
-    """Lock the folder for as long as `held` lasts, and return the run's id. `tasks` is a hash of the tasks."""
+    """Lock the folder for as long as `held` lasts, and return the run's id. `tasks` is their hash."""
     run.path.mkdir(parents=True, exist_ok=True)
     try:
         held.enter_context(FileLock(run.path / ".lock", timeout=0))

@@ -38,7 +38,7 @@ def train(suite: Suite, findings: Findings, run: RunFolder) -> tuple[RunFolder, 
             bench.progress.say(f"Warning: {warning}")
         bench.progress.say(
             f"{f'Resuming at step {state.step}' if saved else 'Training'} in {run.path} ({model.hardware}): "
-            f"{len(splits.train)} training, {len(splits.dev)} dev and {len(splits.test)} test tasks"
+            f"{splits}"
         )
         tracker = Tracker(run, run_id, config, ranks, bench.progress, keep=state.metric_lines)
         held.push(lambda error, *_: tracker.close(failed=error is not None))

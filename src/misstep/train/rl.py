@@ -52,7 +52,7 @@ class Reinforcement:
         with bench.progress.bar("RL", len(steps)) as advance:
 
             def gradient(inputs: dict[str, Any]) -> float:
-                metrics = self._step(trainer, inputs["step"], schedule.get_last_lr()[0])
+                metrics = self._step(trainer, inputs["step"], float(schedule.get_last_lr()[0]))
                 advance(f"success {metrics['success'] or 0:.0%}, flat groups {metrics['flat_groups']:.0%}")
                 return 0.0
 
@@ -153,7 +153,7 @@ class Reinforcement:
             self.bench.progress.say(f"Step {step} left out {len(reasons)} episodes: {reasons[0]}")
         if self.state.broken_steps >= BROKEN_STEPS_LIMIT:
             raise UserError(
-                f"Stopped: most episodes were left out for {BROKEN_STEPS_LIMIT} steps in a row ({reasons[0]}). "
+                f"Most episodes were left out for {BROKEN_STEPS_LIMIT} steps in a row ({reasons[0]}). "
                 "Fix that, then run the same command with --resume."
             )
 

@@ -27,7 +27,7 @@ class Tracker:
     def __init__(
         self, run: RunFolder, run_id: str, config: Config, ranks: Ranks, progress: Progress, keep: int
     ) -> None:
-        """`keep` is how many lines of metrics the checkpoint being resumed had seen. Later ones are made again."""
+        """`keep` is how many lines of metrics the checkpoint had seen. Later ones are made again."""
         self.lines = keep
         self._run, self._ranks, self._progress = run, ranks, progress
         self._wandb: Any = None

@@ -50,6 +50,10 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
         batches[-1] += [row for row in unit if len(row.tokens) <= model.context]
     if too_long := sum(map(len, rows)) - sum(map(len, batches)):
         tracker.alert("Examples left out", f"{too_long} of the {role}'s do not fit in the model's context.")
+    key = "max_plan_tokens" if role == PLANNER else "max_reflection_tokens"
+    longest = max((len(row.ids) for batch in batches for row in batch), default=0)
+    if longest > getattr(bench.config.agent, key):
+        bench.progress.say(f"Warning: the {role} is taught up to {longest} tokens, above `agent.{key}`.")
     if not (batches := [batch for batch in batches if batch]):
         return
 
