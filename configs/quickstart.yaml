@@ -17,5 +17,5 @@ eval:
   max_dev_tasks: 48
 
 train:
-  max_steps: 32
+  max_steps: 24
   critic_pairs: 3

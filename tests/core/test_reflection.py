@@ -19,7 +19,7 @@ def test_the_score_is_the_probability_of_being_solved():
     assert (reflection.is_solved, reflection.score, reflection.feedback) == (
         False,
         pytest.approx(0.1),
-        "city Rome",
+        "ship Rome",
     )
 
 

@@ -64,7 +64,8 @@ def test_a_run_folder_holds_all_that_it_should(finished_run):
     assert not any(map(torch.equal, weights(finished_run / "bundle"), weights(finished_run / "checkpoint-0")))
 
 
-def test_a_killed_run_resumes_to_the_same_weights_and_metrics(finished_run, project, tmp_path):
+def test_a_killed_run_resumes_to_the_same_weights_and_metrics(finished_run, project, tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # This process's own would outlive the kill.
     run = tmp_path / "run"
     (project.parent / "kill.py").write_text(KILL)
     command = [sys.executable, "-m", "misstep", "train", project, f"output_dir={run}", "wandb.mode=auto"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 
 import torch
@@ -39,10 +40,12 @@ class Gradients:
         if not rows:
             return {}
         pieces = self._pieces(self.ranks.mine(rows))
-        # TRL's loss talks to the other ranks, so each must call it equally often.
-        pieces += [[NOTHING]] * (max(self.ranks.gather([len(pieces)])) - len(pieces))
+        # TRL's loss talks to the other ranks, so each must call it equally often, with equally many rows.
+        sizes = zip_longest(*self.ranks.gather([list(map(len, pieces))]), fillvalue=0)
         results = []
-        for piece in pieces:
+        for index, size in enumerate(map(max, sizes)):
+            piece = pieces[index] if index < len(pieces) else []
+            piece += [NOTHING] * (size - len(piece))
             anchor = self.logprobs(reference, piece, trainer.temperature) if trainer.beta else []
             with self.model.using(role):
                 results.append(trainer.reinforce(piece, total, anchor))

@@ -88,8 +88,9 @@ class Tracker:
         try:
             started = start(mode)
         except wandb.Error as error:
-            self._progress.say(f"wandb could not start ({error}), so it logs offline.")
-            mode, started = "offline", start("offline")
+            mode = "offline" if mode == "online" else "disabled"
+            self._progress.say(f"wandb could not start ({error}), so it is {mode}.")
+            started = start(mode)
         if mode in ("online", "offline"):
             self._progress.say(f"wandb: {started.url if mode == 'online' else 'offline, in the run folder'}")
         return started

@@ -38,7 +38,7 @@ class Row:
     logprobs: Sequence[float] = ()
     """What the sampler gave each of `ids`."""
     masked: bool = False
-    """It only fills a turn on a rank that has no rows left."""
+    """It only pads a rank that has fewer rows than another."""
 
     @property
     def tokens(self) -> list[int]:
