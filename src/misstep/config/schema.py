@@ -47,6 +47,7 @@ class Train(Section):
     kl_steps: PositiveInt = 8
     tasks_per_step: PositiveInt = 6
     num_generations: int = Field(default=8, ge=2)
+    hint_generations: NonNegativeInt = 3
     critic_groups: NonNegativeInt = 1
     critic_pairs: NonNegativeInt = 2
     critic_generations: int = Field(default=6, ge=2)

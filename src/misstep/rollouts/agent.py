@@ -7,6 +7,7 @@ top with the recorded turns as a script, and it goes on from wherever the script
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 from misstep.core import prompts
 from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Messages, Stop, Turn
@@ -30,6 +31,12 @@ class Job:
     """Turns to replay before any model is asked."""
     max_turns: int | None = None
     """Pause rather than take a turn past this many, the script's included."""
+
+
+def scripted(task: Task, *texts: str) -> Job:
+    """A job in which the planner and the critic say these texts in turn, and no model is asked."""
+    script = [Turn(role=role, text=text) for role, text in zip(cycle((PLANNER, CRITIC)), texts)]
+    return Job(task, script=script, max_turns=len(script))
 
 
 class Halt(Exception):

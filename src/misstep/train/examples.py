@@ -7,16 +7,17 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 
-from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Turn
+from misstep.core.episode import Attempt, Episode, Turn
 from misstep.core.keys import keyed_random
-from misstep.core.plan import Plan, parse_plan, render_plan, renumber
+from misstep.core.plan import Plan, render_plan
 from misstep.core.reflection import Next
 from misstep.core.task import Task
 from misstep.core.tools import Tool
 from misstep.evaluate.suite import Suite
 from misstep.rewards.solution import solution_plan
-from misstep.rollouts.agent import Job
+from misstep.rollouts.agent import Job, scripted
 from misstep.train.breaks import Breaker, repairs
+from misstep.train.hints import plan_of, useful_steps
 from misstep.train.targets import Example, true_review
 
 TRIES = 6
@@ -38,7 +39,7 @@ class Examples:
         self._breaker = Breaker([solution_plan(task) for task in self.solved])
 
     def for_planner(self, epochs: int, repair_count: int) -> list[Unit]:
-        played = self.suite.run([_scripted(t, render_plan(solution_plan(t))) for t in self.solved], {})
+        played = self.suite.run([scripted(t, render_plan(solution_plan(t))) for t in self.solved], {})
         plans = [_as_played(episode.turns[0]) for episode in played if episode.success]
         fixes: list[Example] = []
         for index, task in enumerate(self._in_turn(self.solved, 2 * repair_count, "repairs")):
@@ -85,11 +86,8 @@ class Examples:
         bad = next((episode for episode in graded if not episode.success), None)
         if good is None:
             return [self._review(bad, bad.attempts[0])] if bad else []
-        calls = [call for step in good.steps for call in parse_plan(step.call, start=step.number)]
-        useful = [
-            call for call, step in zip(calls, good.steps, strict=True) if step.outcome is Outcome.PROGRESS
-        ]
-        found = task.model_copy(update={"solution": [str(call) for call in renumber(useful, 1)]})
+        useful = useful_steps(good)
+        found = task.model_copy(update={"solution": plan_of(useful).splitlines()})
         if bad is None:
             return self._pair(found, key) if useful else []
         # Graded again with the good attempt as its solution, the bad one's cause can be named.
@@ -101,7 +99,7 @@ class Examples:
             fixed := self._repaired(task, key)
         ):
             return [self._review(fixed, attempt) for attempt in fixed.attempts]
-        [good] = self.suite.run([_scripted(task, render_plan(solution_plan(task)))], {})
+        [good] = self.suite.run([scripted(task, render_plan(solution_plan(task)))], {})
         bad = self._broken(task, key)
         return [self._review(e, e.attempts[0]) for e in (good, bad) if e and not e.excluded]
 
@@ -109,7 +107,7 @@ class Examples:
         tools = self._tools(task)
         for number in range(TRIES):
             plan = self._breaker.broken(solution_plan(task), tools, keyed_random(self.seed, key, number))
-            [episode] = self.suite.run([_scripted(task, render_plan(plan))], {})
+            [episode] = self.suite.run([scripted(task, render_plan(plan))], {})
             if plan and episode.success is False and not episode.excluded:
                 return episode
         return None
@@ -131,7 +129,7 @@ class Examples:
         guesses: list[Plan] = [
             plan for plan in repairs(solution.steps, broken.steps, self._tools(task)) if plan
         ]
-        tried = self.suite.run([_scripted(task, *script, render_plan(plan)) for plan in guesses], {})
+        tried = self.suite.run([scripted(task, *script, render_plan(plan)) for plan in guesses], {})
         graded = [episode for episode in tried if not episode.excluded]
         return next((episode for episode in graded if episode.success), graded[0] if graded else None)
 
@@ -147,11 +145,6 @@ class Examples:
 
     def _in_turn(self, tasks: Sequence[Task], count: int, key: str) -> Iterator[Task]:
         return islice(cycle(keyed_random(self.seed, key).sample(tasks, len(tasks))), count)
-
-
-def _scripted(task: Task, *texts: str) -> Job:
-    script = [Turn(role=role, text=text) for role, text in zip(cycle((PLANNER, CRITIC)), texts)]
-    return Job(task, script=script, max_turns=len(script))
 
 
 def _as_played(turn: Turn) -> Example:

@@ -19,7 +19,7 @@ from misstep.train.checkpoints import State, restore_optimiser, save_checkpoint
 from misstep.train.gradients import Gradients
 from misstep.train.groups import Rollouts, roll_out, tasks_for
 from misstep.train.optimiser import optimiser_for
-from misstep.train.targets import encode, true_review
+from misstep.train.targets import Example, encode, true_review
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced, Row
 from misstep.train.workbench import WARM, Workbench
@@ -28,7 +28,7 @@ FLAT_STEPS_ALERT = 3
 BROKEN_STEPS_LIMIT = 3
 GAP_ALERT = 0.1
 SUPERVISED_WEIGHT = 0.25
-"""Of the critic's true reflections beside its GRPO loss, whose gradient is the smaller by about this much."""
+"""Of found solutions and true reflections beside the GRPO loss, whose gradient is much the smaller."""
 DEV_MEASURES = ("success", "first_attempt", "false_success", "silent_mistakes_caught", "solved_recall", "n")
 
 
@@ -95,9 +95,9 @@ class Reinforcement:
             rows = [self._row(member) for group in rollouts.groups[role] for member in group]
             tokens += sum(len(row.ids) for row in rows)
             found = self.gradients.reinforced(trainer, role, rows, WARM[role])
-            if role == CRITIC and (reviews := self._true_reviews(rollouts)):
+            if targets := self._targets(role, rollouts):
                 found["supervised_loss"] = self.gradients.supervised(
-                    trainer, role, reviews, SUPERVISED_WEIGHT
+                    trainer, role, targets, SUPERVISED_WEIGHT
                 )
             if found:  # Otherwise the role has no gradient at all, and the optimiser leaves it alone.
                 found["grad_norm"] = self.gradients.finish(role)
@@ -118,10 +118,15 @@ class Reinforcement:
         turn = member.turn
         return Row(self.bench.model.chat.encode(turn.prompt), turn.ids, member.advantages, turn.logprobs)
 
-    def _true_reviews(self, rollouts: Rollouts) -> list[Row]:
+    def _targets(self, role: str, rollouts: Rollouts) -> list[Row]:
         config, model = self.bench.config, self.bench.model
-        reviews = (true_review(episode, episode.attempts[0], config.agent) for episode in rollouts.to_teach)
-        rows = (encode(review, model.chat, config.warm_start.deciding_weight) for review in reviews)
+        if role == PLANNER:
+            examples = [Example(episode.turns[0].prompt, episode.turns[0].text) for episode in rollouts.found]
+        else:
+            examples = [
+                true_review(episode, episode.attempts[0], config.agent) for episode in rollouts.to_teach
+            ]
+        rows = (encode(example, model.chat, config.warm_start.deciding_weight) for example in examples)
         return [row for row in rows if len(row.tokens) <= model.context]
 
     def _kl(self, role: str, rows: list[Row]) -> float:
@@ -169,6 +174,7 @@ def _describe(rollouts: Rollouts) -> dict[str, Any]:
     return {
         "success": share(episode.success for episode in first),
         "repair_success": share(attempt.success for attempt in repairs),
+        "solutions_found": len(rollouts.found),
         "flat_groups": fmean([*flat[PLANNER], *flat[CRITIC]] or [1]),
         **{f"{role}/flat_groups": share(flat[role]) for role in ROLES},
         **{f"reward/{name}": value for name, value in (mean_rewards(first) | rewards).items()},
