@@ -20,5 +20,4 @@ warm_start:
 
 train:
   max_steps: 8
-  critic_pairs: 1
   learning_rate: 1.0e-4

@@ -15,10 +15,3 @@ agent:
 eval:
   max_tasks: 200
   max_dev_tasks: 48
-
-train:
-  max_steps: 20
-  tasks_per_step: 8
-  num_generations: 4
-  critic_generations: 4
-  critic_pairs: 3

@@ -23,7 +23,7 @@ train:
   save_steps: 1
   tasks_per_step: 2
   num_generations: 4
-  critic_pairs: 1
+  critic_groups: 1
   critic_generations: 4
 
 eval:

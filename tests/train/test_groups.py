@@ -28,5 +28,4 @@ def test_reflections_branch_from_one_failed_and_one_solved_attempt_and_repairs_f
     _, repairs = rollouts.groups["planner"]
     harmed, repaired = sorted(repairs, key=lambda member: member.turn.text)
     assert min(repaired.advantages) > 0 > harmed.advantages[0]
-    assert [episode.success for episode in rollouts.to_teach] == [True, False]
     assert len(planner.prompts) == 4

@@ -47,13 +47,11 @@ class Train(Section):
     kl_steps: PositiveInt = 8
     tasks_per_step: PositiveInt = 6
     num_generations: int = Field(default=8, ge=2)
-    hint_generations: NonNegativeInt = 3
-    critic_groups: NonNegativeInt = 1
-    critic_pairs: NonNegativeInt = 2
+    critic_groups: NonNegativeInt = 2
     critic_generations: int = Field(default=6, ge=2)
-    learning_rate: Positive = 3e-4
-    critic_learning_rate: Positive = 3e-4
-    temperature: Positive = 0.8
+    learning_rate: Positive = 2e-4
+    critic_learning_rate: Positive = 5e-5
+    temperature: Positive = 1.0
     beta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     max_grad_norm: Positive = 1.0
 

@@ -7,9 +7,9 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 
-from misstep.core.episode import Attempt, Episode, Turn
+from misstep.core.episode import Attempt, Episode, Outcome, Turn
 from misstep.core.keys import keyed_random
-from misstep.core.plan import Plan, render_plan
+from misstep.core.plan import Plan, parse_plan, render_plan, renumber
 from misstep.core.reflection import Next
 from misstep.core.task import Task
 from misstep.core.tools import Tool
@@ -17,7 +17,6 @@ from misstep.evaluate.suite import Suite
 from misstep.rewards.solution import solution_plan
 from misstep.rollouts.agent import Job, scripted
 from misstep.train.breaks import Breaker, repairs
-from misstep.train.hints import plan_of, useful_steps
 from misstep.train.targets import Example, true_review
 
 TRIES = 6
@@ -25,6 +24,7 @@ TRIES = 6
 PAIRS_PER_SOLUTION = 2
 """More than this and the critic learns the solutions by heart instead of reading the log."""
 REPAIRED_SHARE = 0.25
+ATTEMPT_TEMPERATURE = 0.8
 
 
 Unit = list[Example]
@@ -68,7 +68,7 @@ class Examples:
             Job(
                 task,
                 f"{self.seed}/warm_start/{index}/{sample}",
-                self.suite.config.train.temperature,
+                ATTEMPT_TEMPERATURE,
                 max_turns=1,
             )
             for index, task in enumerate(tasks)
@@ -86,8 +86,9 @@ class Examples:
         bad = next((episode for episode in graded if not episode.success), None)
         if good is None:
             return [self._review(bad, bad.attempts[0])] if bad else []
-        useful = useful_steps(good)
-        found = task.model_copy(update={"solution": plan_of(useful).splitlines()})
+        useful = [step for step in good.steps if step.outcome is Outcome.PROGRESS]
+        calls = [call for step in useful for call in parse_plan(step.call, start=step.number)]
+        found = task.model_copy(update={"solution": [str(call) for call in renumber(calls, 1)]})
         if bad is None:
             return self._pair(found, key) if useful else []
         # Graded again with the good attempt as its solution, the bad one's cause can be named.

@@ -22,14 +22,12 @@ class Gradients:
     ranks: Ranks
     max_norm: float
 
-    def supervised(
-        self, trainer: Supervised | Reinforced, role: str, rows: Sequence[Row], weight: float = 1.0
-    ) -> float:
-        """Add the gradient of the rows' mean cross-entropy, times `weight`, and return that mean."""
-        total = sum(sum(row.weights) for row in rows) / weight
+    def supervised(self, trainer: Supervised, role: str, rows: Sequence[Row]) -> float:
+        """Add the gradient of the rows' weighted mean cross-entropy, and return that mean."""
+        total = sum(sum(row.weights) for row in rows)
         with self.model.using(role):
             losses = [trainer.imitate(piece, total) for piece in self._pieces(self.ranks.mine(rows))]
-        return sum(self.ranks.gather(losses)) / self.ranks.size / weight
+        return sum(self.ranks.gather(losses)) / self.ranks.size
 
     def reinforced(
         self, trainer: Reinforced, role: str, rows: Sequence[Row], reference: str

@@ -3,11 +3,9 @@
 task ──► plans                                     a group for the planner
            └─ one of them ──► reflections          a group for the critic
                                 └─► repairs        a group for the planner
-
-Beside the groups, it gathers what each role is taught outright.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -18,7 +16,8 @@ from misstep.core.task import Task
 from misstep.rewards.credit import Credited, credit_plans, credit_reflections
 from misstep.rewards.rubric import Rubric
 from misstep.rollouts.agent import Job
-from misstep.train.hints import Run, find_solutions
+
+Run = Callable[[Sequence[Job]], list[Episode]]
 
 
 @dataclass
@@ -27,10 +26,6 @@ class Rollouts:
     """First attempts, paused before the critic's turn."""
     branches: list[Episode]
     """Forks of a few of them, paused after one reflection and its repair."""
-    found: list[Episode]
-    """Solutions, found with a hint, to tasks that no first attempt solved."""
-    to_teach: list[Episode]
-    """First attempts whose true reflections the critic is shown."""
     groups: dict[str, list[list[Credited]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
 
 
@@ -61,10 +56,7 @@ def roll_out(step: int, tasks: Sequence[Task], config: Config, rubric: Rubric, r
             for sample in range(settings.critic_generations)
         ]
     )
-    unsolved = [group for group in plans if group and not any(episode.success for episode in group)]
-    hints = settings.hint_generations
-    found = find_solutions(unsolved, hints, settings.temperature, run) if hints else []
-    rollouts = Rollouts(first, branches, found, _to_teach(plans, found, settings.critic_pairs))
+    rollouts = Rollouts(first, branches)
     rollouts.groups[PLANNER] += [credit_plans(group, 0, rubric) for group in plans if len(group) > 1]
     for group in _grouped(branches, settings.critic_generations):
         if len(reviewed := [episode for episode in group if episode.reflections]) > 1:
@@ -82,16 +74,6 @@ def _is_repair(episode: Episode) -> bool:
 def _grouped(episodes: list[Episode], size: int) -> list[list[Episode]]:
     groups = (episodes[start : start + size] for start in range(0, len(episodes), size))
     return [[episode for episode in group if episode.attempts and not episode.excluded] for group in groups]
-
-
-def _to_teach(plans: list[list[Episode]], found: list[Episode], pairs: int) -> list[Episode]:
-    """A solved and a failed attempt at the same task where there are both, and silent failures first."""
-    units = []
-    for group in filter(None, plans):
-        good = [e for e in [*group, *found] if e.success and e.task == group[0].task]
-        bad = sorted((e for e in group if not e.success), key=lambda e: not all(step.ok for step in e.steps))
-        units.append(good[:1] + bad[:1])
-    return [episode for unit in sorted(units, key=len, reverse=True) for episode in unit][: 2 * pairs]
 
 
 def _to_review(plans: list[list[Episode]], count: int, key: str) -> list[tuple[Episode, Task]]:

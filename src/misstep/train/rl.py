@@ -19,7 +19,6 @@ from misstep.train.checkpoints import State, restore_optimiser, save_checkpoint
 from misstep.train.gradients import Gradients
 from misstep.train.groups import Rollouts, roll_out, tasks_for
 from misstep.train.optimiser import optimiser_for
-from misstep.train.targets import Example, encode, true_review
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced, Row
 from misstep.train.workbench import WARM, Workbench
@@ -27,8 +26,6 @@ from misstep.train.workbench import WARM, Workbench
 FLAT_STEPS_ALERT = 3
 BROKEN_STEPS_LIMIT = 3
 GAP_ALERT = 0.1
-SUPERVISED_WEIGHT = 0.25
-"""Of found solutions and true reflections beside the GRPO loss, whose gradient is much the smaller."""
 DEV_MEASURES = ("success", "first_attempt", "false_success", "silent_mistakes_caught", "solved_recall", "n")
 
 
@@ -95,10 +92,6 @@ class Reinforcement:
             rows = [self._row(member) for group in rollouts.groups[role] for member in group]
             tokens += sum(len(row.ids) for row in rows)
             found = self.gradients.reinforced(trainer, role, rows, WARM[role])
-            if targets := self._targets(role, rollouts):
-                found["supervised_loss"] = self.gradients.supervised(
-                    trainer, role, targets, SUPERVISED_WEIGHT
-                )
             if found:  # Otherwise the role has no gradient at all, and the optimiser leaves it alone.
                 found["grad_norm"] = self.gradients.finish(role)
             if rows:
@@ -117,17 +110,6 @@ class Reinforcement:
     def _row(self, member: Credited) -> Row:
         turn = member.turn
         return Row(self.bench.model.chat.encode(turn.prompt), turn.ids, member.advantages, turn.logprobs)
-
-    def _targets(self, role: str, rollouts: Rollouts) -> list[Row]:
-        config, model = self.bench.config, self.bench.model
-        if role == PLANNER:
-            examples = [Example(episode.turns[0].prompt, episode.turns[0].text) for episode in rollouts.found]
-        else:
-            examples = [
-                true_review(episode, episode.attempts[0], config.agent) for episode in rollouts.to_teach
-            ]
-        rows = (encode(example, model.chat, config.warm_start.deciding_weight) for example in examples)
-        return [row for row in rows if len(row.tokens) <= model.context]
 
     def _kl(self, role: str, rows: list[Row]) -> float:
         """From the warm start, by the estimator that TRL's penalty uses."""
@@ -174,7 +156,6 @@ def _describe(rollouts: Rollouts) -> dict[str, Any]:
     return {
         "success": share(episode.success for episode in first),
         "repair_success": share(attempt.success for attempt in repairs),
-        "solutions_found": len(rollouts.found),
         "flat_groups": fmean([*flat[PLANNER], *flat[CRITIC]] or [1]),
         **{f"{role}/flat_groups": share(flat[role]) for role in ROLES},
         **{f"reward/{name}": value for name, value in (mean_rewards(first) | rewards).items()},

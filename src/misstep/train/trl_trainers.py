@@ -49,8 +49,6 @@ class _Stepwise:
     """One dataset row is one optimiser step, and `gradient` computes that step's whole gradient."""
 
     train_dataset: Any
-    accelerator: Any
-    _model: Model
 
     def run(self, gradient: Callable[[dict[str, Any]], float], after_step: Callable[[], None]) -> None:
         class Stepped(TrainerCallback):
@@ -62,15 +60,6 @@ class _Stepwise:
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(Stepped)
         trainer.train()
-
-    def imitate(self, rows: Sequence[Row], total_weight: float) -> float:
-        """Add the gradient of these rows' share of a weighted mean cross-entropy."""
-        wanted = [[len(row.prompt) + i for i, weight in enumerate(row.weights) if weight] for row in rows]
-        logprobs, _ = token_logprobs(self._model, [row.tokens for row in rows], wanted)
-        weights = logprobs.new_tensor([weight for row in rows for weight in row.weights if weight])
-        loss = -(weights * logprobs).sum() * self.accelerator.num_processes / total_weight
-        self.accelerator.backward(loss)
-        return loss.item()
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         # Not sharded: every rank sees every step, and takes its own share of the work in it.
@@ -115,6 +104,15 @@ class Supervised(_Stepwise, SFTTrainer):
                 optimizers=optimizers,
             )
         self._model = model
+
+    def imitate(self, rows: Sequence[Row], total_weight: float) -> float:
+        """Add the gradient of these rows' share of a weighted mean cross-entropy."""
+        wanted = [[len(row.prompt) + i for i, weight in enumerate(row.weights) if weight] for row in rows]
+        logprobs, _ = token_logprobs(self._model, [row.tokens for row in rows], wanted)
+        weights = logprobs.new_tensor([weight for row in rows for weight in row.weights if weight])
+        loss = -(weights * logprobs).sum() * self.accelerator.num_processes / total_weight
+        self.accelerator.backward(loss)
+        return loss.item()
 
 
 class Reinforced(_Stepwise, GRPOTrainer):
