@@ -1,6 +1,7 @@
 """Parsing the command line, and turning errors into messages."""
 
 import argparse
+import io
 import json
 import logging
 import sys
@@ -41,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = " Run the same command with --resume to go on." if arguments.command is commands.train else ""
         print(f"Interrupted.{hint}", file=sys.stderr)
         return 130
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It may not be able to encode every character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if result:
         print(json.dumps(result.data) if arguments.json else printable(result.text))
     return 0
