@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from misstep.core.prompts import AgentSettings
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Arm = Literal["base", "warm_start", "trained", "planner_only", "critic_only"]
 
 
 class Section(BaseModel):
