@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from misstep.config.schema import Config
 from misstep.core import prompts
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
@@ -28,6 +29,10 @@ class Manifest(BaseModel):
     thresholds: dict[str, float] = {}
     step: int
     """The RL step that the adapters come from."""
+
+    def as_config(self) -> Config:
+        """The settings that it holds, as a config that overrides can be applied to."""
+        return Config(model=self.model, revision=self.revision, env="", tasks="", agent=self.agent)
 
 
 def write_bundle(folder: Path, manifest: Manifest, adapters: Mapping[str, Path]) -> None:

@@ -150,8 +150,7 @@ def run(arguments: Namespace) -> Result:
     """Solve one goal with a bundle, showing each step."""
     bundle = find_bundle(arguments.bundle)
     manifest = read_manifest(bundle)
-    stored = Config(model=manifest.model, revision=manifest.revision, env="", tasks="", agent=manifest.agent)
-    config = override(stored, arguments.overrides)
+    config = override(manifest.as_config(), arguments.overrides)
     if not arguments.goal.strip():
         raise UserError("The goal is empty. Say what the agent should do.")
     task = Task(goal=arguments.goal, setup=_json_object(arguments.setup), place="--setup")

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from misstep.bundle import Manifest, find_bundle, read_manifest, write_bundle
 from misstep.config.reader import override
-from misstep.config.schema import Config
 from misstep.core.errors import UserError
 
 
@@ -13,8 +12,7 @@ def export_adapters(source: Path, out: Path, overrides: Sequence[str] = ()) -> M
     """Overrides of `model`, `revision` and `agent.*` go into the new manifest."""
     bundle = find_bundle(source)
     manifest = read_manifest(bundle)
-    stored = Config(model=manifest.model, revision=manifest.revision, env="", tasks="", agent=manifest.agent)
-    config = override(stored, overrides)
+    config = override(manifest.as_config(), overrides)
     manifest.model, manifest.revision, manifest.agent = config.model, config.revision, config.agent
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give a new folder.")
