@@ -8,10 +8,12 @@ checker: ../rewards/shop_checker.py:check
 
 agent:
   tool_detail: signatures
-  max_plan_steps: 8
-  max_plan_tokens: 96
+  max_attempts: 2
+  max_plan_steps: 7
+  max_plan_tokens: 80
   max_reflection_tokens: 72
 
 eval:
   max_tasks: 200
-  max_dev_tasks: 48
+  max_base_tasks: 32
+  max_dev_tasks: 32

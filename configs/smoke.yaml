@@ -17,6 +17,7 @@ warm_start:
   epochs: 1
   repair_examples: 0
   critic_examples: 16
+  checklist_examples: 16
 
 train:
   max_steps: 2
@@ -25,6 +26,7 @@ train:
   num_generations: 4
   critic_groups: 1
   critic_generations: 4
+  failure_lessons: 1
 
 eval:
   max_tasks: 4

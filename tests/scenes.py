@@ -56,8 +56,11 @@ class Scripted:
         return sum(len(message["content"]) for message in prompt) <= self.context
 
 
+PLAIN = ["agent.checklist_first=false", "agent.max_attempts=3"]
+
+
 def shop(*overrides):
-    return Suite(read_config(ROOT / "configs/quickstart.yaml", overrides))
+    return Suite(read_config(ROOT / "configs/quickstart.yaml", [*PLAIN, *overrides]))
 
 
 def shop_task(requests=(("add", "mug"), ("ship", "Rome")), solution=None, **customer):
@@ -164,8 +167,8 @@ rewards:
   reflection_noise: {{function: noise.py:of_reflection, role: critic}}
 agent: {{max_plan_tokens: 12, max_reflection_tokens: 8, max_attempts: 2}}
 lora: {{r: 4}}
-warm_start: {{epochs: 1, repair_examples: 2, critic_examples: 8, batch_size: 32}}
-train: {{max_steps: 4, save_steps: 2, kl_steps: 2,
+warm_start: {{epochs: 1, repair_examples: 2, critic_examples: 8, checklist_examples: 8, batch_size: 32}}
+train: {{max_steps: 4, save_steps: 2, kl_steps: 2, critic_steps: 1, critic_groups: 2,
   tasks_per_step: 3, num_generations: 3, critic_generations: 3}}
 eval: {{max_tasks: 4, max_dev_tasks: 2}}
 runtime: {{device: cpu, dtype: float32}}

@@ -6,6 +6,7 @@ import torch
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Draft, Sampler
 from misstep.backends.tree import Tree, split_by_size
+from misstep.config.schema import Lora
 from scenes import load_tiny, write_tiny_model
 
 
@@ -125,3 +126,16 @@ def test_each_distinct_token_is_computed_once_and_adapters_never_share_keys(tiny
         assert after_planner.ids == sample(model, [prompt], adapter=adapter)[0].ids
         texts.add(tuple(after_planner.ids))
     assert len(texts) == 3
+
+
+def test_an_adapter_samples_alike_beside_one_that_is_on_other_layers(tiny):
+    def sampled(model):
+        Sampler(model).sample("planner", [draft := Draft([5, 6, 7], 6)])
+        return draft.logprobs
+
+    model = load_tiny(tiny, ())
+    model.add_adapter("planner", Lora(r=4, target_modules=["q_proj"]), seed=0)
+    alone = sampled(model)
+    model.add_adapter("critic", Lora(r=4, target_modules=["v_proj"]), seed=0)
+    model.drop_merged()
+    assert sampled(model) == pytest.approx(alone, abs=1e-5)

@@ -8,6 +8,7 @@ from misstep.core.episode import Observation, Stop
 from misstep.core.prompts import AgentSettings
 from misstep.core.protocols import Paused
 from misstep.core.tools import Tool
+from misstep.evaluate.rescore import rescore
 from misstep.rollouts.agent import Job
 from misstep.rollouts.loop import Loop
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, suite_for
@@ -147,3 +148,15 @@ def test_the_loop_pauses_at_each_batch_of_calls_and_resumes_from_its_stored_reco
         )
     assert (episode.stop, Client.paid) == (Stop.FINISHED, [1, 10, 20])
     assert len(policies["planner"].prompts) == 2
+
+
+def test_the_critic_writes_its_checklist_once_and_before_it_sees_any_log():
+    suite, task = shop("agent.checklist_first=true"), shop_task()
+    critic = Scripted("add mug; ship Rome", failed(), SOLVED)
+    episode = run(Scripted(FORGETFUL, '4. ship($1, "Rome")'), critic, suite=suite)
+    first, *reviews = critic.prompts
+    assert first.endswith(task.goal)
+    assert [f"{task.goal}\nneeds: add mug; ship Rome\n1. " in prompt for prompt in reviews] == [True, True]
+    assert (episode.success, episode.cost.model_calls) == (True, 5)
+    [replayed] = rescore([episode], suite.config, replay=True)
+    assert (replayed.checklist, replayed.cost) == (episode.checklist, episode.cost)

@@ -1,16 +1,19 @@
 from misstep.core.reflection import parse_reflection
 from misstep.train.examples import Examples
-from scenes import Scripted, play, shop
+from misstep.train.syllabus import HINTED_PLANS, Syllabus
+from scenes import FORGETFUL, OPEN, RIGHT, Scripted, play, shop, shop_task
 
 
 def test_the_planner_learns_every_solution_and_repairs_that_really_work():
     suite = shop()
-    examples = Examples(suite)
-    taught = [example for [example] in examples.for_planner(epochs=2, repair_count=30)]
-    tasks = {task.goal: task for task in examples.solved}
+    syllabus = Syllabus(Examples(suite))
+    taught = [example for [example] in syllabus.for_planner(epochs=2, repair_count=30)]
+    tasks = {task.goal: task for task in syllabus.solved}
     plans = [example for example in taught if example.prompt[1]["content"] in tasks]
     assert len(plans) == 2 * len(tasks)
-    fixes = [example for example in taught if example not in plans]
+    hinted = [example for example in taught if "(no steps)" in example.prompt[1]["content"]]
+    assert HINTED_PLANS / 2 < len(hinted) <= HINTED_PLANS
+    fixes = [example for example in taught if example not in plans + hinted]
     assert len(fixes) == 30
     assert any("undo" in fix.prompt[1]["content"].split("\n")[-1] for fix in fixes)
     for fix in fixes:
@@ -23,7 +26,7 @@ def test_the_planner_learns_every_solution_and_repairs_that_really_work():
 def test_the_critic_learns_from_pairs_and_from_the_planners_own_attempts():
     suite = shop()
     planner = Scripted('cannot("no")')
-    units = Examples(suite).for_critic(140, lambda jobs: suite.run(jobs, {"planner": planner}))
+    units = Syllabus(Examples(suite)).for_critic(140, 0, lambda jobs: suite.run(jobs, {"planner": planner}))
     said = [[parse_reflection(example.text) for example in unit] for unit in units]
     assert not any(reflection.problem for unit in said for reflection in unit)
     assert sum({r.is_solved for r in unit} == {True, False} for unit in said) > 40
@@ -36,3 +39,21 @@ def test_the_critic_learns_from_pairs_and_from_the_planners_own_attempts():
         "missing",
         *"123456789",
     }
+
+
+def test_a_checklist_needs_only_the_checker_and_is_shown_in_reviews():
+    suite = shop("agent.checklist_first=true")
+    make, task = Examples(suite), shop_task()
+    [checklist] = make.checklist(task)
+    assert (checklist.prompt[1]["content"], checklist.text) == (task.goal, "add mug; ship Rome")
+    [review] = make.reviews(play(suite, task, FORGETFUL))
+    assert review.prompt[1]["content"].split("\n")[:2] == [task.goal, "needs: add mug; ship Rome"]
+    assert Examples(shop()).checklist(task) == []
+
+
+def test_a_found_solution_keeps_only_the_steps_that_the_goal_needs():
+    suite, task = shop(), shop_task()
+    padded = OPEN + '3. view($1)\n4. add($1, "mug")\n5. downgrade($1)\n6. ship($1, "Rome")'
+    make, attempts = Examples(suite), [play(suite, task, plan) for plan in (FORGETFUL, padded)]
+    assert make.solved_by(task, attempts[:1]) is None
+    assert [example.text for example in make.plan(make.solved_by(task, attempts))] == [RIGHT]

@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file
 
+from misstep.backends.sampler import Sampler
 from misstep.evaluate.run_folder import RunFolder
 from misstep.train.checkpoints import State
 from scenes import ROOT
@@ -135,6 +136,21 @@ def test_flat_steps_are_counted_and_raise_an_alert(cli, project, tmp_path, monke
     assert [line["flat_steps"] for line in run.metrics() if line["stage"] == "rl"] == [1, 2, 3, 4]
     assert "Every group was flat for 3 steps" in cli.stderr
     assert tmp_path / cli("train", project, *flat, "--resume")["run"] == run.path
+
+
+def test_a_gap_between_sampler_and_trainer_raises_an_alert(cli, project, monkeypatch):
+    append = Sampler._append
+    monkeypatch.setattr(Sampler, "_append", lambda self, draft, token, p: append(self, draft, token, p - 0.5))
+    cli("train", project, f"output_dir={project.parent}/run", "train.max_steps=1")
+    assert "Sampler and trainer disagree" in cli.stderr
+
+
+def test_the_base_arm_can_be_shortened_and_is_compared_on_its_own_tasks(cli, finished_run, tmp_path):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    cli("eval", run, "eval.max_base_tasks=2")
+    results = json.loads((run / "eval.json").read_text())
+    assert [arm["n"] for arm in results["arms"].values()] == [2, 4, 4]
+    assert [comparison["n"] for comparison in results["comparisons"]] == [2, 4]
 
 
 def test_a_run_stops_when_a_reward_stays_broken(cli, project):

@@ -17,6 +17,7 @@ def test_the_real_model_learns_and_plain_peft_loads_both_adapters(cli, tmp_path)
     small = ["warm_start.epochs=4", "warm_start.critic_examples=4", "warm_start.batch_size=4", "lora.r=16"]
     small += [
         "warm_start.repair_examples=0",
+        "warm_start.checklist_examples=4",
         "train.max_steps=1",
         "train.tasks_per_step=1",
         "train.critic_groups=1",

@@ -94,6 +94,10 @@ class Model:
     def parameters(self, name: str) -> list[nn.Parameter]:
         return [p for key, p in self.base.named_parameters() if "lora_" in key and name in key.split(".")]
 
+    def layers(self, name: str) -> list[Any]:
+        """The linear layers that an adapter is on."""
+        return [m for m in self.base.modules() if isinstance(m, LoraLayer) and name in m.lora_A]
+
     def drop_merged(self) -> None:
         """Free the merged copies. Needed whenever an adapter's weights change."""
         self._merged.clear()
@@ -134,6 +138,16 @@ class Model:
         finally:
             config._attn_implementation = plain
 
+    def read(self, sequences: Sequence[list[int]]) -> None:
+        """One forward pass over the sequences, for hooks to watch."""
+        tree = Tree()
+        for sequence in sequences:
+            tree.add(sequence)
+        if self.uses_tree:
+            self.logits(self.hidden(tree.tokens, tree.paths(range(len(tree))))[-1:])
+        else:  # Much like the sequences end to end, with what they share said once.
+            self.base(torch.tensor([tree.tokens[: self.context]], device=self.hardware.device))
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()
 
@@ -163,6 +177,8 @@ class Model:
 
     def _merge(self, adapter: str) -> dict[nn.Module, PackedLinear]:
         def merged(layer: Any) -> Tensor:
+            if adapter not in layer.lora_A:  # Only another adapter is on this layer.
+                return layer.base_layer.weight
             down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
             return torch.addmm(layer.base_layer.weight, up, down, alpha=layer.scaling[adapter])
 

@@ -30,26 +30,30 @@ class Lora(Section):
 
 
 class WarmStart(Section):
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 1.5e-3
     batch_size: PositiveInt = 8
-    critic_batch_size: PositiveInt = 4
+    critic_batch_size: PositiveInt = 12
     epochs: NonNegativeInt | None = None
-    repair_examples: NonNegativeInt = 64
-    critic_examples: NonNegativeInt = 320
+    repair_examples: NonNegativeInt = 16
+    critic_examples: NonNegativeInt = 200
+    checklist_examples: NonNegativeInt = 384
     deciding_weight: Positive = 5.0
 
 
 class Train(Section):
-    max_steps: NonNegativeInt = 24
+    max_steps: NonNegativeInt = 20
     save_steps: PositiveInt = 8
     eval_steps: PositiveInt | None = None
     kl_steps: PositiveInt = 8
-    tasks_per_step: PositiveInt = 6
-    num_generations: int = Field(default=8, ge=2)
-    critic_groups: NonNegativeInt = 2
-    critic_generations: int = Field(default=6, ge=2)
-    learning_rate: Positive = 2e-4
-    critic_learning_rate: Positive = 5e-5
+    tasks_per_step: PositiveInt = 14
+    num_generations: int = Field(default=3, ge=2)
+    critic_steps: PositiveInt = 5
+    critic_groups: NonNegativeInt = 4
+    critic_generations: int = Field(default=4, ge=2)
+    lesson_weight: float = Field(default=3.0, ge=0, allow_inf_nan=False)
+    failure_lessons: NonNegativeInt = 3
+    learning_rate: Positive = 1e-3
+    critic_learning_rate: Positive = 5e-4
     temperature: Positive = 1.0
     beta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     max_grad_norm: Positive = 1.0
@@ -57,6 +61,7 @@ class Train(Section):
 
 class Eval(Section):
     max_tasks: PositiveInt | None = None
+    max_base_tasks: PositiveInt | None = None
     max_dev_tasks: NonNegativeInt = 64
     extra_arms: list[Literal["planner_only", "critic_only"]] = []
 

@@ -137,6 +137,8 @@ class Episode(BaseModel):
     task: Task
     strategy: str = "reflect"
     turns: list[Turn] = []
+    checklist: Turn | None = None
+    """What the critic read off the goal before it saw any log."""
     steps: list[Step] = []
     attempts: list[Attempt] = []
     reflections: list[Reflection] = []

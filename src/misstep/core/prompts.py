@@ -32,6 +32,7 @@ class AgentSettings(BaseModel):
     max_result_chars: PositiveInt = 400
     tool_timeout: PositiveFloat = 30.0
     tool_detail: Detail = "summaries"
+    checklist_first: bool = True
     critic_persona: str = PERSONA
     critic_criteria: list[str] = []
 
@@ -54,10 +55,17 @@ def planner_prompts(
         yield _messages(system, [goal, *lines, advice])
 
 
-def critic_prompts(settings: AgentSettings, goal: str, log: Sequence[Step]) -> Iterator[Messages]:
-    system = "\n".join([settings.critic_persona, *(f"- {line}" for line in settings.critic_criteria)])
+def checklist_prompt(settings: AgentSettings, goal: str) -> Messages:
+    """The goal alone. A small critic that sees the log copies its checklist from it, mistakes and all."""
+    return _messages(_persona(settings), [goal])
+
+
+def critic_prompts(
+    settings: AgentSettings, goal: str, log: Sequence[Step], checklist: str = ""
+) -> Iterator[Messages]:
+    needs = [f"needs: {one_line(checklist)}"] if checklist else []
     for lines in _logs(log, settings.max_result_chars):
-        yield _messages(system, [goal, *lines])
+        yield _messages(_persona(settings), [goal, *needs, *lines])
 
 
 def log_line(step: Step, limit: int) -> str:
@@ -81,6 +89,10 @@ def _logs(log: Sequence[Step], limit: int) -> Iterator[list[str]]:
     yield lines
     for dropped in range(1, len(lines) + 1):
         yield [f"({dropped} earlier steps left out)", *lines[dropped:]]
+
+
+def _persona(settings: AgentSettings) -> str:
+    return "\n".join([settings.critic_persona, *(f"- {line}" for line in settings.critic_criteria)])
 
 
 def _messages(system: str, lines: list[str]) -> Messages:

@@ -51,8 +51,12 @@ class Evidence(BaseModel):
     step: int | None
     """The step that did it, or None when it is missing."""
 
+    @property
+    def label(self) -> str:
+        return one_line(self.item).replace(";", ",")
+
     def __str__(self) -> str:
-        return f"{one_line(self.item).replace(';', ',')}: {self.step or 'missing'}"
+        return f"{self.label}: {self.step or 'missing'}"
 
 
 class Reflection(BaseModel):

@@ -16,8 +16,7 @@ def rescore(episodes: Sequence[Episode], config: Config, replay: bool) -> list[E
     if not replay:
         return asyncio.run(_score(episodes, Rubric(config.rewards)))
     jobs = [
-        Job(episode.task, episode.id, script=episode.turns, max_turns=len(episode.turns))
-        for episode in episodes
+        Job(e.task, e.id, script=e.turns, max_turns=len(e.turns), checklist=e.checklist) for e in episodes
     ]
     replayed = Suite(config).run(jobs, {})
     # An episode that broke off has no ending to replay.

@@ -31,6 +31,11 @@ class Job:
     """Turns to replay before any model is asked."""
     max_turns: int | None = None
     """Pause rather than take a turn past this many, the script's included."""
+    checklist: Turn | None = None
+    """The recorded checklist that goes with the script."""
+
+
+Run = Callable[[Sequence[Job]], list[Episode]]
 
 
 def scripted(task: Task, *texts: str) -> Job:
@@ -65,6 +70,8 @@ class Agent:
         self._executor = Executor(env, self.episode.steps, watcher)
         self._planned_in: int | None = None
         self._unfinished: Plan = []
+        if job.checklist:
+            self._keep_checklist(job.checklist)
 
     async def plan(self) -> Plan:
         return await self._ask_planner(None)
@@ -89,13 +96,31 @@ class Agent:
             self.episode.cost.tool_calls = self._executor.tool_calls
 
     async def critique(self) -> Reflection:
-        forms = prompts.critic_prompts(self._settings, self.episode.task.goal, self.episode.steps)
+        checklist = await self._checklist()
+        forms = prompts.critic_prompts(self._settings, self.episode.task.goal, self.episode.steps, checklist)
         turn = await self._ask(CRITIC, forms, self._settings.max_reflection_tokens, _reflection_is_over)
         reflection = parse_reflection(turn.text)
         reflection.confidence = _confidence(turn)
         self.episode.attempts[-1].critic_turn = len(self.episode.turns) - 1
         self.episode.reflections.append(reflection)
         return reflection
+
+    async def _checklist(self) -> str:
+        """Written once, greedily, so that forks of an episode agree on it. A replayed turn needs none."""
+        episode, limit = self.episode, self._settings.max_reflection_tokens
+        is_live = len(self._script) <= len(episode.turns) < (self._max_turns or math.inf)
+        if self._settings.checklist_first and is_live and episode.checklist is None:
+            critic = self._policies[CRITIC]
+            prompt = prompts.checklist_prompt(self._settings, episode.task.goal)
+            if critic.fits(prompt, limit):
+                request = Request(CRITIC, prompt, limit, 0.0, digest(self._key, "checklist"), bool)
+                [turn] = await critic.complete([request])
+                self._keep_checklist(turn)
+        return episode.checklist.text if episode.checklist else ""
+
+    def _keep_checklist(self, turn: Turn) -> None:
+        self.episode.checklist = turn
+        self.episode.cost.add_call(turn.prompt_tokens, len(turn.ids))
 
     async def _ask_planner(self, reflection: Reflection | None) -> Plan:
         tools, limit = self._executor.env.tools, self._settings.max_plan_steps

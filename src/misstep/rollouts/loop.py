@@ -37,7 +37,7 @@ class Loop:
 
     async def resume(self, episode: Episode, env: Environment, policies: Mapping[str, Policy]) -> Episode:
         """Go on from a paused episode. Its turns and its steps are read from the record, not made again."""
-        job = Job(episode.task, episode.id, script=episode.turns)
+        job = Job(episode.task, episode.id, script=episode.turns, checklist=episode.checklist)
         return await self.run(job, _Recorded(env, episode), policies)
 
 

@@ -37,7 +37,8 @@ def evaluate(bench: Workbench, run: RunFolder) -> dict[str, Any]:
         if step == 0 and arm not in ("base", "warm_start"):  # The same weights give the same greedy episodes.
             played[arm] = played["warm_start"]
         else:
-            played[arm] = bench.run(jobs, ARMS[arm], title=f"test: {arm}")
+            limit = bench.config.eval.max_base_tasks if arm == "base" else None
+            played[arm] = bench.run(jobs[:limit], ARMS[arm], title=f"test: {arm}")
         if tasks and all(episode.excluded for episode in played[arm]):
             raise UserError(
                 f"Every test episode was left out ({played[arm][0].excluded}). "
@@ -49,7 +50,11 @@ def evaluate(bench: Workbench, run: RunFolder) -> dict[str, Any]:
         "step": step,
         "arms": {arm: measure(episodes) for arm, episodes in played.items()},
         "comparisons": [
-            {"arm": arm, "baseline": baseline, **paired(played[arm], played[baseline])}
+            {
+                "arm": arm,
+                "baseline": baseline,
+                **paired(played[arm][: len(played[baseline])], played[baseline]),
+            }
             for arm, baseline in baselines.items()
         ],
     }

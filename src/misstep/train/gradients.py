@@ -49,11 +49,8 @@ class Gradients:
                 results.append(trainer.reinforce(piece, total, anchor))
         results = self.ranks.gather(results)
         gaps = [gap for _, own in results for gap in own]
-        return {
-            "loss": sum(loss for loss, _ in results) / self.ranks.size,
-            "logprob_gap": fmean(gaps),
-            "logprob_gap_max": max(gaps),
-        }
+        loss = {"loss": sum(loss for loss, _ in results) / self.ranks.size}
+        return loss | ({"logprob_gap": fmean(gaps), "logprob_gap_max": max(gaps)} if gaps else {})
 
     @torch.no_grad()
     def logprobs(self, adapter: str, rows: Sequence[Row], temperature: float) -> list[list[float]]:

@@ -5,7 +5,7 @@ task ──► plans                                     a group for the planner
                                 └─► repairs        a group for the planner
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -14,16 +14,17 @@ from misstep.core.episode import CRITIC, PLANNER, Episode
 from misstep.core.keys import digest, keyed_random
 from misstep.core.task import Task
 from misstep.rewards.credit import Credited, credit_plans, credit_reflections
+from misstep.rewards.forks import at_forks
 from misstep.rewards.rubric import Rubric
-from misstep.rollouts.agent import Job
-
-Run = Callable[[Sequence[Job]], list[Episode]]
+from misstep.rollouts.agent import Job, Run
 
 
 @dataclass
 class Rollouts:
     first: list[Episode]
     """First attempts, paused before the critic's turn."""
+    by_task: list[list[Episode]]
+    """Those of them that were graded."""
     branches: list[Episode]
     """Forks of a few of them, paused after one reflection and its repair."""
     groups: dict[str, list[list[Credited]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
@@ -49,14 +50,15 @@ def roll_out(step: int, tasks: Sequence[Task], config: Config, rubric: Rubric, r
         ]
     )
     plans = _grouped(first, settings.num_generations)
+    reviews = 0 if (step - 1) % settings.critic_steps else settings.critic_groups
     branches = run(
         [
             Job(task, f"{parent.id}/{sample}", settings.temperature, parent.turns, max_turns=3)
-            for parent, task in _to_review(plans, settings.critic_groups, digest(config.seed, step))
+            for parent, task in _to_review(plans, reviews, digest(config.seed, step))
             for sample in range(settings.critic_generations)
         ]
     )
-    rollouts = Rollouts(first, branches)
+    rollouts = Rollouts(first, plans, branches)
     rollouts.groups[PLANNER] += [credit_plans(group, 0, rubric) for group in plans if len(group) > 1]
     for group in _grouped(branches, settings.critic_generations):
         if len(reviewed := [episode for episode in group if episode.reflections]) > 1:
@@ -64,6 +66,7 @@ def roll_out(step: int, tasks: Sequence[Task], config: Config, rubric: Rubric, r
         # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
         if len(repaired := [e for e in group if len(e.turns) == 3 and _is_repair(e)]) > 1:
             rollouts.groups[PLANNER].append(credit_plans(repaired, 1, rubric))
+    rollouts.groups = {role: list(map(at_forks, groups)) for role, groups in rollouts.groups.items()}
     return rollouts
 
 

@@ -1,27 +1,77 @@
 """The optimiser and learning-rate schedule of both stages."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from torch.optim import AdamW
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from misstep.backends.model import Model
 
 WARMUP_STEPS = 2
 DECAY_SHARE = 0.4
+MOMENTUM = 0.7
+"""Runs are a few dozen steps long, so old gradients must fade quickly."""
+
+Whiten = Mapping[Tensor, Callable[[Tensor], Tensor]]
+"""For some weights, a change of basis for their rows."""
+
+
+class Muon(Optimizer):
+    """Muon (arXiv 2502.16982) in whitened coordinates. Each weight moves by about the learning rate.
+
+    `torch.optim.Muon` has no place for the change of basis, and works in bf16, which many CPUs emulate.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], whiten: Whiten) -> None:
+        super().__init__(groups, {})
+        self._whiten = whiten
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    by_shape[weight.shape].append(weight)
+            for shape, weights in by_shape.items():
+                updates = _orthogonal(torch.stack([self._direction(weight) for weight in weights]))
+                for weight, update in zip(weights, updates, strict=True):
+                    weight.sub_(self._whitened(weight, update), alpha=group["lr"] * max(shape) ** 0.5)
+
+    def _direction(self, weight: Tensor) -> Tensor:
+        assert weight.grad is not None
+        average = self.state[weight].setdefault("exp_avg", torch.zeros_like(weight))
+        return self._whitened(weight, weight.grad.lerp(average.lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM))
+
+    def _whitened(self, weight: Tensor, rows: Tensor) -> Tensor:
+        return self._whiten[weight](rows) if weight in self._whiten else rows
+
+
+def _orthogonal(matrices: Tensor) -> Tensor:
+    """Each matrix with its singular values brought near 1, by Muon's Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonal(matrices.mT).mT
+    matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    for _ in range(5):
+        gram = matrices @ matrices.mT
+        matrices = 3.4445 * matrices + (2.0315 * gram @ gram - 4.775 * gram) @ matrices
+    return matrices
 
 
 def optimiser_for(
-    model: Model, rates: Mapping[str, float], steps: int, done: int = 0
-) -> tuple[AdamW, LambdaLR]:
+    model: Model, rates: Mapping[str, float], whiten: Whiten, steps: int, done: int = 0
+) -> tuple[Muon, LambdaLR]:
     """Thaws the adapters in `rates`, and no others. `done` steps of the schedule are already behind."""
     model.base.requires_grad_(False)
     groups = [
         {"params": [parameter.requires_grad_() for parameter in model.parameters(role)], "lr": rate}
         for role, rate in rates.items()
     ]
-    # Runs are short, so the second moment must forget quickly.
-    optimiser = AdamW(groups, betas=(0.9, 0.99), weight_decay=0.0, fused=True)
+    optimiser = Muon(groups, whiten)
 
     def factor(since_start: int) -> float:
         step = done + since_start

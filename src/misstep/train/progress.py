@@ -46,8 +46,8 @@ class Progress:
             done, before, finished = done + 1, finished, time.monotonic()
             if done == total:
                 self.say(f"{title} {done}/{total}, {_clock(finished - start)} taken  {note}".strip())
-            elif finished - said >= LOG_EVERY_SECONDS and done > 1:
-                # Episodes finish in bursts, and this may be the first of one, so it is left out of the rate.
+            elif finished - said >= LOG_EVERY_SECONDS and done - 1 >= total / 10 and finished - before > 0.2:
+                # Episodes finish in bursts. This is the first of one, so the rate is that of those before it.
                 said, left = finished, (before - start) / (done - 1) * (total - done)
                 self.say(f"{title} {done}/{total}, {_clock(left)} left  {note}".strip())
 

@@ -2,6 +2,8 @@
 
 import math
 import time
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -18,7 +20,9 @@ from misstep.rollouts.agent import Job
 from misstep.train.checkpoints import State, restore_optimiser, save_checkpoint
 from misstep.train.gradients import Gradients
 from misstep.train.groups import Rollouts, roll_out, tasks_for
+from misstep.train.lessons import Lessons, lessons_for
 from misstep.train.optimiser import optimiser_for
+from misstep.train.targets import Example, encode
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced, Row
 from misstep.train.workbench import WARM, Workbench
@@ -40,7 +44,7 @@ class Reinforcement:
         if done >= settings.max_steps:
             return
         rates = {PLANNER: settings.learning_rate, CRITIC: settings.critic_learning_rate}
-        optimiser, schedule = optimiser_for(bench.model, rates, settings.max_steps, done)
+        optimiser, schedule = optimiser_for(bench.model, rates, bench.whiten, settings.max_steps, done)
         if done:
             restore_optimiser(self.run.checkpoint(done), optimiser)
         steps = Dataset.from_dict({"step": range(done + 1, settings.max_steps + 1)})
@@ -84,21 +88,23 @@ class Reinforcement:
         rollouts = roll_out(step, tasks, bench.config, bench.suite.rubric, bench.run)
         episodes = rollouts.first + rollouts.branches
         bench.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
-        metrics = _describe(rollouts) | {"learning_rate": learning_rate}
+        lessons = self._lessons(rollouts, step)
+        metrics = _describe(rollouts) | {"guided": lessons.guided, "learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
         bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         tokens = 0
         for role in ROLES:
             rows = [self._row(member) for group in rollouts.groups[role] for member in group]
             tokens += sum(len(row.ids) for row in rows)
-            found = self.gradients.reinforced(trainer, role, rows, WARM[role])
+            taught = self._taught(lessons.examples[role])
+            found = self.gradients.reinforced(trainer, role, rows + taught, WARM[role])
             if found:  # Otherwise the role has no gradient at all, and the optimiser leaves it alone.
                 found["grad_norm"] = self.gradients.finish(role)
             if rows:
                 found["entropy"] = -fmean(logprob for row in rows for logprob in row.logprobs)
                 if step % self.settings.kl_steps == 0 or step == self.settings.max_steps:
                     found["kl"] = self._kl(role, rows[: 2 * self.settings.num_generations])
-            metrics |= {f"{role}/{name}": value for name, value in found.items()}
+            metrics |= {f"{role}/{name}": value for name, value in (found | {"lessons": len(taught)}).items()}
         metrics["seconds"] = time.perf_counter() - start
         metrics["tokens_per_second"] = tokens / metrics["seconds"]
         self.state.flat_steps = self.state.flat_steps + 1 if metrics["flat_groups"] == 1 else 0
@@ -106,6 +112,20 @@ class Reinforcement:
         self.tracker.log("rl", step, metrics, rollouts.branches or rollouts.first)
         self._watch(step, metrics, [episode.excluded for episode in episodes])
         return metrics
+
+    def _lessons(self, rollouts: Rollouts, step: int) -> Lessons:
+        bench = self.bench
+        if not self.settings.lesson_weight:
+            return Lessons()
+        run_warm = partial(bench.run, adapters=WARM)
+        found = lessons_for(rollouts.by_task, bench.examples, run_warm, f"{bench.config.seed}/{step}")
+        return bench.ranks.on_main(lambda: found)
+
+    def _taught(self, examples: list[Example]) -> list[Row]:
+        model, weight = self.bench.model, self.settings.lesson_weight
+        rows = [encode(e, model.chat, self.bench.config.warm_start.deciding_weight) for e in examples]
+        fitting = [row for row in rows if len(row.tokens) <= model.context]
+        return [replace(row, weights=[weight * own for own in row.weights]) for row in fitting]
 
     def _row(self, member: Credited) -> Row:
         turn = member.turn

@@ -20,7 +20,9 @@ class Example:
     """Spans that hold a guess, only to keep the format whole. They are not trained."""
 
 
-def true_review(episode: Episode, attempt: Attempt, settings: prompts.AgentSettings) -> Example:
+def true_review(
+    episode: Episode, attempt: Attempt, settings: prompts.AgentSettings, checklist: str
+) -> Example:
     """What the critic should say of a graded attempt."""
     truth = attempt.truth
     assert truth
@@ -30,7 +32,7 @@ def true_review(episode: Episode, attempt: Attempt, settings: prompts.AgentSetti
     spans = field_spans(text)
     marks = re.compile(r"(?<=: )(\d+|missing)(?=;|$)").finditer(text, *spans["evidence"])
     log = [step for step in episode.steps if step.attempt <= attempt.index]
-    prompt = next(prompts.critic_prompts(settings, episode.task.goal, log))
+    prompt = next(prompts.critic_prompts(settings, episode.task.goal, log, checklist))
     # The space before a digit is often a token of its own, and is where "missing" is decided against.
     deciding = [*((mark.start() - 1, mark.end()) for mark in marks), spans["verdict"]]
     return Example(prompt, text, deciding, [spans["cause"]] if guessed else [])

@@ -31,6 +31,7 @@ class Tracker:
         self.lines = keep
         self._run, self._ranks, self._progress = run, ranks, progress
         self._wandb: Any = None
+        self._stages: set[str] = set()
         if ranks.is_main:
             earlier = run.metrics()
             self._sent = len(earlier)
@@ -51,7 +52,9 @@ class Tracker:
             values = {f"{stage}/{name}": value for name, value in {"step": step, **metrics}.items()}
             if samples:
                 values[f"{stage}/episodes"] = _table(samples)
-            self._wandb.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
+            if stage not in self._stages:
+                self._stages.add(stage)
+                self._wandb.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
             self._wandb.log(values, step=self.lines)
 
     def alert(self, title: str, text: str) -> None:

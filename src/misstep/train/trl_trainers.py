@@ -3,6 +3,7 @@
 Every private name of TRL or transformers that misstep relies on is in this file and in `PRIVATE`.
 """
 
+import math
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -36,7 +37,7 @@ class Row:
     weights: list[float]
     """For each of `ids`: its advantage in RL, or its weight in the warm start."""
     logprobs: Sequence[float] = ()
-    """What the sampler gave each of `ids`."""
+    """What the sampler gave each of `ids`. Without them the row was not sampled, and its ratio is 1."""
     masked: bool = False
     """It only pads a rank that has fewer rows than another."""
 
@@ -159,7 +160,7 @@ class Reinforced(_Stepwise, GRPOTrainer):
             "completion_ids": padded([row.ids for row in rows]),
             "completion_mask": padded([[int(not row.masked)] * len(row.ids) for row in rows]),
             "advantages": padded([row.weights for row in rows]),
-            "old_per_token_logps": padded([row.logprobs for row in rows]),
+            "old_per_token_logps": padded([row.logprobs or [math.nan] * len(row.ids) for row in rows]),
             "num_items_in_batch": torch.tensor(float(total_tokens), device=self._model.hardware.device),
         }
         if self.beta:
@@ -167,12 +168,14 @@ class Reinforced(_Stepwise, GRPOTrainer):
         # Without a KL term, a token with no advantage adds nothing, and need not reach the output head.
         self._wanted = inputs["completion_mask"].bool() if self.beta else inputs["advantages"] != 0
         inputs["tool_mask"] = self._wanted.long()
+        self._old = inputs["old_per_token_logps"]
+        sampled = self._wanted & ~self._old.isnan()
         loss = self.compute_loss(self.model, inputs)
         if loss.requires_grad:
             self.accelerator.backward(loss)
         for metrics in self._metrics.values():
             metrics.clear()
-        return loss.item(), (self._logprobs - inputs["old_per_token_logps"])[self._wanted].abs().tolist()
+        return loss.item(), (self._logprobs - self._old)[sampled].abs().tolist()
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **_: Any
@@ -190,6 +193,7 @@ class Reinforced(_Stepwise, GRPOTrainer):
             found = token_logprobs(self._model, sequences, wanted, self.temperature)
             logprobs, entropies = (logprobs.masked_scatter(self._wanted, values) for values in found)
         self._logprobs = logprobs.detach()
+        self._old.copy_(self._old.where(~self._old.isnan(), self._logprobs))  # TRL reads them after this.
         return logprobs, entropies, None
 
 

@@ -3,36 +3,40 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from datasets import Dataset
 
 from misstep.core.episode import CRITIC, PLANNER
-from misstep.train.examples import Examples, Unit
+from misstep.train.examples import Unit
 from misstep.train.gradients import Gradients
 from misstep.train.optimiser import optimiser_for
+from misstep.train.syllabus import Syllabus
 from misstep.train.targets import encode
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Row, Supervised
 from misstep.train.workbench import Workbench
 
-PLANS_SEEN = 192
+PLANS_SEEN = 96
 """When `epochs` is not set, few solutions are repeated until about this many have been seen."""
 
 
 def warm_start(bench: Workbench, tracker: Tracker) -> None:
-    settings, examples = bench.config.warm_start, Examples(bench.suite)
+    settings, syllabus = bench.config.warm_start, Syllabus(bench.examples)
     epochs = settings.epochs
     if epochs is None:
-        epochs = min(8, max(2, math.ceil(PLANS_SEEN / max(1, len(examples.solved)))))
+        epochs = min(8, max(2, math.ceil(PLANS_SEEN / max(1, len(syllabus.solved)))))
+    for weight, whitener in bench.whiten.items():  # Random in the coordinates that it is trained in.
+        weight.data.copy_(whitener(weight.data))
     teach(
         bench,
         tracker,
         PLANNER,
-        bench.ranks.on_main(lambda: examples.for_planner(epochs, settings.repair_examples)),
+        bench.ranks.on_main(lambda: syllabus.for_planner(epochs, settings.repair_examples)),
     )
-    units = examples.for_critic(
-        settings.critic_examples, lambda jobs: bench.run(jobs, title="planner's attempts")
+    units = syllabus.for_critic(
+        settings.critic_examples, settings.checklist_examples, partial(bench.run, title="planner's attempts")
     )
     # Both roles must read the same requests off a goal, so the critic starts from what the planner knows.
     bench.model.copy_adapter(PLANNER, CRITIC)
@@ -57,7 +61,7 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
     if not (batches := [batch for batch in batches if batch]):
         return
 
-    optimiser, schedule = optimiser_for(model, {role: settings.learning_rate}, len(batches))
+    optimiser, schedule = optimiser_for(model, {role: settings.learning_rate}, bench.whiten, len(batches))
     trainer = Supervised(
         model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule)
     )

@@ -1,6 +1,10 @@
 """A suite with a model to run it: what the warm start, RL and evaluation all work with."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain
+
+from torch import Tensor
 
 from misstep.backends.hardware import choose_hardware
 from misstep.backends.local import local_policies
@@ -9,8 +13,12 @@ from misstep.backends.sampler import Sampler
 from misstep.core.episode import ROLES, Episode
 from misstep.evaluate.suite import Suite
 from misstep.rollouts.agent import Job
+from misstep.train.examples import Examples
 from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
+from misstep.train.syllabus import Syllabus
+from misstep.train.targets import encode
+from misstep.train.whitening import Whitener, whiteners
 
 CURRENT = {role: role for role in ROLES}
 """The adapters that are being trained, by role."""
@@ -25,6 +33,21 @@ class Workbench:
         self.progress = Progress(silent=not self.ranks.is_main)
         self.model = Model(self.config.model, self.config.revision, self.config.runtime)
         self.sampler = Sampler(self.model)
+
+    @cached_property
+    def examples(self) -> Examples:
+        return Examples(self.suite)
+
+    @cached_property
+    def whiten(self) -> dict[Tensor, Whitener]:
+        """For both roles' input matrices. It depends only on the config, so a resumed run finds the same."""
+        model, found = self.model, {}
+        for role, units in Syllabus(self.examples).typical().items():
+            texts = [encode(example, model.chat, 1.0).tokens[: model.context] for example in chain(*units)]
+            own = self.ranks.on_main(partial(whiteners, model, role, texts))
+            for layer, whitener in zip(model.layers(role), own, strict=False):
+                found[layer.lora_A[role].weight] = whitener.to(model.hardware.device)
+        return found
 
     def run(
         self, jobs: Sequence[Job], adapters: Mapping[str, str | None] = CURRENT, title: str = ""

@@ -10,6 +10,7 @@ warm_start:
   epochs: 1
   repair_examples: 16
   critic_examples: 96
+  checklist_examples: 64
 train:
   max_steps: 4
   tasks_per_step: 4

@@ -1,0 +1,71 @@
+"""Lessons: plans and reviews that the checker has confirmed, trained beside an RL step's groups.
+
+A group teaches only what some sample did, and a small planner often never calls the right tool. Told which
+milestones are missing, it mostly does. What it then wrote is taught without the hint.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from misstep.core.episode import CRITIC, PLANNER, Episode
+from misstep.core.reflection import Next
+from misstep.rollouts.agent import Job, Run, scripted
+from misstep.train.examples import Examples, hinting_at
+from misstep.train.stitches import met_by
+from misstep.train.targets import Example
+
+HINTED_ROUNDS = ((0.0,), (1.0,) * 4)
+"""The temperatures of each round's tries. Only tasks that are still unsolved go on to the next."""
+
+
+@dataclass
+class Lessons:
+    examples: dict[str, list[Example]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
+    guided: float | None = None
+    """The share of tasks for which a working plan was known or found."""
+
+
+def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, key: str) -> Lessons:
+    """`groups` holds the first attempts at each task.
+
+    Hints go to the warm start's frozen planner. The one being trained would solve just the tasks that suit
+    its present habits, and be taught those habits again.
+    """
+    groups = [group for group in groups if group]
+    tasks = [group[0].task for group in groups]
+    found = [t if t.solution else make.solved_by(t, group) for t, group in zip(tasks, groups, strict=True)]
+    tried = [list(group) for group in groups]
+    for temperatures in HINTED_ROUNDS:
+        left = [index for index, solved in enumerate(found) if not solved]
+        jobs = [_hinted(tried[index], make, temperatures, f"{key}/hint {index}") for index in left]
+        episodes = iter(run_warm([job for own in jobs for job in own]))
+        for index, own in zip(left, jobs, strict=True):
+            tried[index] += [next(episodes) for _ in own]
+            found[index] = make.solved_by(tasks[index], tried[index])
+
+    lessons = Lessons(guided=sum(map(bool, found)) / len(found) if found else None)
+    planner, critic = lessons.examples[PLANNER], lessons.examples[CRITIC]
+    room = make.suite.config.train.failure_lessons
+    for index, (task, solved, group) in enumerate(zip(tasks, found, groups, strict=True)):
+        if solved:
+            written = {episode.turns[0].text for episode in group}
+            planner += [example for example in make.plan(solved) if written != {example.text}]
+        if room and (failed := make.first_failure(solved or task, group)):
+            room -= 1
+            critic += make.checklist(task)
+            critic += make.pair(solved, failed, f"{key}/{index}") if solved else make.reviews(failed)
+            planner += make.repair(solved, failed) if solved else []
+    return lessons
+
+
+def _hinted(tried: list[Episode], make: Examples, temperatures: Sequence[float], key: str) -> list[Job]:
+    """Tries at the milestones that no episode has met yet, or at them all."""
+    task = tried[0].task
+    hint = make.hint(task)
+    if hint is None or hint.is_solved:
+        return []
+    if hint.next is Next.GIVE_UP:
+        return [scripted(task, make.refusal)]
+    names, met = [entry.item for entry in hint.evidence], met_by(tried)
+    script = scripted(task, "", hinting_at(hint, [n for n in names if n not in met] or names)).script
+    return [Job(task, f"{key}/{i}", heat, script, max_turns=3) for i, heat in enumerate(temperatures)]

@@ -1,0 +1,80 @@
+"""What the warm start teaches each role, and in which order."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, cycle, islice
+
+from misstep.core.episode import CRITIC, PLANNER
+from misstep.core.keys import keyed_random
+from misstep.core.task import Task
+from misstep.rollouts.agent import Job, Run
+from misstep.train.examples import Examples, Unit
+
+PAIRS_PER_SOLUTION = 2
+"""More than this and the critic learns the solutions by heart instead of reading the log."""
+ATTEMPT_TEMPERATURE = 0.8
+HINTED_PLANS = 48
+TYPICAL = 24
+
+
+class Syllabus:
+    def __init__(self, examples: Examples) -> None:
+        self.examples, self.solved = examples, examples.solved
+        self.tasks = examples.suite.splits.train
+        self.unsolved = [task for task in self.tasks if not task.solution]
+
+    def for_planner(self, epochs: int, repair_count: int) -> list[Unit]:
+        make = self.examples
+        plans = [make.plan(task) for task in self.solved]
+        tasks = enumerate(self._in_turn(self.solved, 2 * repair_count, "repairs"))
+        fixes = (make.repair(task, make.broken(task, f"repair {index}")) for index, task in tasks)
+        once = list(islice(filter(None, fixes), repair_count))
+        if self.unsolved:  # RL will ask this planner to solve those from a hint.
+            tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
+            once += [make.hinted_plan(task, f"hint {index}") for index, task in tasks]
+        passes = (self._shuffled(plans + once[epoch::epochs], f"planner {epoch}") for epoch in range(epochs))
+        return list(chain.from_iterable(passes))
+
+    def for_critic(self, count: int, checklists: int, run: Run) -> list[Unit]:
+        """Pairs of a good and a bad log of one task, and checklists. `run` has the warm-started planner."""
+        make, pairs = self.examples, count // 2
+        given = min(pairs, PAIRS_PER_SOLUTION * len(self.solved)) if self.unsolved else pairs
+        units = [
+            self._pair(task, f"pair {i}") for i, task in enumerate(self._in_turn(self.solved, given, "pairs"))
+        ]
+        tasks = list(self._in_turn(self.unsolved, pairs - given, "attempts"))
+        episodes = run(
+            [
+                Job(task, f"{make.seed}/warm_start/{index}/{sample}", ATTEMPT_TEMPERATURE, max_turns=1)
+                for index, task in enumerate(tasks)
+                for sample in range(2)
+            ]
+        )
+        for index, task in enumerate(tasks):
+            own, key = episodes[2 * index : 2 * index + 2], f"own {index}"
+            if found := make.solved_by(task, own):
+                units.append(make.pair(found, make.first_failure(found, own) or make.broken(found, key), key))
+            else:
+                units.append(make.reviews(make.first_failure(task, own)))
+        listed = self._in_turn(self.tasks, min(checklists, 2 * len(self.tasks)), "checklists")
+        return self._shuffled(units + [make.checklist(task) for task in listed], "critic")
+
+    def typical(self) -> dict[str, list[Unit]]:
+        """By role, a few texts like those that it will be trained on."""
+        tasks = self._shuffled_tasks(self.solved, "typical")[:TYPICAL]
+        pairs = [self._pair(task, f"typical {i}") for i, task in enumerate(tasks[: TYPICAL // 3])]
+        return {
+            PLANNER: [self.examples.plan(task) for task in tasks],
+            CRITIC: pairs + [self.examples.checklist(task) for task in tasks],
+        }
+
+    def _pair(self, task: Task, key: str) -> Unit:
+        return self.examples.pair(task, self.examples.broken(task, key), key)
+
+    def _shuffled(self, units: list[Unit], key: str) -> list[Unit]:
+        return [unit for unit in keyed_random(self.examples.seed, key).sample(units, len(units)) if unit]
+
+    def _shuffled_tasks(self, tasks: Sequence[Task], key: str) -> list[Task]:
+        return keyed_random(self.examples.seed, key).sample(tasks, len(tasks))
+
+    def _in_turn(self, tasks: Sequence[Task], count: int, key: str) -> Iterator[Task]:
+        return islice(cycle(self._shuffled_tasks(tasks, key)), count)

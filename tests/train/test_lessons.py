@@ -1,0 +1,51 @@
+from misstep.core.reflection import parse_reflection
+from misstep.train.examples import Examples
+from misstep.train.lessons import lessons_for
+from scenes import FORGETFUL, RIGHT, Scripted, play, shop, shop_task
+
+WRONG = RIGHT.replace("mug", "hat")
+
+
+def lessons(plans, hinted, task=None, overrides=()):
+    suite, task = shop(*overrides), task or shop_task()
+    group = [play(suite, task, plan) for plan in plans]
+    return lessons_for([group], Examples(suite), lambda jobs: suite.run(jobs, {"planner": hinted}), "key")
+
+
+def test_a_plan_found_with_a_hint_is_taught_without_the_hint():
+    hinted = Scripted(FORGETFUL, "view(1)", WRONG)
+    found = lessons(["view(1)"], hinted, overrides=["train.failure_lessons=0"])
+    hints = [prompt.rpartition("missing_step: ")[2] for prompt in hinted.prompts]
+    assert hints == ["add mug, ship Rome", *["ship Rome"] * 4]
+    [example] = found.examples["planner"]
+    assert (example.prompt[1]["content"], example.text, found.guided) == (shop_task().goal, RIGHT, 1)
+
+
+def test_no_plan_is_taught_unless_the_checker_passes_it():
+    found = lessons([WRONG], Scripted(WRONG))
+    assert (found.examples["planner"], found.guided) == ([], 0)
+
+
+def test_no_hint_is_needed_where_a_sample_or_a_solution_works():
+    hinted = Scripted(WRONG)
+    for plans, task in (([WRONG, RIGHT], None), ([WRONG], shop_task(solution=RIGHT.split("\n")))):
+        assert lessons(plans, hinted, task).examples["planner"][0].text == RIGHT
+    assert not hinted.prompts
+
+
+def test_a_plan_that_every_sample_wrote_is_not_taught_again():
+    assert lessons([RIGHT, RIGHT], Scripted()).examples["planner"] == []
+
+
+def test_a_task_that_cannot_be_done_teaches_declining():
+    found = lessons([RIGHT], Scripted(), shop_task([("unsupported", None)]))
+    assert [example.text for example in found.examples["planner"]] == ['1. cannot("no tool for that")']
+
+
+def test_a_failure_teaches_the_critic_its_review_and_the_planner_its_repair():
+    found = lessons([FORGETFUL, RIGHT], Scripted())
+    assert {parse_reflection(example.text).cause for example in found.examples["critic"]} == {
+        None,
+        "missing_step",
+    }
+    assert [example.text for example in found.examples["planner"]] == [RIGHT, '4. ship($1, "Rome")']

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from misstep.train.optimiser import MOMENTUM, Muon
+from misstep.train.whitening import Whitener, whiteners
+from scenes import load_tiny
+
+
+@pytest.mark.parametrize("shape", [(4, 40), (40, 4)])
+def test_without_whitening_it_steps_as_torchs_muon_does(shape):
+    torch.manual_seed(0)
+    ours, theirs = torch.zeros(shape, requires_grad=True), torch.zeros(shape, requires_grad=True)
+    stock = torch.optim.Muon([theirs], 0.1 / 0.2, 0.0, MOMENTUM, adjust_lr_fn="match_rms_adamw")
+    optimisers = Muon([{"params": [ours], "lr": 0.1}], {}), stock
+    for _ in range(3):
+        ours.grad = torch.randn(shape)
+        theirs.grad = ours.grad.clone()
+        for optimiser in optimisers:
+            optimiser.step()
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()  # torch's own works in bf16.
+
+
+def test_a_zero_gradient_moves_nothing():
+    weight = torch.ones(4, 8, requires_grad=True)
+    weight.grad = torch.zeros(4, 8)
+    Muon([{"params": [weight], "lr": 0.1}], {}).step()
+    assert weight.eq(1).all()
+
+
+def test_whitening_takes_a_dominant_direction_down_and_keeps_the_total_variance():
+    torch.manual_seed(0)
+    inputs = torch.randn(500, 32)
+    inputs[:, 0] += 20
+    before = torch.nn.functional.normalize(inputs)
+    after = Whitener.of(inputs)(before)
+    assert before[:, 0].square().mean() > 0.9
+    assert after[:, 0].square().mean() < 0.5
+    assert after.square().sum() == pytest.approx(before.square().sum(), rel=1e-3)
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False])
+def test_whiteners_fit_their_layers_and_depend_on_neither_the_adapter_nor_the_random_state(tiny, prefix_tree):
+    model, texts = load_tiny(tiny, prefix_tree=prefix_tree), [[5, 6, 7, 8], [5, 6, 9, 10, 11]]
+    first = whiteners(model, "planner", texts)
+    torch.rand(3)
+    second = whiteners(model, "critic", texts)
+    for layer, one, other in zip(model.layers("planner"), first, second, strict=True):
+        rows = layer.lora_A["planner"].weight
+        assert torch.equal(one(rows), other(rows))
