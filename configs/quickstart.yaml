@@ -13,7 +13,15 @@ agent:
   max_plan_tokens: 80
   max_reflection_tokens: 72
 
+# Sized for a quarter of an hour. With more steps it goes on learning.
+train:
+  max_steps: 12
+  critic_steps: 6
+
+runtime:
+  concurrency: 200
+
 eval:
   max_tasks: 200
-  max_base_tasks: 32
-  max_dev_tasks: 32
+  max_base_tasks: 16
+  max_dev_tasks: 0

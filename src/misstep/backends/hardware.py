@@ -1,6 +1,8 @@
 """Choosing the device and dtype from the hardware."""
 
+import ctypes
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -32,3 +34,9 @@ def choose_hardware(runtime: Runtime) -> Hardware:
         fast_bf16 = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     use_bf16 = fast_bf16 if runtime.dtype == "auto" else runtime.dtype == "bfloat16"
     return Hardware(device, torch.bfloat16 if use_bf16 else torch.float32)
+
+
+def release_memory() -> None:
+    """Hand freed memory back. glibc keeps it, and sampling and training cannot reuse each other's blocks."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)

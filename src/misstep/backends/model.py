@@ -108,11 +108,13 @@ class Model:
 
         `merged` is for sampling. It applies only in fp32, since lower precision rounds an adapter away.
         """
-        forwards = self._frozen if self.uses_tree else {}
+        forwards: dict[nn.Module, Any] = self._frozen if self.uses_tree else {}
         if adapter and merged and forwards:
             with standing_in(forwards | self._merge(adapter)):
                 yield
             return
+        if adapter and forwards:
+            forwards = forwards | {layer: partial(_adapted, layer, adapter) for layer in self.layers(adapter)}
         with self._keeping_frozen():
             if adapter:
                 self.peft.set_adapter(adapter)
@@ -216,6 +218,14 @@ class Model:
                 "%s cannot use the prefix tree (%s), so the slower plain path is used.", self.name, why
             )
         return not why
+
+
+def _adapted(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
+    """What a LoRA layer computes, but added in place, which saves two passes over the output each way."""
+    rows = inputs.flatten(0, -2)
+    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling[adapter])
+    return output.unflatten(0, inputs.shape[:-1])
 
 
 def _load(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from datasets import Dataset
 from torch.optim import Optimizer
 
+from misstep.backends.hardware import release_memory
 from misstep.core.episode import CRITIC, PLANNER, ROLES, write_episodes
 from misstep.core.errors import UserError
 from misstep.envs.tasks import first_few
@@ -92,6 +93,7 @@ class Reinforcement:
         metrics = _describe(rollouts) | {"guided": lessons.guided, "learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
         bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
+        release_memory()
         tokens = 0
         for role in ROLES:
             rows = [self._row(member) for group in rollouts.groups[role] for member in group]

@@ -6,7 +6,7 @@ from itertools import chain
 
 from torch import Tensor
 
-from misstep.backends.hardware import choose_hardware
+from misstep.backends.hardware import choose_hardware, release_memory
 from misstep.backends.local import local_policies
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
@@ -54,6 +54,7 @@ class Workbench:
     ) -> list[Episode]:
         """Every job's episode, on every rank. With a title, it shows a progress bar."""
         mine = self.ranks.mine(jobs)
+        release_memory()
         with self.progress.bar(title, len(mine)) as advance:
             episodes = self.suite.run(mine, local_policies(self.sampler, adapters), advance)
         self.sampler.reset()
