@@ -138,7 +138,7 @@ def test_the_loop_pauses_at_each_batch_of_calls_and_resumes_from_its_stored_reco
             self.paid.append(calls[0][1]["n"])
             return [Observation(result=10 * len(self.paid))]
 
-    loop = Loop("reflect", AgentSettings())
+    loop = Loop("reflect", AgentSettings(checklist_first=False))
     policies = {"planner": Scripted("pay(1)\npay($1)", "pay($2)"), "critic": Scripted(failed(), SOLVED)}
     episode = asyncio.run(loop.run(Job(Task(goal="g")), Client(), policies))
     for _ in range(2):

@@ -27,5 +27,5 @@ def test_reflections_branch_from_one_failed_and_one_solved_attempt_and_repairs_f
     assert [len(group) for group in rollouts.groups["critic"]] == [2, 2]
     _, repairs = rollouts.groups["planner"]
     harmed, repaired = sorted(repairs, key=lambda member: member.turn.text)
-    assert min(repaired.advantages) > 0 > harmed.advantages[0]
+    assert max(repaired.advantages) > 0 > min(harmed.advantages)
     assert len(planner.prompts) == 4

@@ -35,7 +35,7 @@ def test_whitening_takes_a_dominant_direction_down_and_keeps_the_total_variance(
     after = Whitener.of(inputs)(before)
     assert before[:, 0].square().mean() > 0.9
     assert after[:, 0].square().mean() < 0.5
-    assert after.square().sum() == pytest.approx(before.square().sum(), rel=1e-3)
+    assert after.square().sum().item() == pytest.approx(len(inputs), rel=1e-3)
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])

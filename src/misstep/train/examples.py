@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from misstep.core import prompts
 from misstep.core.episode import Attempt, Episode, Outcome
 from misstep.core.keys import keyed_random
-from misstep.core.plan import render_plan
+from misstep.core.plan import parse_plan, render_plan, renumber
+from misstep.core.protocols import Unavailable
 from misstep.core.reflection import Next, Reflection
 from misstep.core.task import Task
 from misstep.core.tools import CANNOT, Tool
@@ -92,7 +93,8 @@ class Examples:
         names = [entry.item for entry in hint.evidence] if hint else []
         plans = [stitched([ways[name] for name in names])] if all(name in ways for name in names) else []
         for episode in (episode for episode in episodes if episode.success):
-            plans.append(stitched([[step for step in episode.steps if step.outcome is Outcome.PROGRESS]]))
+            useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
+            plans.append(renumber([call for s in useful for call in parse_plan(s.call, start=s.number)], 1))
         for plan in filter(None, plans):
             if (replayed := self._play(task, render_plan(plan))) and replayed.success:
                 return task.model_copy(update={"solution": [str(call) for call in plan]})
@@ -135,7 +137,10 @@ class Examples:
             async with self.suite.environments.open(task) as env:
                 return env.tools
 
-        return asyncio.run(listed())
+        try:
+            return asyncio.run(listed())
+        except Unavailable:  # A failing `reset` costs an example, not the run.
+            return {}
 
 
 def hinting_at(hint: Reflection, milestones: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ milestones are missing, it mostly does. What it then wrote is taught without the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from misstep.core.episode import CRITIC, PLANNER, Episode
 from misstep.core.reflection import Next
@@ -38,9 +38,9 @@ def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, 
     for temperatures in HINTED_ROUNDS:
         left = [index for index, solved in enumerate(found) if not solved]
         jobs = [_hinted(tried[index], make, temperatures, f"{key}/hint {index}") for index in left]
-        episodes = iter(run_warm([job for own in jobs for job in own]))
+        episodes = run_warm([job for own in jobs for job in own])
         for index, own in zip(left, jobs, strict=True):
-            tried[index] += [next(episodes) for _ in own]
+            tried[index] += [episode for episode in episodes if episode.id in {job.key for job in own}]
             found[index] = make.solved_by(tasks[index], tried[index])
 
     lessons = Lessons(guided=sum(map(bool, found)) / len(found) if found else None)
@@ -65,7 +65,7 @@ def _hinted(tried: list[Episode], make: Examples, temperatures: Sequence[float],
     if hint is None or hint.is_solved:
         return []
     if hint.next is Next.GIVE_UP:
-        return [scripted(task, make.refusal)]
+        return [replace(scripted(task, make.refusal), key=key)]
     names, met = [entry.item for entry in hint.evidence], met_by(tried)
     script = scripted(task, "", hinting_at(hint, [n for n in names if n not in met] or names)).script
     return [Job(task, f"{key}/{i}", heat, script, max_turns=3) for i, heat in enumerate(temperatures)]

@@ -2,8 +2,8 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch.optim import Optimizer
 
 from misstep.backends.hardware import release_memory
-from misstep.core.episode import CRITIC, PLANNER, ROLES, write_episodes
+from misstep.core.episode import CRITIC, PLANNER, ROLES, Episode, write_episodes
 from misstep.core.errors import UserError
 from misstep.envs.tasks import first_few
 from misstep.evaluate.measures import mean_rewards, measure, share
@@ -90,7 +90,8 @@ class Reinforcement:
         episodes = rollouts.first + rollouts.branches
         bench.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
         lessons = self._lessons(rollouts, step)
-        metrics = _describe(rollouts) | {"guided": lessons.guided, "learning_rate": learning_rate}
+        metrics = _describe(rollouts)
+        metrics |= {"guided": lessons.guided, "learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
         bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         release_memory()
@@ -119,7 +120,11 @@ class Reinforcement:
         bench = self.bench
         if not self.settings.lesson_weight:
             return Lessons()
-        run_warm = partial(bench.run, adapters=WARM)
+
+        def run_warm(jobs: Sequence[Job]) -> list[Episode]:
+            # Tools may answer each rank differently, so all follow the main one.
+            return bench.run(bench.ranks.on_main(lambda: jobs), WARM)
+
         found = lessons_for(rollouts.by_task, bench.examples, run_warm, f"{bench.config.seed}/{step}")
         return bench.ranks.on_main(lambda: found)
 
