@@ -105,7 +105,8 @@ class Reinforcement:
                 found["grad_norm"] = self.gradients.finish(role)
             if rows:
                 found["entropy"] = -fmean(logprob for row in rows for logprob in row.logprobs)
-                if step % self.settings.kl_steps == 0 or step == self.settings.max_steps:
+                seldom_sampled = role == CRITIC and self.settings.critic_steps > 1
+                if seldom_sampled or step % self.settings.kl_steps == 0 or step == self.settings.max_steps:
                     found["kl"] = self._kl(role, rows[: 2 * self.settings.num_generations])
             metrics |= {f"{role}/{name}": value for name, value in (found | {"lessons": len(taught)}).items()}
         metrics["seconds"] = time.perf_counter() - start
