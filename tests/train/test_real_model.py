@@ -20,6 +20,8 @@ def test_the_real_model_learns_and_plain_peft_loads_both_adapters(cli, tmp_path)
         "warm_start.checklist_examples=4",
         "train.max_steps=1",
         "train.tasks_per_step=1",
+        "train.temperature=1.5",
+        "train.num_generations=6",
         "train.critic_groups=1",
     ]
     run = RunFolder(tmp_path / "run")
