@@ -13,7 +13,7 @@ agent:
   max_plan_tokens: 80
   max_reflection_tokens: 72
 
-# Sized for a quarter of an hour. With more steps it goes on learning.
+# Fewer steps than the default, to keep the run short.
 train:
   max_steps: 12
   critic_steps: 6

@@ -84,20 +84,20 @@ def repairs(solution: Sequence[Step], log: Sequence[Step], tools: Mapping[str, T
     start = log[-1].number + 1 if log else 1
     made = {step.action: step.number for step in log if step.ok and step.tool not in ENDINGS}
     done = {step.number: made[step.action] for step in solution if step.action in made}
-    rest = [_call_of(step) for step in solution if step.number not in done]
+    rest = [call_of(step) for step in solution if step.number not in done]
     yield renumber(rest, start, done)
     harmful = next((step for step in log if step.outcome is Outcome.HARMFUL), None)
     for tool in tools.values() if harmful else ():
         assert harmful
         if not tool.read_only and tool.name != harmful.tool and set(tool.required) <= set(harmful.arguments):
-            call = _call_of(harmful)
+            call = call_of(harmful)
             written = tools[harmful.tool].bind(call.args, call.kwargs)
             values = {name: written[name] for name in tool.required}
             args, kwargs = (list(values.values()), {}) if call.args else ([], values)
             yield [Call(start, tool.name, args, kwargs), *renumber(rest, start + 1, done)]
 
 
-def _call_of(step: Step) -> Call:
+def call_of(step: Step) -> Call:
     return parse_plan(step.call, start=step.number)[0]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from misstep.core import prompts
 from misstep.core.episode import Attempt, Episode, Outcome
 from misstep.core.keys import keyed_random
-from misstep.core.plan import parse_plan, render_plan, renumber
+from misstep.core.plan import render_plan, renumber
 from misstep.core.protocols import Unavailable
 from misstep.core.reflection import Next, Reflection
 from misstep.core.task import Task
@@ -14,7 +14,7 @@ from misstep.core.tools import CANNOT, Tool
 from misstep.evaluate.suite import Suite
 from misstep.rewards.solution import solution_plan
 from misstep.rollouts.agent import Job, scripted
-from misstep.train.breaks import Breaker, repairs
+from misstep.train.breaks import Breaker, call_of, repairs
 from misstep.train.stitches import met_by, stitched
 from misstep.train.targets import Example, true_review
 
@@ -94,7 +94,7 @@ class Examples:
         plans = [stitched([ways[name] for name in names])] if all(name in ways for name in names) else []
         for episode in (episode for episode in episodes if episode.success):
             useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
-            plans.append(renumber([call for s in useful for call in parse_plan(s.call, start=s.number)], 1))
+            plans.append(renumber(map(call_of, useful), 1))
         for plan in filter(None, plans):
             if (replayed := self._play(task, render_plan(plan))) and replayed.success:
                 return task.model_copy(update={"solution": [str(call) for call in plan]})

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from misstep.core.episode import Episode, Outcome, Step
-from misstep.core.plan import Plan, parse_plan, renumber
+from misstep.core.plan import Plan, renumber
+from misstep.train.breaks import call_of
 
 
 def met_by(episodes: Sequence[Episode]) -> dict[str, list[Step]]:
@@ -27,7 +28,7 @@ def stitched(ways: Sequence[list[Step]]) -> Plan:
         moved: dict[int, int] = {}
         for step in steps:
             if step.action not in made:
-                plan += renumber(parse_plan(step.call, start=step.number), len(plan) + 1, moved)
+                plan += renumber([call_of(step)], len(plan) + 1, moved)
                 made[step.action] = len(plan)
             moved[step.number] = made[step.action]
     return plan
