@@ -160,3 +160,12 @@ def test_the_critic_writes_its_checklist_once_and_before_it_sees_any_log():
     assert (episode.success, episode.cost.model_calls) == (True, 5)
     [replayed] = rescore([episode], suite.config, replay=True)
     assert (replayed.checklist, replayed.cost) == (episode.checklist, episode.cost)
+
+
+def test_plan_solve_replans_from_the_raw_error_and_never_asks_a_critic():
+    suite = shop("strategy=plan_solve")
+    planner = Scripted('1. find_order("Ana")\n2. add($1, "mug")', '3. unlock($1)\n4. add($1, "mug")')
+    [episode] = suite.run([Job(shop_task())], {"planner": planner})
+    assert planner.prompts[1].endswith('2. add($1, "mug") -> error: locked; unlock first')
+    # It forgot the city, and nothing tells it so.
+    assert (episode.stop, episode.success, episode.reflections) == (Stop.FINISHED, False, [])

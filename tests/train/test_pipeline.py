@@ -166,3 +166,11 @@ def test_a_run_stops_when_a_reward_stays_broken(cli, project):
 def test_the_bundle_takes_the_step_that_did_best_on_dev_tasks():
     assert State(step=16, dev_success={0: 0.3, 4: 0.5, 8: 0.5, 16: 0.4}).best_step == 8
     assert State(step=16).best_step == 16
+
+
+def test_a_strategy_with_no_critic_trains_and_bundles_the_planner_alone(cli, project):
+    run = project.parent / "run"
+    cli("train", project, f"output_dir={run}", "strategy=plan_solve", "train.max_steps=1")
+    assert {path.name for path in (run / "bundle").iterdir()} == {"planner", "manifest.json"}
+    assert cli("eval", run)["arms"]["trained"]["n"] == 4
+    assert "Set strategy=plan_solve" in cli("rollout", project, "--bundle", run)["error"]

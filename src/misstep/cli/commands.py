@@ -14,7 +14,7 @@ from misstep.cli import terminal
 from misstep.cli.starter import write_starter
 from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
-from misstep.core.episode import ROLES, Episode, read_episodes, write_episodes
+from misstep.core.episode import Episode, read_episodes, write_episodes
 from misstep.core.errors import UserError
 from misstep.core.task import Cannot, Task
 from misstep.envs.plain import Environments
@@ -110,11 +110,13 @@ def rollout(arguments: Namespace) -> Result:
     if bundle and (trained_on := read_manifest(bundle).model) != config.model:
         raise UserError(f"{bundle} was trained on {trained_on}, not {config.model}. Set model={trained_on}.")
     suite = Suite(config)
+    if bundle and not set(suite.roles) <= set((manifest := read_manifest(bundle)).roles):
+        raise UserError(f"{bundle} has only a {manifest.roles[0]}. Set strategy={manifest.strategy}.")
     checks.check(suite)
     from misstep.train.workbench import Workbench
 
     bench = Workbench(suite)
-    for role in ROLES if bundle else ():
+    for role in suite.roles if bundle else ():
         bench.model.load_adapter(role, Path(bundle or "") / role)
     temperature = config.train.temperature if arguments.samples > 1 else 0.0
     jobs = [
@@ -122,7 +124,7 @@ def rollout(arguments: Namespace) -> Result:
         for task in first_few(getattr(suite.splits, arguments.split), config.eval.max_tasks)
         for sample in range(arguments.samples)
     ]
-    episodes = bench.run(jobs, {role: role if bundle else None for role in ROLES}, title="rollouts")
+    episodes = bench.run(jobs, {role: role if bundle else None for role in suite.roles}, title="rollouts")
     write_episodes(out, episodes)
     return _scores(episodes, out)
 

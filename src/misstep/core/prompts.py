@@ -45,14 +45,13 @@ def planner_prompts(
     reflection: Reflection | None = None,
 ) -> Iterator[Messages]:
     """The prompt in full, then ever more compact forms of it. The tools and the goal are never cut."""
-    system = "\n".join(["Tools:", *(tool.signature(settings.tool_detail) for tool in tools), INSTRUCTIONS])
-    if reflection is None:
+    # What all tasks have in common comes first, where the prefix tree computes it once.
+    system = "\n".join([INSTRUCTIONS, "Tools:", *(tool.signature(settings.tool_detail) for tool in tools)])
+    if reflection is None and not log:
         yield _messages(system, [goal])
         return
-    where = f" at {reflection.step}" if reflection.step else ""
-    advice = f"{reflection.cause or 'failed'}{where}: {reflection.advice}".strip()
     for lines in _logs(log, settings.max_result_chars):
-        yield _messages(system, [goal, *lines, advice])
+        yield _messages(system, [goal, *lines, *([_advice(reflection)] if reflection else [])])
 
 
 def checklist_prompt(settings: AgentSettings, goal: str) -> Messages:
@@ -76,6 +75,11 @@ def log_line(step: Step, limit: int) -> str:
         seen = "ok" if step.result in (None, "ok") else shorten(as_json(step.result), limit)
     note = " (done before, not run again)" if step.status is Status.REUSED else ""
     return f"{step.number}. {step.call} -> {seen}{note}"
+
+
+def _advice(reflection: Reflection) -> str:
+    where = f" at {reflection.step}" if reflection.step else ""
+    return f"{reflection.cause or 'failed'}{where}: {reflection.advice}".strip()
 
 
 def _logs(log: Sequence[Step], limit: int) -> Iterator[list[str]]:

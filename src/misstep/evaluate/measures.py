@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
 from typing import Any
 
-from misstep.core.episode import Episode
+from misstep.core.episode import Episode, Stop
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -30,7 +30,7 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
     kept = [episode for episode in episodes if not episode.excluded]
     reviews = [(e, a, said) for e in kept for a in e.attempts if (said := e.reflection_on(a))]
     silent = [said for e, a, said in reviews if not a.success and all(step.ok for step in e.steps_of(a))]
-    claims = [e for e in kept if e.reflections and e.reflections[-1].is_solved]
+    claims = [e for e in kept if e.stop is Stop.FINISHED]
     by_tag = {
         tag: [e.success for e in kept if tag in e.task.tags]
         for tag in sorted({tag for e in kept for tag in e.task.tags})

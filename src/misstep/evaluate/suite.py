@@ -30,7 +30,7 @@ REMEMBERED = 4096
 
 class Suite:
     def __init__(self, config: Config) -> None:
-        find_strategy(config.strategy)
+        self.roles = find_strategy(config.strategy).roles
         self.config = config
         self.loop = Loop(config.strategy, config.agent)
         self.environments = Environments(plugins.load(config.env, "env"), config.agent.tool_timeout)

@@ -33,14 +33,16 @@ class Job:
     """Pause rather than take a turn past this many, the script's included."""
     checklist: Turn | None = None
     """The recorded checklist that goes with the script."""
+    hint: Reflection | None = None
+    """Advice for the first plan. Only training gives any."""
 
 
 Run = Callable[[Sequence[Job]], list[Episode]]
 
 
-def scripted(task: Task, *texts: str) -> Job:
-    """A job in which the planner and the critic say these texts in turn, and no model is asked."""
-    script = [Turn(role=role, text=text) for role, text in zip(cycle((PLANNER, CRITIC)), texts)]
+def scripted(task: Task, *texts: str, roles: Sequence[str] = (PLANNER, CRITIC)) -> Job:
+    """A job in which the roles say these texts in turn, and no model is asked."""
+    script = [Turn(role=role, text=text) for role, text in zip(cycle(roles), texts)]
     return Job(task, script=script, max_turns=len(script))
 
 
@@ -64,7 +66,7 @@ class Agent:
         # A strategy holds the agent, so the agent holds nothing of the task but its goal.
         self.episode = Episode(id=job.key, task=Task(goal=job.task.goal))
         self._key, self._temperature = job.key, job.temperature
-        self._script, self._max_turns = job.script, job.max_turns
+        self._script, self._max_turns, self._hint = job.script, job.max_turns, job.hint
         self._policies = policies
         self._settings = settings
         self._executor = Executor(env, self.episode.steps, watcher)
@@ -74,10 +76,10 @@ class Agent:
             self._keep_checklist(job.checklist)
 
     async def plan(self) -> Plan:
-        return await self._ask_planner(None)
+        return await self._ask_planner(self._hint)
 
-    async def replan(self, reflection: Reflection) -> Plan:
-        """A plan for what remains, given the log so far and the critic's reason."""
+    async def replan(self, reflection: Reflection | None = None) -> Plan:
+        """A plan for what remains, given the log so far and the critic's reason, if there is one."""
         self._check_budget()
         return await self._ask_planner(reflection)
 
@@ -86,7 +88,8 @@ class Agent:
         self._check_budget()
         return renumber(self._unfinished, self._executor.next_number)
 
-    async def execute(self, plan: Plan) -> None:
+    async def execute(self, plan: Plan) -> bool:
+        """Whether every call ran without an error."""
         attempt = Attempt(index=len(self.episode.attempts), turn=self._planned_in)
         self.episode.attempts.append(attempt)
         self._planned_in = None
@@ -94,6 +97,7 @@ class Agent:
             self._unfinished = await self._executor.run(plan, attempt.index)
         finally:
             self.episode.cost.tool_calls = self._executor.tool_calls
+        return not self._unfinished
 
     async def critique(self) -> Reflection:
         checklist = await self._checklist()

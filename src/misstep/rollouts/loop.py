@@ -24,7 +24,7 @@ class Loop:
         episode = agent.episode
         current_cost.set(episode.cost)
         try:
-            episode.stop = await find_strategy(self.strategy)(agent)
+            episode.stop = await find_strategy(self.strategy).run(agent)
             episode.reason = episode.reflections[-1].advice if episode.reflections else ""
         except Halt as halt:
             episode.stop, episode.reason = halt.stop, str(halt)

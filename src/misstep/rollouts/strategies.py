@@ -1,14 +1,20 @@
 """Strategies: the order in which an agent makes its moves."""
 
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
-from misstep.core.episode import Stop
+from misstep.core.episode import CRITIC, PLANNER, Stop
 from misstep.core.errors import UserError, suggest
 from misstep.core.reflection import Next
 from misstep.rollouts.agent import Agent
 
-Strategy = Callable[[Agent], Awaitable[Stop]]
 STOPS = {Next.FINISH: Stop.FINISHED, Next.GIVE_UP: Stop.GAVE_UP, Next.ESCALATE: Stop.ESCALATED}
+
+
+class Strategy(NamedTuple):
+    run: Callable[[Agent], Awaitable[Stop]]
+    roles: tuple[str, ...]
+    """In the order in which they take turns. Each gets an adapter."""
 
 
 async def reflect(agent: Agent) -> Stop:
@@ -23,7 +29,15 @@ async def reflect(agent: Agent) -> Stop:
         plan = again or await agent.replan(reflection)
 
 
-STRATEGIES: dict[str, Strategy] = {"reflect": reflect}
+async def plan_solve(agent: Agent) -> Stop:
+    """Plan, run, and replan the rest from the log after an error. With no error it takes itself to be done."""
+    plan = await agent.plan()
+    while not await agent.execute(plan):
+        plan = await agent.replan()
+    return Stop.FINISHED
+
+
+STRATEGIES = {"reflect": Strategy(reflect, (PLANNER, CRITIC)), "plan_solve": Strategy(plan_solve, (PLANNER,))}
 
 
 def find_strategy(name: str) -> Strategy:

@@ -27,7 +27,7 @@ ARMS: dict[str, Mapping[str, str | None]] = {
 def evaluate(bench: Workbench, run: RunFolder) -> dict[str, Any]:
     """Writes eval.json, each arm's episodes and the report, and returns what eval.json holds."""
     step = read_manifest(run.bundle).step
-    for role in ROLES:
+    for role in bench.suite.roles:
         bench.model.load_adapter(CURRENT[role], run.bundle / role)
         bench.model.load_adapter(WARM[role], run.checkpoint(0) / role)
     tasks = first_few(bench.suite.splits.test, bench.config.eval.max_tasks)

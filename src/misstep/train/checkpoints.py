@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from pydantic import BaseModel
 from torch.optim import Optimizer
 
 from misstep.backends.model import Model
-from misstep.core.episode import ROLES
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
 
@@ -36,9 +36,11 @@ class State(BaseModel):
         return max(self.dev_success, key=lambda step: (self.dev_success[step], step), default=self.step)
 
 
-def save_checkpoint(folder: Path, model: Model, state: State, optimiser: Optimizer | None) -> None:
+def save_checkpoint(
+    folder: Path, model: Model, roles: Sequence[str], state: State, optimiser: Optimizer | None
+) -> None:
     with new_folder(folder) as partial:
-        for role in ROLES:
+        for role in roles:
             model.save_adapter(role, partial / role)
         if optimiser:
             torch.save(optimiser.state_dict()["state"], moments := io.BytesIO())

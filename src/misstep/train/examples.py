@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from misstep.core import prompts
 from misstep.core.episode import Attempt, Episode, Outcome
-from misstep.core.keys import keyed_random
+from misstep.core.keys import digest, keyed_random
 from misstep.core.plan import render_plan, renumber
 from misstep.core.protocols import Unavailable
 from misstep.core.reflection import Next, Reflection
@@ -35,6 +36,7 @@ class Examples:
         self.solved = [task for task in suite.splits.train if task.solution]
         plans = [solution_plan(task) for task in self.solved]
         self._breaker = Breaker(plans)
+        self._hints: dict[str, Reflection | None] = {}
         refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
         """A plan that declines at once, in the user's own words if a solution has them."""
@@ -44,8 +46,10 @@ class Examples:
 
     def hint(self, task: Task) -> Reflection | None:
         """The true reflection on doing nothing, which names all that the task needs."""
-        episode = self._play(task, "")
-        return episode.attempts[0].truth if episode else None
+        key = digest(task.fingerprint, task.solution)
+        if key not in self._hints and (episode := self._play(task, "")):
+            self._hints[key] = episode.attempts[0].truth
+        return self._hints.get(key)
 
     def hinted_plan(self, task: Task, key: str) -> Unit:
         """A plan for just some milestones, in a new order, so that it cannot be written without the hint."""
@@ -55,8 +59,8 @@ class Examples:
         rng = keyed_random(self.seed, key)
         names = rng.sample(list(ways), max(rng.randint(1, len(ways)) for _ in range(2)))
         plan = render_plan(stitched([ways[name] for name in names]))
-        episode = self._play(task, "", hinting_at(hint, names), plan)
-        if not episode or not all(episode.attempts[-1].milestones.get(name) for name in names):
+        [episode] = self.suite.run([replace(scripted(task, plan), hint=hinting_at(hint, names))], {})
+        if episode.excluded or not all(episode.attempts[-1].milestones.get(name) for name in names):
             return []
         return [Example(episode.turns[-1].prompt, plan)]
 
@@ -116,7 +120,8 @@ class Examples:
             return None
         solution = asyncio.run(self.suite.solution(task))
         assert solution
-        script = (failed.turns[0].text, self._review(failed, failed.attempts[0]).text)
+        script = [failed.turns[0].text, self._review(failed, failed.attempts[0]).text]
+        script = script[: len(self.suite.roles)]
         plans = filter(None, repairs(solution.steps, failed.steps, self._tools(task)))
         tried = [episode for plan in plans if (episode := self._play(task, *script, render_plan(plan)))]
         return next((episode for episode in tried if episode.success), tried[0] if tried else None)
@@ -129,7 +134,7 @@ class Examples:
         return "; ".join(entry.label for entry in hint.evidence) if hint else ""
 
     def _play(self, task: Task, *texts: str) -> Episode | None:
-        [episode] = self.suite.run([scripted(task, *texts)], {})
+        [episode] = self.suite.run([scripted(task, *texts, roles=self.suite.roles)], {})
         return None if episode.excluded else episode
 
     def _tools(self, task: Task) -> dict[str, Tool]:
@@ -143,8 +148,8 @@ class Examples:
             return {}
 
 
-def hinting_at(hint: Reflection, milestones: Sequence[str]) -> str:
-    return str(hint.model_copy(update={"advice": ", ".join(milestones)}))
+def hinting_at(hint: Reflection, milestones: Sequence[str]) -> Reflection:
+    return hint.model_copy(update={"advice": ", ".join(milestones)})
 
 
 def _solution(task: Task) -> str:

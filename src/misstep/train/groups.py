@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from misstep.config.schema import Config
-from misstep.core.episode import CRITIC, PLANNER, Episode
+from misstep.core.episode import CRITIC, PLANNER, Episode, Stop
 from misstep.core.keys import digest, keyed_random
 from misstep.core.task import Task
 from misstep.rewards.credit import Credited, credit_plans, credit_reflections
 from misstep.rewards.forks import at_forks
 from misstep.rewards.rubric import Rubric
 from misstep.rollouts.agent import Job, Run
+from misstep.rollouts.strategies import find_strategy
 
 
 @dataclass
@@ -51,10 +52,12 @@ def roll_out(step: int, tasks: Sequence[Task], config: Config, rubric: Rubric, r
     )
     plans = _grouped(first, settings.num_generations)
     reviews = 0 if (step - 1) % settings.critic_steps else settings.critic_groups
+    turns = 1 + len(find_strategy(config.strategy).roles)
+    unfinished = [[episode for episode in group if episode.stop is Stop.PAUSED] for group in plans]
     branches = run(
         [
-            Job(task, f"{parent.id}/{sample}", settings.temperature, parent.turns, max_turns=3)
-            for parent, task in _to_review(plans, reviews, digest(config.seed, step))
+            Job(task, f"{parent.id}/{sample}", settings.temperature, parent.turns, max_turns=turns)
+            for parent, task in _to_review(unfinished, reviews, digest(config.seed, step))
             for sample in range(settings.critic_generations)
         ]
     )
@@ -64,7 +67,7 @@ def roll_out(step: int, tasks: Sequence[Task], config: Config, rubric: Rubric, r
         if len(reviewed := [episode for episode in group if episode.reflections]) > 1:
             rollouts.groups[CRITIC].append(credit_reflections(reviewed, 0, rubric))
         # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
-        if len(repaired := [e for e in group if len(e.turns) == 3 and _is_repair(e)]) > 1:
+        if len(repaired := [e for e in group if len(e.turns) == turns and _is_repair(e)]) > 1:
             rollouts.groups[PLANNER].append(credit_plans(repaired, 1, rubric))
     rollouts.groups = {role: list(map(at_forks, groups)) for role, groups in rollouts.groups.items()}
     return rollouts

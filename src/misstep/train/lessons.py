@@ -52,9 +52,10 @@ def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, 
             planner += [example for example in make.plan(solved) if written != {example.text}]
         if room and (failed := make.first_failure(solved or task, group)):
             room -= 1
-            critic += make.checklist(task)
-            critic += make.pair(solved, failed, f"{key}/{index}") if solved else make.reviews(failed)
             planner += make.repair(solved, failed) if solved else []
+            if CRITIC in make.suite.roles:
+                critic += make.checklist(task)
+                critic += make.pair(solved, failed, f"{key}/{index}") if solved else make.reviews(failed)
     return lessons
 
 
@@ -67,5 +68,5 @@ def _hinted(tried: list[Episode], make: Examples, temperatures: Sequence[float],
     if hint.next is Next.GIVE_UP:
         return [replace(scripted(task, make.refusal), key=key)]
     names, met = [entry.item for entry in hint.evidence], met_by(tried)
-    script = scripted(task, "", hinting_at(hint, [n for n in names if n not in met] or names)).script
-    return [Job(task, f"{key}/{i}", heat, script, max_turns=3) for i, heat in enumerate(temperatures)]
+    hint = hinting_at(hint, [name for name in names if name not in met] or names)
+    return [Job(task, f"{key}/{i}", heat, max_turns=1, hint=hint) for i, heat in enumerate(temperatures)]

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from misstep.bundle import Manifest, write_bundle
-from misstep.core.episode import ROLES
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.core.tools import Tool
@@ -25,7 +24,7 @@ def train(suite: Suite, findings: Findings, run: RunFolder) -> tuple[RunFolder, 
     bench, config, splits = Workbench(suite), suite.config, suite.splits
     model, ranks = bench.model, bench.ranks
     run = ranks.on_main(lambda: run)
-    for role in ROLES:
+    for role in suite.roles:
         model.add_adapter(role, config.lora, config.seed)
     with ExitStack() as held:
         tasks = digest([task.model_dump() for task in splits.train])
@@ -47,7 +46,7 @@ def train(suite: Suite, findings: Findings, run: RunFolder) -> tuple[RunFolder, 
         if not saved:
             warm_start(bench, tracker)
             rl.checkpoint(None, measured=config.train.max_steps > 0)
-        for role in ROLES:
+        for role in suite.roles:
             model.load_adapter(WARM[role], run.checkpoint(0) / role)
             model.load_adapter(role, run.checkpoint(state.step) / role)
         rl.train()
@@ -64,8 +63,8 @@ def _bundle(bench: Workbench, run: RunFolder, step: int, tools: list[Tool]) -> N
         revision=bench.model.revision,
         strategy=bench.config.strategy,
         agent=bench.config.agent,
-        roles=list(ROLES),
+        roles=list(bench.suite.roles),
         tools=tools,
         step=step,
     )
-    write_bundle(run.bundle, manifest, {role: run.checkpoint(step) / role for role in ROLES})
+    write_bundle(run.bundle, manifest, {role: run.checkpoint(step) / role for role in manifest.roles})

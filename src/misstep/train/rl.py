@@ -45,6 +45,7 @@ class Reinforcement:
         if done >= settings.max_steps:
             return
         rates = {PLANNER: settings.learning_rate, CRITIC: settings.critic_learning_rate}
+        rates = {role: rates[role] for role in bench.suite.roles}
         optimiser, schedule = optimiser_for(bench.model, rates, bench.whiten, settings.max_steps, done)
         if done:
             restore_optimiser(self.run.checkpoint(done), optimiser)
@@ -78,9 +79,8 @@ class Reinforcement:
                     f"Dev success at step {state.step}: {found['success']:.0%} of {found['n']}"
                 )
         state.metric_lines = self.tracker.lines
-        bench.ranks.on_main(
-            lambda: save_checkpoint(self.run.checkpoint(state.step), bench.model, state, optimiser)
-        )
+        folder = self.run.checkpoint(state.step)
+        bench.ranks.on_main(lambda: save_checkpoint(folder, bench.model, bench.suite.roles, state, optimiser))
 
     def _step(self, trainer: Reinforced, step: int, learning_rate: float) -> dict[str, Any]:
         bench, start = self.bench, time.perf_counter()
@@ -96,7 +96,7 @@ class Reinforcement:
         bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         release_memory()
         tokens = 0
-        for role in ROLES:
+        for role in bench.suite.roles:
             rows = [self._row(member) for group in rollouts.groups[role] for member in group]
             tokens += sum(len(row.ids) for row in rows)
             taught = self._taught(lessons.examples[role])

@@ -25,7 +25,7 @@ class Syllabus:
     def for_planner(self, epochs: int, repair_count: int) -> list[Unit]:
         make = self.examples
         plans = [make.plan(task) for task in self.solved]
-        tasks = enumerate(self._in_turn(self.solved, 2 * repair_count, "repairs"))
+        tasks = enumerate(self._in_turn(self.solved, 4 * repair_count, "repairs"))
         fixes = (make.repair(task, make.broken(task, f"repair {index}")) for index, task in tasks)
         once = list(islice(filter(None, fixes), repair_count))
         if self.unsolved:  # RL will ask this planner to solve those from a hint.
@@ -61,11 +61,11 @@ class Syllabus:
     def typical(self) -> dict[str, list[Unit]]:
         """By role, a few texts like those that it will be trained on."""
         tasks = self._shuffled_tasks(self.solved, "typical")[:TYPICAL]
-        pairs = [self._pair(task, f"typical {i}") for i, task in enumerate(tasks[: TYPICAL // 3])]
-        return {
-            PLANNER: [self.examples.plan(task) for task in tasks],
-            CRITIC: pairs + [self.examples.checklist(task) for task in tasks],
-        }
+        units = {PLANNER: [self.examples.plan(task) for task in tasks]}
+        if CRITIC in self.examples.suite.roles:
+            pairs = [self._pair(task, f"typical {i}") for i, task in enumerate(tasks[: TYPICAL // 3])]
+            units[CRITIC] = pairs + [self.examples.checklist(task) for task in tasks]
+        return units
 
     def _pair(self, task: Task, key: str) -> Unit:
         return self.examples.pair(task, self.examples.broken(task, key), key)

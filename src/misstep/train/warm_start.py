@@ -35,6 +35,8 @@ def warm_start(bench: Workbench, tracker: Tracker) -> None:
         PLANNER,
         bench.ranks.on_main(lambda: syllabus.for_planner(epochs, settings.repair_examples)),
     )
+    if CRITIC not in bench.suite.roles:
+        return
     units = syllabus.for_critic(
         settings.critic_examples, settings.checklist_examples, partial(bench.run, title="planner's attempts")
     )

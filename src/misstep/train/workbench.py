@@ -54,8 +54,9 @@ class Workbench:
     ) -> list[Episode]:
         """Every job's episode, on every rank. With a title, it shows a progress bar."""
         mine = self.ranks.mine(jobs)
+        policies = local_policies(self.sampler, {role: adapters[role] for role in self.suite.roles})
         release_memory()
         with self.progress.bar(title, len(mine)) as advance:
-            episodes = self.suite.run(mine, local_policies(self.sampler, adapters), advance)
+            episodes = self.suite.run(mine, policies, advance)
         self.sampler.reset()
         return self.ranks.gather(episodes)
