@@ -17,6 +17,7 @@ agent:
 train:
   max_steps: 12
   critic_steps: 6
+  resamples: 0
 
 runtime:
   concurrency: 200
@@ -25,3 +26,5 @@ eval:
   max_tasks: 200
   max_base_tasks: 16
   max_dev_tasks: 0
+  controls: [first_attempt, blind_retry]
+  broken_plans: 0

@@ -27,7 +27,10 @@ train:
   critic_groups: 1
   critic_generations: 4
   failure_lessons: 1
+  resamples: 0
 
 eval:
   max_tasks: 4
   max_dev_tasks: 0
+  controls: [first_attempt]
+  broken_plans: 0

@@ -4,18 +4,16 @@ BFCL has no training split, so tasks are split here by function name. Figures on
 leaderboard scores.
 """
 
-import hashlib
 import json
 from functools import cache
 from typing import Any
 
-from bfcl_data import entries
+from bfcl_data import entries, fraction, json_schema
 
 HEADLINE = ("simple_python", "multiple", "live_simple")
 OTHERS = ("parallel", "parallel_multiple", "live_multiple", "irrelevance")
 OTHERS_KEPT = {"train": 40, "dev": 0, "test": 30}
 """Tasks kept from each of the other categories, so that a run fits on two cores."""
-JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
 class Functions:
@@ -30,7 +28,7 @@ class Functions:
 
     def list_tools(self) -> list[dict[str, Any]]:
         return [
-            {**function, "parameters": _json_schema(function["parameters"]), "idempotent": True}
+            {**function, "parameters": json_schema(function["parameters"]), "idempotent": True}
             for function in self._functions
         ]
 
@@ -58,9 +56,9 @@ def _splits() -> dict[str, list[dict[str, Any]]]:
     # `multiple` goes first: its tasks offer several functions, which are best placed together.
     for category in ("multiple", "simple_python", "live_simple", *OTHERS):
         kept = dict.fromkeys(splits, 0)
-        for entry in sorted(entries(category), key=lambda entry: _fraction(entry["id"])):
+        for entry in sorted(entries(category), key=lambda entry: fraction(entry["id"])):
             names = sorted(function["name"] for function in entry["function"])
-            draw = _fraction(names[0])
+            draw = fraction(names[0])
             sides = {owner[name] for name in names if name in owner}
             side = min(sides) if sides else "test" if draw < 0.4 else "dev" if draw < 0.46 else "train"
             if len(sides) > 1 or (category in OTHERS and kept[side] >= OTHERS_KEPT[side]):
@@ -112,16 +110,3 @@ def _settled(value: Any) -> Any:
             if "" not in options
         }
     return [_settled(item) for item in value] if isinstance(value, list) else value
-
-
-def _json_schema(schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return schema
-    return {
-        key: JSON_TYPES.get(value, value) if key == "type" and isinstance(value, str) else _json_schema(value)
-        for key, value in schema.items()
-    }
-
-
-def _fraction(text: str) -> float:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48

@@ -16,6 +16,7 @@ from typing import Any
 REQUIREMENT = "bfcl-eval==2026.3.23"
 WHEEL = "bfcl_eval-2026.3.23-py3-none-any.whl"
 SHA256 = "3bb6dfa5f0c68ad403c9ec50b00db2bb3b4cc9b38ab1ff33f48fe30d853d3a0a"
+JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
 def wheel() -> Path:
@@ -42,14 +43,27 @@ def wheel() -> Path:
 
 def entries(category: str) -> list[dict[str, Any]]:
     """A category's entries, each with its `ground_truth`, which is empty where no call is right."""
-    with zipfile.ZipFile(wheel()) as archive:
-
-        def read(folder: str) -> list[dict[str, Any]]:
-            text = archive.read(f"bfcl_eval/data/{folder}BFCL_v4_{category}.json")
-            return [json.loads(line) for line in text.splitlines() if line.strip()]
-
-        questions = read("")
-        answers = (
-            [{"ground_truth": []}] * len(questions) if category == "irrelevance" else read("possible_answer/")
-        )
+    questions = lines(f"BFCL_v4_{category}.json")
+    if category == "irrelevance":
+        return [question | {"ground_truth": []} for question in questions]
+    answers = lines(f"possible_answer/BFCL_v4_{category}.json")
     return [q | {"ground_truth": a["ground_truth"]} for q, a in zip(questions, answers, strict=True)]
+
+
+def lines(name: str) -> list[dict[str, Any]]:
+    with zipfile.ZipFile(wheel()) as archive:
+        text = archive.read(f"bfcl_eval/data/{name}")
+    return [json.loads(line) for line in text.splitlines() if line.strip()]
+
+
+def json_schema(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: JSON_TYPES.get(value, value) if key == "type" and isinstance(value, str) else json_schema(value)
+        for key, value in schema.items()
+    }
+
+
+def fraction(text: str) -> float:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48

@@ -57,11 +57,12 @@ def train() -> Iterator[dict[str, Any]]:
 
 
 def dev() -> Iterator[dict[str, Any]]:
-    return map(_unsolved, generate("dev", 100))
+    return generate("dev", 100)
 
 
 def test() -> Iterator[dict[str, Any]]:
-    return map(_unsolved, generate("test", 400))
+    """Their solutions serve only to name causes, and to be broken on purpose."""
+    return generate("test", 400)
 
 
 def generate(split: str, count: int) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,7 @@ from misstep.core.plan import parse_plan
 from misstep.core.task import Task
 from misstep.envs.plain import Environments
 from misstep.evaluate.suite import Suite
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 
 ROOT = Path(__file__).parent.parent
 OPEN = '1. find_order("Ana")\n2. unlock($1)\n'
@@ -71,10 +71,10 @@ def shop_task(requests=(("add", "mug"), ("ship", "Rome")), solution=None, **cust
     return Task(goal="I'm Ana: add a mug and ship it to Rome.", setup=setup, solution=solution)
 
 
-def play(suite, task, *texts):
+def play(suite, task, *texts, faults=""):
     """A graded episode in which planner and critic say these texts in turn."""
     script = [turn(CRITIC if index % 2 else PLANNER, text) for index, text in enumerate(texts)]
-    [episode] = suite.run([Job(task, script=script, max_turns=len(script))], {})
+    [episode] = suite.run([Job(task, script=script, max_turns=len(script), faults=faults)], {})
     return episode
 
 
@@ -168,9 +168,9 @@ rewards:
 agent: {{max_plan_tokens: 12, max_reflection_tokens: 8, max_attempts: 2}}
 lora: {{r: 4}}
 warm_start: {{epochs: 1, repair_examples: 2, critic_examples: 8, checklist_examples: 8, batch_size: 32}}
-train: {{max_steps: 4, save_steps: 2, kl_steps: 2, critic_steps: 1, critic_groups: 2,
+train: {{max_steps: 4, save_steps: 2, kl_steps: 2, critic_steps: 1, critic_groups: 2, resamples: 0,
   tasks_per_step: 3, num_generations: 3, critic_generations: 3}}
-eval: {{max_tasks: 4, max_dev_tasks: 2}}
+eval: {{max_tasks: 4, max_dev_tasks: 2, controls: [], broken_plans: 0}}
 runtime: {{device: cpu, dtype: float32}}
 wandb: {{mode: disabled}}
 """

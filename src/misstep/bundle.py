@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from misstep.config.schema import Config
 from misstep.core import prompts
+from misstep.core.calibration import Calibration
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
 from misstep.core.tools import Tool
@@ -15,6 +16,7 @@ from misstep.core.tools import Tool
 VERSION = 1
 MANIFEST = "manifest.json"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+SLOPE, BIAS = "confidence_slope", "confidence_bias"
 
 
 class Manifest(BaseModel):
@@ -29,6 +31,10 @@ class Manifest(BaseModel):
     thresholds: dict[str, float] = {}
     step: int
     """The RL step that the adapters come from."""
+
+    @property
+    def calibration(self) -> Calibration:
+        return Calibration(self.thresholds.get(SLOPE, 1.0), self.thresholds.get(BIAS, 0.0))
 
     def as_config(self) -> Config:
         """The settings that it holds, as a config that overrides can be applied to."""

@@ -7,6 +7,7 @@ from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Draft, Sampler
 from misstep.backends.tree import Tree, split_by_size
 from misstep.config.schema import Lora
+from misstep.core.reflection import PATTERN, parse_reflection
 from scenes import load_tiny, write_tiny_model
 
 
@@ -139,3 +140,14 @@ def test_an_adapter_samples_alike_beside_one_that_is_on_other_layers(tiny):
     model.add_adapter("critic", Lora(r=4, target_modules=["v_proj"]), seed=0)
     model.drop_merged()
     assert sampled(model) == pytest.approx(alone, abs=1e-5)
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False])
+def test_a_random_model_can_be_held_to_the_reflection_format(tiny, prefix_tree):
+    sampler = Sampler(load_tiny(tiny, prefix_tree=prefix_tree))
+    drafts = [
+        Draft([5, 6, 7], 300, 1.0, str(key), matcher=sampler.grammars.matcher(PATTERN)) for key in range(6)
+    ]
+    sampler.sample(None, drafts)
+    texts = {sampler.model.chat.decode(draft.ids) for draft in drafts}
+    assert [parse_reflection(text).problem for text in texts] == [""] * 6

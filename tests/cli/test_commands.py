@@ -42,7 +42,10 @@ def test_init_overwrites_nothing(cli, tmp_path):
         ({"solution": ["answer(1)", "answer(2)"]}, "goes on after `answer`"),
         ({"answer": 1, "setup": {"loan": {}}}, "Library.reset raised TypeError"),
         ({"answer": 1, "tools": ["lend"]}, "`tools` lists `lend`"),
-        ({"answer": 1, "followups": ["And?"]}, "not supported yet"),
+        (
+            {"answer": 1, "followups": [{"goal": "And?", "solution": "x()"}]},
+            "only a later turn has a solution",
+        ),
         ({}, "nothing can grade this task"),
     ],
 )
@@ -77,7 +80,7 @@ def test_duplicates_and_overlap_only_warn_and_prints_stay_off_standard_output(cl
     tasks.write_text(tasks.read_text() * 2)
     with (project.parent / "tools.py").open("a") as file:
         file.write("print('loading')")
-    duplicates, overlap = cli("check", project, f"eval_tasks={tasks}")["warnings"]
+    duplicates, overlap = cli("check", project, f"eval_tasks={tasks}", "rewards={}")["warnings"]
     assert "duplicates" in duplicates
     assert "also training tasks" in overlap
 
@@ -126,7 +129,7 @@ def test_task_text_stays_text_in_the_report(cli, finished_run, tmp_path):
     cli("report", run)
     html = (run / "report.html").read_text()
     assert "&lt;script&gt;" in html
-    assert "<script" not in html
+    assert "<script>x" not in html
     assert "<polyline" in html
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from misstep import Task, record_usage, tool
 from misstep.core.episode import Status, Stop
 from misstep.envs.plain import MAX_RESULT_CHARS, Environments
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 from scenes import SOLVED, Scripted, execute, play, suite_for
 
 

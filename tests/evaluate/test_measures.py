@@ -3,7 +3,8 @@ import random
 import pytest
 
 from misstep import Episode, Task
-from misstep.evaluate.measures import measure, paired, wilson
+from misstep.evaluate.measures import measure
+from misstep.evaluate.rates import paired, wilson
 from scenes import FORGETFUL, RIGHT, SOLVED, failed, play, shop, shop_task
 
 
@@ -33,3 +34,21 @@ def test_the_critics_measures_count_what_they_say():
     found = measure([play(shop(), shop_task(), *script) for script in scripts])
     assert (found["success"], found["false_success"], found["solved_recall"]) == (0.2, 0.5, 1.0)
     assert (found["silent_mistakes"], found["silent_mistakes_caught"]) == (3, pytest.approx(1 / 3))
+
+
+def test_rescues_harms_and_the_critics_accuracy_are_counted():
+    suite, task = shop(), shop_task(solution=RIGHT)
+    invented = SOLVED.replace("add mug: 3", "gift wrap: 3").replace("4", "9")
+    found = measure(
+        [
+            play(suite, task, FORGETFUL, failed(), '4. ship($1, "Rome")', SOLVED),
+            play(suite, task, RIGHT, failed(), "5. cancel($1)", SOLVED),
+            play(suite, task, RIGHT, SOLVED),
+            play(suite, task, FORGETFUL, failed(), "4. view($1)", failed(), '5. ship($1, "Rome")', invented),
+        ]
+    )
+    assert (found["success_within"], found["first_revision_gain"]) == ([0.5, 0.5, 0.75], 0)
+    assert (found["rescue_rate"], found["harm_rate"], found["false_success"]) == (1, 0.5, 0.25)
+    assert (found["verdict_accuracy"], found["step_accuracy"], found["cause_accuracy"]) == (0.75, 0.5, 0.5)
+    assert (found["groundedness"], found["model_calls_per_solved"]) == (14 / 16, 16 / 3)
+    assert 0.2 < found["brier"] < 0.25

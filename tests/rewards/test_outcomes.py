@@ -39,6 +39,8 @@ def test_a_repairs_success_does_not_flow_back_to_the_steps_it_uses():
         (RIGHT + "\ncancel($1)", 5, "redundant_step"),
         (f'find_order("Ana")\n{MUG}\nunlock($1)', 2, "wrong_order"),
         (f'find_order("Ana")\n{MUG}', 2, "missing_step"),
+        (f'find_order("Ana")\nview($1)\n{MUG}', 2, "wrong_tool"),
+        (FORGETFUL + "\ndowngrade($1)", 4, "wrong_tool"),
     ],
 )
 def test_the_true_step_and_cause_come_from_the_solution(plan, step, cause):

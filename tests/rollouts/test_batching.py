@@ -2,7 +2,7 @@ import asyncio
 
 from misstep import Task
 from misstep.core.protocols import Unavailable
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 from scenes import SOLVED, Scripted, failed, suite_for, turn
 
 

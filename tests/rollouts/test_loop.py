@@ -9,7 +9,7 @@ from misstep.core.prompts import AgentSettings
 from misstep.core.protocols import Paused
 from misstep.core.tools import Tool
 from misstep.evaluate.rescore import rescore
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 from misstep.rollouts.loop import Loop
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, suite_for
 
@@ -124,6 +124,7 @@ def test_the_loop_pauses_at_each_batch_of_calls_and_resumes_from_its_stored_reco
 
         tools = {"pay": Tool(name="pay", parameters={"properties": {"n": {}}})}  # noqa: RUF012
         paid = []  # noqa: RUF012
+        earlier = []  # noqa: RUF012
 
         def __init__(self):
             self.budget = 1
@@ -156,7 +157,10 @@ def test_the_critic_writes_its_checklist_once_and_before_it_sees_any_log():
     episode = run(Scripted(FORGETFUL, '4. ship($1, "Rome")'), critic, suite=suite)
     first, *reviews = critic.prompts
     assert first.endswith(task.goal)
-    assert [f"{task.goal}\nneeds: add mug; ship Rome\n1. " in prompt for prompt in reviews] == [True, True]
+    assert [prompt.rpartition("\n")[2] for prompt in reviews] == [
+        "draft evidence: add mug: 3; ship Rome: ?",
+        "draft evidence: add mug: 3; ship Rome: 4",
+    ]
     assert (episode.success, episode.cost.model_calls) == (True, 5)
     [replayed] = rescore([episode], suite.config, replay=True)
     assert (replayed.checklist, replayed.cost) == (episode.checklist, episode.cost)

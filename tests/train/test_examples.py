@@ -32,13 +32,13 @@ def test_the_critic_learns_from_pairs_and_from_the_planners_own_attempts():
     assert sum({r.is_solved for r in unit} == {True, False} for unit in said) > 40
     assert {r.cause for unit in said for r in unit} >= {"wrong_tool", "wrong_argument", "missing_step"}
     assert len(planner.prompts) == 2 * (70 - 48)
-    example = units[0][0]
-    assert {example.text[a:b].strip() for a, b in example.deciding} <= {
-        "solved",
-        "failed",
-        "missing",
-        *"123456789",
-    }
+
+
+def test_the_marks_and_the_choices_of_a_review_count_extra():
+    suite = shop()
+    [review] = Examples(suite).reviews(play(suite, shop_task(), FORGETFUL))
+    deciding = [review.text[start:end].strip() for start, end in review.deciding]
+    assert deciding == ["3;", "missing", "failed", "none", "missing_step", "replan"]
 
 
 def test_a_checklist_needs_only_the_checker_and_is_shown_in_reviews():
@@ -47,7 +47,11 @@ def test_a_checklist_needs_only_the_checker_and_is_shown_in_reviews():
     [checklist] = make.checklist(task)
     assert (checklist.prompt[1]["content"], checklist.text) == (task.goal, "add mug; ship Rome")
     [review] = make.reviews(play(suite, task, FORGETFUL))
-    assert review.prompt[1]["content"].split("\n")[:2] == [task.goal, "needs: add mug; ship Rome"]
+    assert review.prompt[1]["content"].split("\n")[-3:] == [
+        "also did: unlock: 2",
+        "draft advice: ship Rome",
+        "draft evidence: add mug: 3; ship Rome: ?",
+    ]
     assert Examples(shop()).checklist(task) == []
 
 
@@ -57,3 +61,10 @@ def test_a_found_solution_keeps_only_the_steps_that_the_goal_needs():
     make, attempts = Examples(suite), [play(suite, task, plan) for plan in (FORGETFUL, padded)]
     assert make.solved_by(task, attempts[:1]) is None
     assert [example.text for example in make.plan(make.solved_by(task, attempts))] == [RIGHT]
+
+
+def test_a_repair_undoes_the_harm_and_looks_up_again_only_what_the_rest_needs():
+    suite, task = shop(), shop_task(solution=RIGHT)
+    [repair] = Examples(suite).repair(task, play(suite, task, RIGHT.replace("mug", "hat")))
+    assert repair.prompt[1]["content"].endswith("wrong_argument at 3: add mug, undo add hat")
+    assert repair.text == OPEN + '3. add($1, "mug")\n4. remove($1, "hat")'

@@ -7,6 +7,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from misstep.train.gradients import Gradients
+from misstep.train.horizon import Horizon
 from misstep.train.optimiser import optimiser_for
 from misstep.train.ranks import Ranks
 from misstep.train.trl_trainers import PRIVATE, Reinforced, Row, Supervised
@@ -41,7 +42,7 @@ def gradient_of(model, role):
 
 
 def reinforced(model, temperature=1.0, beta=0.0):
-    optimisers = optimiser_for(model, {"planner": 0.01, "critic": 0.01}, {}, 1)
+    optimisers = optimiser_for(model, {"planner": 0.01, "critic": 0.01}, {}, Horizon(1))
     return Reinforced(model, STEPS, optimisers, temperature, beta), Gradients(model, Ranks(True), 1e9)
 
 
@@ -88,7 +89,7 @@ def test_tree_gradient_matches_stock_trl(tiny, tmp_path, runtime, beta):
 def test_the_warm_starts_gradient_matches_the_models_own_loss(tiny):
     model, twin = load_tiny(tiny, tree_tokens=60), load_tiny(tiny)
     rows = [Row(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
-    trainer = Supervised(model, STEPS, optimiser_for(model, {"critic": 0.01}, {}, 1))
+    trainer = Supervised(model, STEPS, optimiser_for(model, {"critic": 0.01}, {}, Horizon(1)))
     Gradients(model, Ranks(True), 1e9).supervised(trainer, "critic", rows)
     twin.peft.set_adapter("critic")
     for row in rows:
@@ -116,7 +117,7 @@ def test_training_one_adapter_leaves_the_other_bit_identical(tiny):
 
 def test_loading_or_using_an_adapter_thaws_and_freezes_nothing(tiny, tmp_path):
     model = load_tiny(tiny)
-    optimiser_for(model, {"critic": 0.01}, {}, 1)
+    optimiser_for(model, {"critic": 0.01}, {}, Horizon(1))
     model.save_adapter("planner", tmp_path)
     model.load_adapter("planner", tmp_path)
     model.load_adapter("copy", tmp_path)
@@ -148,7 +149,7 @@ def test_rows_that_were_not_sampled_get_the_supervised_gradient(tiny):
     rows = [Row(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
     trainer, gradients = reinforced(model)
     assert "logprob_gap" not in gradients.reinforced(trainer, "planner", rows, "critic")
-    supervised = Supervised(twin, STEPS, optimiser_for(twin, {"planner": 0.01}, {}, 1))
+    supervised = Supervised(twin, STEPS, optimiser_for(twin, {"planner": 0.01}, {}, Horizon(1)))
     Gradients(twin, Ranks(True), 1e9).supervised(supervised, "planner", rows)
     expected = gradient_of(twin, "planner")
     assert (gradient_of(model, "planner") - expected).norm() < 1e-4 * expected.norm()

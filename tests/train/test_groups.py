@@ -1,7 +1,17 @@
 from collections import Counter
 
-from misstep.train.groups import roll_out, tasks_for
+from misstep.rewards.credit import is_flat
+from misstep.train.curriculum import Curriculum
+from misstep.train.examples import Examples
+from misstep.train.groups import roll_out
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, turn
+
+SMALL = [
+    "train.tasks_per_step=1",
+    "train.num_generations=2",
+    "train.critic_groups=2",
+    "train.critic_generations=2",
+]
 
 
 class Truthful(Scripted):
@@ -9,23 +19,46 @@ class Truthful(Scripted):
         return [turn("critic", SOLVED if "4. ship" in r.prompt[1]["content"] else failed()) for r in requests]
 
 
-def test_every_task_is_seen_once_in_each_pass_in_an_order_set_by_the_seed():
-    def order(seed):
-        config = shop(f"seed={seed}", "train.tasks_per_step=3").config
-        return [index for step in range(1, 8) for index in tasks_for(step, 10, config)]
-
-    assert sorted(order(0)[:10]) == sorted(order(0)[10:20]) == list(range(10))
-    assert order(0) == order(0) != order(1)
+def step(suite, planner, pool=None, critic=None):
+    policies = {"planner": planner, "critic": critic or Truthful()}
+    pool = pool or [shop_task()]
+    return roll_out(
+        1, pool, Curriculum(), Examples(suite), lambda jobs: suite.run(jobs, policies), lambda f: f()
+    )
 
 
 def test_reflections_branch_from_one_failed_and_one_solved_attempt_and_repairs_form_a_group():
-    suite = shop("train.num_generations=2", "train.critic_groups=2", "train.critic_generations=2")
+    suite = shop(*SMALL)
     planner = Scripted(RIGHT, FORGETFUL, '4. ship($1, "Rome")', "4. cancel($1)")
-    policies = {"planner": planner, "critic": Truthful()}
-    rollouts = roll_out(1, [shop_task()], suite.config, suite.rubric, lambda jobs: suite.run(jobs, policies))
+    rollouts = step(suite, planner)
     assert Counter(episode.turns[0].text for episode in rollouts.branches) == {RIGHT: 2, FORGETFUL: 2}
     assert [len(group) for group in rollouts.groups["critic"]] == [2, 2]
     _, repairs = rollouts.groups["planner"]
     harmed, repaired = sorted(repairs, key=lambda member: member.turn.text)
     assert max(repaired.advantages) > 0 > min(harmed.advantages)
     assert len(planner.prompts) == 4
+
+
+def test_first_plans_meet_no_faults_and_every_fork_meets_the_same_ones():
+    rollouts = step(shop(*SMALL, "faults.transient=0.6"), Scripted(RIGHT))
+    assert all(episode.success for episode in rollouts.first)
+    one, other = ([(s.number, s.fault) for s in e.steps_of(e.attempts[0])] for e in rollouts.branches)
+    assert one == other
+    assert one[-1][1] == "transient"
+
+
+def test_a_flat_group_gets_more_samples_if_it_failed_and_gives_way_to_another_task_if_it_succeeded():
+    suite = shop(*SMALL, "train.resamples=1", "train.critic_groups=0")
+    pool = [shop_task(), shop_task(city="Oslo")]
+    failing = step(suite, Scripted(FORGETFUL, FORGETFUL, RIGHT), pool)
+    assert [[e.success for e in group] for group in failing.by_task] == [[False, False, True, True]]
+    assert not is_flat(failing.groups["planner"][0])
+    solving = step(suite, Scripted(RIGHT), pool)
+    assert sorted(group[0].task.id for group in solving.by_task) == sorted(task.id for task in pool)
+    assert len(step(suite, Scripted(FORGETFUL, RIGHT), pool).first) == 2
+
+
+def test_outcome_credit_gives_every_token_of_an_attempt_the_same_advantage():
+    suite = shop(*SMALL, "train.credit=outcome", "train.critic_groups=0")
+    [group] = step(suite, Scripted(RIGHT, RIGHT.replace("mug", "hat"))).groups["planner"]
+    assert sorted(round(a, 6) for member in group for a in set(member.advantages)) == [-0.5, 0.5]

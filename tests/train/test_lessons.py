@@ -1,7 +1,7 @@
 from misstep.core.reflection import parse_reflection
 from misstep.train.examples import Examples
 from misstep.train.lessons import lessons_for
-from scenes import FORGETFUL, RIGHT, Scripted, play, shop, shop_task
+from scenes import FORGETFUL, OPEN, RIGHT, Scripted, play, shop, shop_task
 
 WRONG = RIGHT.replace("mug", "hat")
 
@@ -48,4 +48,17 @@ def test_a_failure_teaches_the_critic_its_review_and_the_planner_its_repair():
         None,
         "missing_step",
     }
-    assert [example.text for example in found.examples["planner"]] == [RIGHT, '4. ship($1, "Rome")']
+    assert [example.text for example in found.examples["planner"]] == [RIGHT, OPEN + '3. ship($1, "Rome")']
+
+
+def test_the_critic_is_taught_every_task_that_it_should_give_up_on():
+    found = lessons([RIGHT], Scripted(RIGHT), shop_task(shipped=True), ["train.failure_lessons=0"])
+    assert [parse_reflection(example.text).next for example in found.examples["critic"]] == ["give_up"]
+
+
+def test_a_failing_reset_costs_a_lesson_and_not_the_run(monkeypatch):
+    suite = shop()
+    group = [play(suite, shop_task(), plan) for plan in (FORGETFUL, RIGHT)]
+    monkeypatch.setattr(suite.environments.factory, "reset", lambda *_, **__: 1 / 0)
+    found = lessons_for([group], Examples(suite), lambda jobs: suite.run(jobs, {}), "key")
+    assert found.examples == {"planner": [], "critic": []}

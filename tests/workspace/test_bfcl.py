@@ -10,7 +10,7 @@ from misstep import Task, plugins
 from misstep.config.reader import read_config
 from misstep.core.plan import parse_plan
 from misstep.evaluate.suite import Suite
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 from scenes import ROOT, SOLVED, Scripted, failed, play
 
 as_task = plugins.load(f"{ROOT}/rollouts/bfcl.py:as_task", "tasks")
@@ -21,7 +21,7 @@ milestones = plugins.load(f"{ROOT}/rewards/bfcl_checker.py:milestones", "checker
 
 @pytest.fixture(scope="module")
 def suite():
-    return Suite(read_config(ROOT / "configs/bfcl.yaml", ["agent.max_attempts=2"]))
+    return Suite(read_config(ROOT / "configs/bfcl.yaml", ["agent.max_attempts=2", "strategy=reflect"]))
 
 
 @pytest.fixture
@@ -116,5 +116,5 @@ def test_each_task_sees_its_own_tool_schemas_and_no_others(suite):
     planner, tasks = Scripted("nothing"), suite.splits.train[::40]
     episodes = suite.run([Job(task) for task in tasks], {"planner": planner, "critic": Scripted(SOLVED)})
     for task, episode in zip(tasks, episodes, strict=True):
-        signatures = episode.turns[0].prompt[0]["content"].split("\n")[1:-1]
+        signatures = episode.turns[0].prompt[0]["content"].split("\n")[2:]
         assert [line.split("(")[0] for line in signatures] == [f["name"] for f in task.setup["functions"]]

@@ -15,12 +15,17 @@ from misstep.core.protocols import Policy, Request
 class LocalPolicy:
     sampler: Sampler
     adapter: str | None
+    constrained: bool = False
+    """Hold each reply to its request's pattern."""
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         chat = self.sampler.model.chat
         drafts = [
             Draft(chat.encode(r.prompt), r.max_tokens, r.temperature, r.key, r.enough) for r in requests
         ]
+        for request, draft in zip(requests, drafts, strict=True):
+            if self.constrained and request.pattern:
+                draft.matcher = self.sampler.grammars.matcher(request.pattern)
         self.sampler.sample(self.adapter, drafts)
         return [
             Turn(

@@ -87,6 +87,12 @@ class Model:
         # Written by Python, so that a full disk is an OSError.
         (folder / WEIGHTS).write_bytes(save(self._weights(name), metadata={"format": "pt"}))
 
+    def reset_adapter(self, name: str, seed: int) -> None:
+        torch.manual_seed(int(digest(seed, name), 16))
+        for layer in self.layers(name):
+            layer.reset_lora_parameters(name, True)
+        self.drop_merged()
+
     def copy_adapter(self, source: str, target: str) -> None:
         set_peft_model_state_dict(self.peft, self._weights(source), adapter_name=target)
         self.drop_merged()

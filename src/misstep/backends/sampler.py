@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from llguidance import LLMatcher
 from torch import Tensor
 
 from misstep.backends.attention import KeyStore
+from misstep.backends.grammar import Grammars, forbid
 from misstep.backends.guesser import MAX_GUESSES, Guesser
 from misstep.backends.model import Model
 from misstep.backends.tree import Tree
@@ -29,6 +31,8 @@ class Draft:
     temperature: float = 0.0
     key: str = ""
     enough: Callable[[str], bool] | None = None
+    matcher: LLMatcher | None = None
+    """Holds it to a pattern, which must be the same for all drafts with this prompt."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False
@@ -49,6 +53,7 @@ class Sampler:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self.grammars = Grammars(model)
         self.computed_tokens = 0
         config = model.base.config
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -166,6 +171,10 @@ class Sampler:
 
     def _extend(self, drafts: list[Draft], logits: Tensor, rows: list[int]) -> None:
         """Give each draft one more token, from its row of `logits`."""
+        for row, matcher in {
+            row: d.matcher for row, d in zip(rows, drafts, strict=True) if d.matcher
+        }.items():
+            forbid(logits[row], matcher)
         for temperature in {draft.temperature for draft in drafts}:
             members = [i for i, draft in enumerate(drafts) if draft.temperature == temperature]
             used, index = torch.tensor([rows[i] for i in members], device=logits.device).unique(
@@ -185,6 +194,8 @@ class Sampler:
         chat = self.model.chat
         draft.ids.append(token)
         draft.logprobs.append(logprob)
+        if draft.matcher:
+            draft.matcher.consume_token(token)
         draft.ended = token in chat.stop_ids
         enough = False
         if draft.enough and "\n" in chat.decode([token]):

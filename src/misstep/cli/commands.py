@@ -20,13 +20,14 @@ from misstep.core.task import Cannot, Task
 from misstep.envs.plain import Environments
 from misstep.envs.tasks import first_few
 from misstep.evaluate import checks, summary
+from misstep.evaluate.audit import audit
 from misstep.evaluate.measures import mean_rewards, measure
 from misstep.evaluate.report import write_report
 from misstep.evaluate.rescore import rescore
 from misstep.evaluate.run_folder import RunFolder
 from misstep.evaluate.suite import Suite
 from misstep.export.adapters import export_adapters
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 from misstep.rollouts.loop import Loop
 from misstep.train.claims import choose_folder
 
@@ -46,18 +47,24 @@ def init(arguments: Namespace) -> Result:
 
 
 def check(arguments: Namespace) -> Result:
-    """Validate the config, tools and tasks, and replay the solutions."""
+    """Validate the config, tools and tasks, replay the solutions, and audit the rewards."""
     suite = Suite(read_config(arguments.config, arguments.overrides))
     findings, splits = checks.check(suite), suite.splits
+    audited = audit(suite)
+    if audited.problems:
+        raise UserError("\n".join(["The rewards can be gamed.", *audited.problems]))
     sizes = {"train": len(splits.train), "dev": len(splits.dev), "test": len(splits.test)}
     solutions = sum(bool(task.solution) for task in [*splits.train, *splits.dev, *splits.test])
     data = {"tools": len(findings.tools), "tasks": splits.given, "splits": sizes, "solutions": solutions}
     lines = [
         f"{len(findings.tools)} tools; {splits}.",
         f"All {solutions} solutions replay and are graded a success.",
+        f"Honest work beats {len(audited.played)} kinds of cheat on {audited.tasks} tasks."
+        if audited.matches
+        else "The rewards were not audited: that needs a training task with a solution.",
         *(f"Warning: {warning}" for warning in findings.warnings),
     ]
-    return Result(data | {"warnings": findings.warnings}, "\n".join(lines))
+    return Result(data | {"audit": audited.played, "warnings": findings.warnings}, "\n".join(lines))
 
 
 def train(arguments: Namespace) -> Result | None:
@@ -65,6 +72,7 @@ def train(arguments: Namespace) -> Result | None:
     suite = Suite(read_config(arguments.config, arguments.overrides))
     folder = choose_folder(suite.config, arguments.config.stem, arguments.resume)
     findings = checks.check(suite)
+    findings.warnings += audit(suite).problems
     from misstep.train import pipeline
 
     finished = pipeline.train(suite, findings, folder)
@@ -120,7 +128,7 @@ def rollout(arguments: Namespace) -> Result:
         bench.model.load_adapter(role, Path(bundle or "") / role)
     temperature = config.train.temperature if arguments.samples > 1 else 0.0
     jobs = [
-        Job(task, f"{config.seed}/{task.id}/{sample}", temperature)
+        Job(task, f"{config.seed}/{task.id}/{sample}", temperature, faults=str(config.seed))
         for task in first_few(getattr(suite.splits, arguments.split), config.eval.max_tasks)
         for sample in range(arguments.samples)
     ]
@@ -164,7 +172,8 @@ def run(arguments: Namespace) -> Result:
             from misstep.backends.local import load_policies
 
             policies = load_policies(config, {role: bundle / role for role in manifest.roles})
-            return await Loop(manifest.strategy, config.agent).run(Job(task), env, policies)
+            job = Job(task, calibration=manifest.calibration)
+            return await Loop(manifest.strategy, config.agent).run(job, env, policies)
 
     episode = asyncio.run(solve())
     extras = {"answer": episode.answer, "declined": isinstance(episode.answer, Cannot)}

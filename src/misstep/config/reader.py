@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import UnionType
 from typing import Any, get_args
 
 import yaml
@@ -12,6 +13,10 @@ from misstep.core.errors import UserError, suggest
 from misstep.core.files import read_text
 
 Key = tuple[str, ...]
+FORMS = {
+    "url": "an http or https address with no password or query, such as http://localhost:8000/v1",
+    "api_key_env": "the name of an environment variable that holds the key, and not the key itself",
+}
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
@@ -41,6 +46,9 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
     for name, reward in config.rewards.items():
         if reward.function:
             reward.function = anchored(reward.function, "rewards", name, "function")
+    if config.judge and config.judge.cache:
+        folder = Path() if places.get(("judge", "cache"), "").startswith("override") else path.parent
+        config.judge.cache = str((folder / Path(config.judge.cache).expanduser()).resolve())
     return config
 
 
@@ -137,6 +145,10 @@ def _explain(problem: Any, places: dict[Key, str], path: Path) -> str:
         return f"{place}: unknown key `{dotted}`.{hint or ' The keys here are ' + ', '.join(known) + '.'}"
     if problem["type"] == "model_type":
         return f"{place}: `{dotted}` is a section. Give it keys, such as `{dotted}.{_keys_at(key)[0]}`."
+    if problem["type"] == "string_pattern_mismatch":  # The value is left unsaid, as it may hold a key.
+        return (
+            f"{'override' if place.startswith('override') else place}: `{dotted}` must be {FORMS[key[-1]]}."
+        )
     return f"{place}: `{dotted}` is {problem['input']!r}. {problem['msg']}."
 
 
@@ -145,6 +157,7 @@ def _keys_at(key: Key) -> list[str]:
     for part in key:
         is_model = isinstance(section, type) and issubclass(section, BaseModel)
         section = section.model_fields[part].annotation if is_model else get_args(section)[1]
+        section = get_args(section)[0] if isinstance(section, UnionType) else section
     return list(section.model_fields)
 
 

@@ -7,6 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from misstep.core.prompts import AgentSettings
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Control = Literal[
+    "first_attempt", "blind_retry", "no_critic", "untrained_critic", "shuffled_advice", "supervised_only"
+]
+Rate = Annotated[float, Field(ge=0, le=1)]
 
 
 class Section(BaseModel):
@@ -21,6 +25,27 @@ class Runtime(Section):
     cache_mb: PositiveInt = 900
     max_context: PositiveInt | None = None
     concurrency: PositiveInt = 64
+
+
+class Faults(Section):
+    timeout: Rate = 0.0
+    rate_limit: Rate = 0.0
+    transient: Rate = 0.0
+    lasting: Rate = 0.0
+    empty: Rate = 0.0
+    stale: Rate = 0.0
+
+    @property
+    def enabled(self) -> bool:
+        return any(self.model_dump().values())
+
+    @model_validator(mode="after")
+    def _one_to_a_call(self) -> "Faults":
+        if sum(self.model_dump(exclude={"lasting"}).values()) > 1 + 1e-9:
+            raise ValueError(
+                "a call meets one fault at most, so lower the rates until they add up to 1 or less"
+            )
+        return self
 
 
 class Lora(Section):
@@ -47,6 +72,8 @@ class Train(Section):
     kl_steps: PositiveInt = 8
     tasks_per_step: PositiveInt = 14
     num_generations: int = Field(default=3, ge=2)
+    resamples: NonNegativeInt = 1
+    credit: Literal["steps", "outcome"] = "steps"
     critic_steps: PositiveInt = 5
     critic_groups: NonNegativeInt = 4
     critic_generations: int = Field(default=4, ge=2)
@@ -64,6 +91,23 @@ class Eval(Section):
     max_base_tasks: PositiveInt | None = None
     max_dev_tasks: NonNegativeInt = 64
     extra_arms: list[Literal["planner_only", "critic_only"]] = []
+    controls: list[Control] = ["first_attempt", "blind_retry", "untrained_critic", "shuffled_advice"]
+    broken_plans: NonNegativeInt = 32
+    repair_samples: NonNegativeInt = 5
+
+
+class Endpoint(Section):
+    url: str = Field(pattern=r"^https?://[^@?\s]+$")
+    model: str
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    timeout: Positive = 60.0
+    retries: NonNegativeInt = 3
+    concurrency: PositiveInt = 8
+
+
+class JudgeSettings(Endpoint):
+    criteria: list[str] = []
+    cache: str | None = None
 
 
 class Reward(Section):
@@ -90,10 +134,12 @@ class Config(Section):
     dev_tasks: str | None = None
     eval_tasks: str | None = None
     checker: str | None = None
+    judge: JudgeSettings | None = None
     strategy: str = "reflect"
     seed: int = Field(default=0, ge=0, lt=2**32)
     output_dir: str | None = None
     agent: AgentSettings = AgentSettings()
+    faults: Faults = Faults()
     rewards: dict[str, Reward] = {}
     lora: Lora = Lora()
     warm_start: WarmStart = WarmStart()

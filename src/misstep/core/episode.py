@@ -33,6 +33,17 @@ class Status(StrEnum):
     DOWN = "down"
 
 
+class Fault(StrEnum):
+    """A fault that misstep made on purpose."""
+
+    TIMEOUT = "timeout"
+    RATE_LIMIT = "rate_limit"
+    TRANSIENT = "transient"
+    LASTING = "lasting"
+    EMPTY = "empty"
+    STALE = "stale"
+
+
 class Outcome(StrEnum):
     """What a step was worth, as the grader sees it."""
 
@@ -71,6 +82,14 @@ class Observation(BaseModel):
     status: Status = Status.OK
     result: Any = None
     error: str = ""
+    fault: Fault | None = None
+    """For the grader. No prompt shows it."""
+
+    @staticmethod
+    def timed_out(repeatable: bool) -> "Observation":
+        if repeatable:
+            return Observation(status=Status.TIMEOUT, error="timed out")
+        return Observation(status=Status.UNKNOWN, error="timed out; whether it took effect is unknown")
 
     @property
     def ok(self) -> bool:
@@ -86,8 +105,11 @@ class Step(Observation):
     tool: str
     arguments: dict[str, Any] = {}
     uses: list[int] = []
+    read_only: bool = False
     outcome: Outcome | None = None
     explanation: str = ""
+    credit: float | None = None
+    """Its advantage, if it was sampled in a group."""
     state: str = ""
     """A hash of where the step was taken from: the environment's state and the results seen so far."""
 
@@ -97,6 +119,13 @@ class Step(Observation):
         if self.status is Status.INVALID:
             return digest(self.call)
         return digest(self.tool, {} if self.tool == CANNOT else self.arguments)
+
+
+class Earlier(BaseModel):
+    """An earlier user turn, and the calls that answered it."""
+
+    goal: str
+    steps: list[Step]
 
 
 class Turn(BaseModel):
@@ -136,6 +165,9 @@ class Episode(BaseModel):
     id: str = ""
     task: Task
     strategy: str = "reflect"
+    faults: str = ""
+    """The key that decided where the config's faults struck."""
+    earlier: list[Earlier] = []
     turns: list[Turn] = []
     checklist: Turn | None = None
     """What the critic read off the goal before it saw any log."""
@@ -147,6 +179,8 @@ class Episode(BaseModel):
     stop: Stop = Stop.PAUSED
     reason: str = ""
     success: bool | None = None
+    judged: bool = False
+    """The judge graded it, for want of a checker."""
     excluded: str = ""
     """Why it is left out of training and of every measure."""
 

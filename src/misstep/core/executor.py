@@ -64,6 +64,7 @@ class Executor:
             uses=call.uses,
         )
         tool = ENDINGS.get(call.tool) or self.env.tools.get(call.tool)
+        step.read_only = bool(tool and tool.read_only)
         results = {earlier.number: earlier.result for earlier in self.log if earlier.ok}
         try:
             if call.problem or tool is None:
@@ -108,3 +109,4 @@ class Executor:
 
 def _observe(step: Step, observation: Observation) -> None:
     step.status, step.result, step.error = observation.status, observation.result, observation.error
+    step.fault = observation.fault

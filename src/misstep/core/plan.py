@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from misstep.core.tools import ENDINGS
+from misstep.core.task import Task
+from misstep.core.tools import ANSWER, ENDINGS
 from misstep.core.values import as_data, as_json, one_line, shorten
 
 LINE = re.compile(r"(?:(\d{1,6})[.)]\s*)?([A-Za-z_][\w.\-]*)\s*\((.*)\)", re.DOTALL)
@@ -98,6 +99,15 @@ def parse_plan(text: str, start: int = 1, cut: bool = False) -> Plan:
         if call.problem or call.tool in ENDINGS:
             break
     return renumber(calls, start)
+
+
+def solution_plan(task: Task) -> Plan:
+    """The task's solution, ending in its `answer` where the user gave that separately."""
+    lines = list(task.solution or [])
+    plan = parse_plan("\n".join(lines))
+    if task.answer is not None and not (plan and plan[-1].tool in ENDINGS):
+        return parse_plan("\n".join([*lines, f"{ANSWER}({as_json(task.answer)})"]))
+    return plan
 
 
 def renumber(calls: Iterable[Call], start: int, earlier: Mapping[int, int] | None = None) -> Plan:

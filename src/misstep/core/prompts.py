@@ -3,11 +3,13 @@
 Prompts use only system and user messages: chat templates may drop `tools=` and tool messages silently.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-from misstep.core.episode import Messages, Status, Step
+from misstep.core.episode import Earlier, Messages, Status, Step
+from misstep.core.matches import lined_up
+from misstep.core.plan import Call
 from misstep.core.reflection import Reflection
 from misstep.core.tools import Detail, Tool
 from misstep.core.values import as_json, one_line, shorten
@@ -54,27 +56,48 @@ def planner_prompts(
         yield _messages(system, [goal, *lines, *([_advice(reflection)] if reflection else [])])
 
 
-def checklist_prompt(settings: AgentSettings, goal: str) -> Messages:
+def checklist_prompts(settings: AgentSettings, goal: str) -> Iterator[Messages]:
     """The goal alone. A small critic that sees the log copies its checklist from it, mistakes and all."""
-    return _messages(_persona(settings), [goal])
+    yield _messages(_persona(settings), [goal])
 
 
 def critic_prompts(
     settings: AgentSettings, goal: str, log: Sequence[Step], checklist: str = ""
 ) -> Iterator[Messages]:
-    needs = [f"needs: {one_line(checklist)}"] if checklist else []
+    needs = lined_up(checklist, log)
     for lines in _logs(log, settings.max_result_chars):
-        yield _messages(_persona(settings), [goal, *needs, *lines])
+        yield _messages(_persona(settings), [goal, *lines, *needs])
+
+
+def in_conversation(
+    settings: AgentSettings, goal: str, earlier: Sequence[Earlier], forms: Callable[[str], Iterator[Messages]]
+) -> Iterator[Messages]:
+    """The forms of a prompt with earlier user turns before its goal. Those are the first thing to be cut."""
+    full, short = settings.max_result_chars, min(settings.max_result_chars, COMPACT_CHARS)
+    for start, limit in [(0, full), *((start, short) for start in range(len(earlier)))] if earlier else ():
+        lines = [line for turn in earlier[start:] for line in _past(turn, limit)]
+        yield next(forms("\n".join([*lines, f"now: {goal}"])))
+    yield from forms(goal)
 
 
 def log_line(step: Step, limit: int) -> str:
     """A step on one line, so that tool output can never pass for another step or for a verdict."""
+    return f"{step.number}. {step.call} -> {_seen(step, limit)}"
+
+
+def _past(turn: Earlier, limit: int) -> list[str]:
+    """Without numbers or references, since a plan cannot refer to an earlier turn's results."""
+    calls = (f"{Call(0, step.tool, kwargs=step.arguments)} -> {_seen(step, limit)}" for step in turn.steps)
+    return [f"earlier: {one_line(turn.goal)}", *calls]
+
+
+def _seen(step: Step, limit: int) -> str:
     if not step.ok:
         seen = f"error: {shorten(one_line(step.error), limit)}"
     else:
         seen = "ok" if step.result in (None, "ok") else shorten(as_json(step.result), limit)
     note = " (done before, not run again)" if step.status is Status.REUSED else ""
-    return f"{step.number}. {step.call} -> {seen}{note}"
+    return seen + note
 
 
 def _advice(reflection: Reflection) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from misstep.core.episode import Messages, Observation, Step, Turn
+from misstep.core.episode import Earlier, Messages, Observation, Step, Turn
 from misstep.core.tools import Tool
 
 Invocation = tuple[str, dict[str, Any]]
@@ -21,6 +21,8 @@ class Request:
     """Decides the sample: the same key and prompt give the same text, whatever else is in the batch."""
     enough: Callable[[str], bool] | None = None
     """Asked at the end of each line whether the rest would go unread. A policy may ignore it."""
+    pattern: str = ""
+    """A regular expression for the format. A policy may ignore this too."""
 
 
 class Policy(Protocol):
@@ -35,6 +37,8 @@ class Environment(Protocol):
     """Tools with fresh state. It forks by reset and replay."""
 
     tools: dict[str, Tool]
+    earlier: list[Earlier]
+    """The user turns before this one, whose calls have been made."""
 
     async def begin_attempt(self) -> None: ...
 

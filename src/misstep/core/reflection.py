@@ -5,7 +5,7 @@
     step: 4
     cause: wrong_argument
     next: replan
-    advice: undo 4, then ship to Rome
+    advice: ship to Rome, undo ship Oslo
 
 A solved attempt needs only `evidence`, `verdict` and `next`.
 """
@@ -44,6 +44,16 @@ class Next(StrEnum):
     REPLAN = "replan"
     ESCALATE = "escalate"
     GIVE_UP = "give_up"
+
+
+_ITEM = r"[a-zA-Z][a-zA-Z0-9_ ]{0,29}"
+_ENTRY = rf"{_ITEM}: ([1-9][0-9]?|missing)"
+CHECKLIST_PATTERN = rf"{_ITEM}(; {_ITEM}){{0,3}}"
+PATTERN = (
+    rf"evidence: {_ENTRY}(; {_ENTRY}){{0,3}}\nverdict: (solved\nnext: finish|failed\nstep: ([1-9][0-9]?|none)"
+    rf"\ncause: ({'|'.join(Cause)})\nnext: (retry|replan|escalate|give_up)\nadvice: [!-~][ -~]{{0,79}})"
+)
+"""Reflections that are well formed, and short enough that a rambling model reaches its verdict."""
 
 
 class Evidence(BaseModel):

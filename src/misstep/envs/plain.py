@@ -8,8 +8,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from misstep.core.episode import Observation, Status
+from misstep.core.episode import Earlier, Observation, Status
 from misstep.core.errors import UserError, describe, suggest
+from misstep.core.executor import Executor
+from misstep.core.plan import parse_plan
 from misstep.core.protocols import Invocation, Unavailable
 from misstep.core.task import Task
 from misstep.core.tools import ENDINGS, Tool
@@ -17,7 +19,7 @@ from misstep.core.values import as_data, as_json, public_attributes, shorten
 from misstep.envs.schema import Method
 from misstep.envs.worker import Worker
 
-RESERVED = {"reset", "close", "get_reward", "begin_attempt", "list_tools", "call_tool"}
+RESERVED = {"reset", "close", "get_reward", "begin_turn", "begin_attempt", "list_tools", "call_tool"}
 MAX_RESULT_CHARS = 100_000
 MAX_ERROR_CHARS = 2_000
 log = logging.getLogger(__name__)
@@ -61,6 +63,7 @@ class PlainEnvironment:
 
     def __init__(self, source: Environments) -> None:
         self.tools: dict[str, Tool] = {}
+        self.earlier: list[Earlier] = []
         self._source = source
         self._methods: dict[str, Method] = {}
         self._instance: Any = None
@@ -94,6 +97,13 @@ class PlainEnvironment:
                         f"{task.place}: `tools` lists `{wanted}`, which {name} does not have.{hint}"
                     )
             self.tools = {key: tool for key, tool in self.tools.items() if key in task.tools}
+        for turn in task.history:
+            await self._hook("begin_turn")
+            self.earlier.append(Earlier(goal=turn.goal, steps=[]))
+            for plan in turn.plans:
+                await (executor := Executor(self)).run(parse_plan(plan))
+                self.earlier[-1].steps += executor.log
+        await self._hook("begin_turn")
 
     async def begin_attempt(self) -> None:
         await self._hook("begin_attempt")
@@ -129,9 +139,7 @@ class PlainEnvironment:
                 result = as_data(await worker.call(call))
         except TimeoutError:
             self._replace(worker)
-            if tool.repeatable:
-                return Observation(status=Status.TIMEOUT, error="timed out")
-            return Observation(status=Status.UNKNOWN, error="timed out; whether it took effect is unknown")
+            return Observation.timed_out(tool.repeatable)
         except ConnectionError as error:
             return Observation(status=Status.DOWN, error=_message(error))
         except Exception as error:

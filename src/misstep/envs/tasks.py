@@ -12,9 +12,10 @@ from misstep.config.schema import Config
 from misstep.core.errors import UserError, describe, suggest
 from misstep.core.files import read_json_lines
 from misstep.core.keys import digest
+from misstep.core.plan import render_plan, solution_plan
 from misstep.core.task import Task
 
-KEYS = [name for name in Task.model_fields if name != "place"]
+KEYS = [name for name in Task.model_fields if name not in ("place", "history")]
 TEST_SHARE, DEV_SHARE = 0.2, 0.1
 
 
@@ -41,7 +42,17 @@ def load_splits(config: Config) -> Splits:
         dev = read_tasks(config.dev_tasks, "dev_tasks")
     else:
         train, dev = _hold_out(train, DEV_SHARE, "dev", at_least=0)
-    return Splits(train, dev, test, given)
+    return Splits(_by_turn(train), _by_turn(dev), _by_turn(test), given)
+
+
+def _by_turn(tasks: list[Task]) -> list[Task]:
+    """Each follow-up becomes a task too, as far as there are solutions that lead up to it."""
+    turns = []
+    for task in tasks:
+        turns.append(task)
+        while task.followups and task.solution is not None:
+            turns.append(task := task.next_turn([render_plan(solution_plan(task))]))
+    return turns
 
 
 def first_few(tasks: list[Task], limit: int | None) -> list[Task]:
@@ -72,7 +83,7 @@ def _generate(source: str, key: str) -> Iterable[tuple[str, Any]]:
 
 def _validate(place: str, row: Any) -> Task:
     if isinstance(row, Task):
-        row = row.model_dump()
+        row = row.model_dump(exclude={"history"})
     if not isinstance(row, dict):
         raise UserError(f'{place}: a task is an object such as {{"goal": "..."}}, one on each line.')
     for name in row:

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 
 from misstep.core.errors import UserError, suggest
 from misstep.core.executor import Executor
-from misstep.core.plan import parse_plan
+from misstep.core.plan import parse_plan, solution_plan
 from misstep.core.protocols import Inspectable, Unavailable
 from misstep.core.task import Task
 from misstep.core.tools import ENDINGS, Tool
 from misstep.evaluate.suite import Suite
 from misstep.rewards.grader import Grader
-from misstep.rewards.solution import solution_plan
 
 MAX_PROBLEMS = 10
 
@@ -33,6 +32,8 @@ def check(suite: Suite) -> Findings:
 
 async def _check(suite: Suite) -> Findings:
     splits, findings = suite.splits, Findings()
+    if suite.judge:
+        await suite.judge.check()
     problems: list[str] = []
     fields: dict[str, list[str]] = {}
     for number, task in enumerate([*splits.train, *splits.dev, *splits.test]):
@@ -62,8 +63,8 @@ async def _check(suite: Suite) -> Findings:
 
 async def _check_task(suite: Suite, task: Task) -> dict[str, Tool]:
     name = suite.environments.name
-    if task.followups:
-        raise UserError(f"{task.place}: later user turns are not supported yet. Remove `followups`.")
+    if task.followups and task.solution is None and any(turn.solution for turn in task.followups):
+        raise UserError(f"{task.place}: only a later turn has a solution. Add one here too.")
     async with suite.environments.open(task) as env:
         if not env.tools and task.tools is None:
             raise UserError(f"`env`: {name} has no tools. Give it a public method for each one.")
@@ -102,9 +103,12 @@ async def _check_task(suite: Suite, task: Task) -> dict[str, Tool]:
 
 async def _check_gradable(suite: Suite, task: Task, env: Inspectable) -> None:
     has_reward = await env.inspect(lambda instance: hasattr(instance, "get_reward"))
-    if not (suite.checker or has_reward or task.solution is not None or task.answer is not None):
+    if not (
+        suite.checker or suite.judge or has_reward or task.solution is not None or task.answer is not None
+    ):
         raise UserError(
-            f"{task.place}: nothing can grade this task. Add a `solution` or `answer`, or set `checker`."
+            f"{task.place}: nothing can grade this task. Add a `solution` or `answer`, or set `checker` or "
+            "`judge`."
         )
 
 

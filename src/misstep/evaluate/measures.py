@@ -1,74 +1,66 @@
 """What a set of graded episodes adds up to."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from statistics import NormalDist, fmean
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from misstep.core.episode import Episode, Stop
-
-Z = NormalDist().inv_cdf(0.975)
-
-
-def share(hits: Iterable[object]) -> float | None:
-    """None when there is nothing to count, which is not the same as 0."""
-    values = [bool(hit) for hit in hits]
-    return fmean(values) if values else None
-
-
-def wilson(hits: int, n: int) -> list[float]:
-    centre, spread = hits + Z * Z / 2, Z * math.sqrt(hits * (n - hits) / n + Z * Z / 4) if n else 0
-    return (
-        [max(0.0, (centre - spread) / (n + Z * Z)), min(1.0, (centre + spread) / (n + Z * Z))]
-        if n
-        else [0, 1]
-    )
+from misstep.evaluate.rates import rate, share
+from misstep.evaluate.reviews import measure_reviews, reviews_in
 
 
 def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
     kept = [episode for episode in episodes if not episode.excluded]
-    reviews = [(e, a, said) for e in kept for a in e.attempts if (said := e.reflection_on(a))]
-    silent = [said for e, a, said in reviews if not a.success and all(step.ok for step in e.steps_of(a))]
-    claims = [e for e in kept if e.stop is Stop.FINISHED]
+    claims = [episode for episode in kept if episode.stop is Stop.FINISHED]
     by_tag = {
         tag: [e.success for e in kept if tag in e.task.tags]
         for tag in sorted({tag for e in kept for tag in e.task.tags})
     }
     return {
-        "success": share(e.success for e in kept),
-        "n": len(kept),
-        "ci95": wilson(sum(bool(e.success) for e in kept), len(kept)),
-        "first_attempt": share(e.attempts and e.attempts[0].success for e in kept),
+        **rate([episode.success for episode in kept]),
+        **_by_attempt(kept),
         "false_success": share(not e.success for e in claims) or 0.0,
         "claims": len(claims),
-        "silent_mistakes": len(silent),
-        "silent_mistakes_caught": share(said.verdict == "failed" for said in silent),
-        "solved_recall": share(said.is_solved for _, a, said in reviews if a.success),
-        "tokens_per_task": sum(e.cost.prompt_tokens + e.cost.completion_tokens for e in kept)
-        / max(1, len(kept)),
+        **measure_reviews(reviews_in(kept)),
+        **_costs(kept),
         "stops": dict(Counter(str(e.stop) for e in kept)),
         "excluded": len(episodes) - len(kept),
         "by_tag": {tag: {"success": share(results), "n": len(results)} for tag, results in by_tag.items()},
     }
 
 
-def paired(after: Sequence[Episode], before: Sequence[Episode]) -> dict[str, Any]:
-    """The gain in success on the same tasks, with Agresti and Min's interval for paired proportions."""
-    pairs = [
-        (a.success, b.success) for a, b in zip(after, before, strict=True) if not (a.excluded or b.excluded)
-    ]
-    gained, lost = pairs.count((True, False)), pairs.count((False, True))
-    n = len(pairs) + 2
-    centre = (gained - lost) / n
-    spread = Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n
+def _by_attempt(episodes: list[Episode]) -> dict[str, Any]:
+    def after(episode: Episode, count: int) -> bool:
+        """How it would have ended with no more attempts than that."""
+        return bool(
+            episode.success if count >= len(episode.attempts) else episode.attempts[count - 1].success
+        )
+
+    most = max((len(episode.attempts) for episode in episodes), default=0)
+    first = [bool(episode.attempts and episode.attempts[0].success) for episode in episodes]
+    ends = [(was, bool(episode.success)) for was, episode in zip(first, episodes, strict=True)]
     return {
-        "difference": (gained - lost) / max(1, len(pairs)),
-        "ci95": [max(-1.0, centre - spread), min(1.0, centre + spread)],
-        "n": len(pairs),
-        "gained": gained,
-        "lost": lost,
+        "first_attempt": share(first),
+        "success_within": [share(after(e, count) for e in episodes) for count in range(1, most + 1)],
+        "first_revision_gain": fmean(after(e, 2) for e in episodes) - fmean(first) if episodes else None,
+        "rescued": ends.count((False, True)),
+        "rescue_rate": share(now for was, now in ends if not was),
+        "harmed": ends.count((True, False)),
+        "harm_rate": share(not now for was, now in ends if was),
     }
+
+
+def _costs(episodes: list[Episode]) -> dict[str, float | None]:
+    """All that was spent, on failures too."""
+    solved = sum(bool(episode.success) for episode in episodes)
+    spent = {
+        "tokens": sum(e.cost.prompt_tokens + e.cost.completion_tokens for e in episodes),
+        "model_calls": sum(e.cost.model_calls for e in episodes),
+        "tool_calls": sum(e.cost.tool_calls for e in episodes),
+    }
+    each = {f"{name}_per_solved": total / solved if solved else None for name, total in spent.items()}
+    return {"tokens_per_task": spent["tokens"] / max(1, len(episodes)), **each}
 
 
 def mean_rewards(episodes: Sequence[Episode]) -> dict[str, float]:

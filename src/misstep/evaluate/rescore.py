@@ -7,7 +7,7 @@ from misstep.config.schema import Config
 from misstep.core.episode import Episode, Stop
 from misstep.evaluate.suite import Suite
 from misstep.rewards.rubric import Rubric
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 
 
 def rescore(episodes: Sequence[Episode], config: Config, replay: bool) -> list[Episode]:
@@ -15,9 +15,7 @@ def rescore(episodes: Sequence[Episode], config: Config, replay: bool) -> list[E
     stored grades stand, and only the rewards are computed again."""
     if not replay:
         return asyncio.run(_score(episodes, Rubric(config.rewards)))
-    jobs = [
-        Job(e.task, e.id, script=e.turns, max_turns=len(e.turns), checklist=e.checklist) for e in episodes
-    ]
+    jobs = [Job.after(episode, max_turns=len(episode.turns)) for episode in episodes]
     replayed = Suite(config).run(jobs, {})
     # An episode that broke off has no ending to replay.
     return [old if old.stop is Stop.BROKEN else new for old, new in zip(episodes, replayed, strict=True)]

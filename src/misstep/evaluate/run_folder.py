@@ -60,6 +60,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
 
+    def control(self, name: str, step: int) -> "RunFolder":
+        """Where a control is trained, to match this run as far as `step`."""
+        return RunFolder(self.path / "controls" / f"{name}-{step}")
+
     def saved_steps(self) -> list[int]:
         names = (re.fullmatch(r"checkpoint-(\d+)", folder.name) for folder in self.path.glob("checkpoint-*"))
         return sorted(int(name[1]) for name in names if name)

@@ -10,18 +10,20 @@ from misstep.core.cost import current_cost
 from misstep.core.episode import Episode, Status, Step, Stop
 from misstep.core.executor import Executor
 from misstep.core.keys import digest
-from misstep.core.plan import parse_plan
-from misstep.core.protocols import Policy, Unavailable
+from misstep.core.plan import parse_plan, solution_plan
+from misstep.core.protocols import Environment, Inspectable, Policy, Unavailable
 from misstep.core.task import Task
+from misstep.envs.faults import Faulty
 from misstep.envs.plain import Environments
 from misstep.envs.tasks import Splits, load_splits
+from misstep.evaluate.judge import Judge
 from misstep.rewards.grader import Grader, Mark
 from misstep.rewards.outcomes import assign_outcomes
 from misstep.rewards.rubric import Rubric
-from misstep.rewards.solution import Solution, replay, solution_plan
+from misstep.rewards.solution import Solution, replay
 from misstep.rewards.truth import true_reflection
-from misstep.rollouts.agent import Job
 from misstep.rollouts.batching import collect
+from misstep.rollouts.job import Job
 from misstep.rollouts.loop import Loop
 from misstep.rollouts.strategies import find_strategy
 
@@ -35,6 +37,7 @@ class Suite:
         self.loop = Loop(config.strategy, config.agent)
         self.environments = Environments(plugins.load(config.env, "env"), config.agent.tool_timeout)
         self.checker = plugins.load(config.checker, "checker") if config.checker else None
+        self.judge = Judge(config.judge) if config.judge else None
         self.rubric = Rubric(config.rewards)
         self._solutions: dict[str, Solution] = {}
 
@@ -55,11 +58,12 @@ class Suite:
         try:
             solution = await self.solution(task)
             async with self.environments.open(task) as env:
-                grader = Grader(task, env, self.checker, solution)
-                episode = await self.loop.run(job, env, policies, grader)
+                grader = self._grader(task, env, solution)
+                episode = await self.loop.run(job, self._faulty(env, job), policies, grader)
                 if episode.excluded:
                     return episode
-                episode.success = (await grader.mark(episode.answer)).success
+                episode.success = (await grader.final_mark(episode.answer)).success
+                episode.judged = grader.judged
             current_cost.set(None)  # Replays are the grader's work, not the agent's.
             await assign_outcomes(episode, grader, lambda steps: self._replay(task, steps, solution))
         except Unavailable as error:
@@ -86,9 +90,18 @@ class Suite:
             self._solutions[key] = solution
         return self._solutions[key]
 
+    def _grader(self, task: Task, env: Inspectable, solution: Solution | None) -> Grader:
+        return Grader(task, env, self.checker, solution, self.judge.is_solved if self.judge else None)
+
+    def _faulty(self, env: Environment, job: Job) -> Environment:
+        if not (job.faults and self.config.faults.enabled):
+            return env
+        key = digest(job.faults, job.task.fingerprint)
+        return Faulty(env, self.config.faults, key, lambda: self.environments.open(job.task))
+
     async def _replay(self, task: Task, steps: list[Step], solution: Solution | None) -> Mark | None:
         plan = [call for step in steps for call in parse_plan(step.call, start=step.number)]
         async with self.environments.open(task) as env:
-            grader = Grader(task, env, self.checker, solution)
+            grader = self._grader(task, env, solution)
             failed = await Executor(env, watcher=grader).run(plan)
         return None if failed else grader.ends[0]

@@ -1,6 +1,6 @@
 """A run's results in words and rows, for the terminal and the report alike."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 COLUMNS = (
     "arm",
@@ -11,6 +11,27 @@ COLUMNS = (
     "silent mistakes caught",
     "tasks",
 )
+SHARES = (
+    "first_revision_gain",
+    "rescue_rate",
+    "harm_rate",
+    "solved_recall",
+    "silent_mistakes_caught",
+    "verdict_accuracy",
+    "step_accuracy",
+    "cause_accuracy",
+    "groundedness",
+    "calibration_error",
+)
+NUMBERS = {"brier": 3, "tokens_per_solved": 0, "model_calls_per_solved": 1, "tool_calls_per_solved": 1}
+"""With their decimal places."""
+BETTER, WORSE, UNCLEAR = "better", "worse", "inconclusive"
+
+
+class Answer(NamedTuple):
+    question: str
+    word: str
+    reason: str
 
 
 def percent(value: float | None) -> str:
@@ -34,15 +55,115 @@ def rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
     ]
 
 
-def conclusions(results: dict[str, Any]) -> list[str]:
-    sentences = []
-    for found in results["comparisons"]:
-        low, high = found["ci95"]
-        word = "better" if low > 0 else "worse" if high < 0 else "inconclusive"
-        sentences.append(
-            f"{found['arm']} against {found['baseline']}: {100 * found['difference']:+.1f} points "
-            f"(paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}), {word}."
-        )
+def details(results: dict[str, Any]) -> list[list[str]]:
+    """A row for each measure that some arm has."""
+    arms = [_details(arm) for arm in results["arms"].values()]
+    names = dict.fromkeys(name for arm in sorted(arms, key=len, reverse=True) for name in arm)
+    table = ([name, *(arm.get(name, "-") for arm in arms)] for name in names)
+    return [row for row in table if set(row[1:]) != {"-"}]
+
+
+def answers(results: dict[str, Any]) -> list[Answer]:
+    against = {c["baseline"]: c for c in results["comparisons"] if c["arm"] == "trained"}
+    return [_did_training_help(results, against), _did_reflection_help(results, against)]
+
+
+def sentence(found: dict[str, Any]) -> str:
+    return f"{found['arm']} against {found['baseline']}: {_gap(found)}."
+
+
+def remarks(results: dict[str, Any]) -> list[str]:
+    said = []
     if results["step"] == 0:
-        sentences.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
-    return sentences
+        said.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
+    if gain := results.get("repair_gain"):
+        said.append(f"Repair@1 on broken plans, trained against warm_start: {_gap(gain)}.")
+    if judge := results.get("judge"):
+        prefers = judge["prefers"]
+        said.append(
+            f"The judge preferred reflection on {prefers['reflection']} tasks and the first attempt on "
+            f"{prefers['first_attempt']}, with {prefers['tie']} ties. On {prefers['order']} it depended "
+            "on the order."
+        )
+        if judge["n"]:
+            said.append(f"It agreed with the checker on {percent(judge['agreement'])} of {judge['n']} tasks.")
+        if judge["unanswered"]:
+            said.append(f"It left {judge['unanswered']} unanswered: {judge['error']}")
+    return said
+
+
+def conclusions(results: dict[str, Any]) -> list[str]:
+    plain = (f"{answer.question} {answer.word}. {answer.reason}" for answer in answers(results))
+    return [*map(sentence, results["comparisons"]), *remarks(results), "", *plain]
+
+
+def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:
+    base, warm, trained = (
+        percent(results["arms"][arm]["success"]) for arm in ("base", "warm_start", "trained")
+    )
+    warm_up = next(_word(c) for c in results["comparisons"] if c["baseline"] == "base")
+    rl = _word(against["warm_start"])
+    reason = f"The base model solved {base}, the warm start {warm} and the trained model {trained}. "
+    reason += f"RL's part: {_gap(against['warm_start'])}."
+    if "supervised_only" in against:
+        reason += f" Against as much supervised training: {_gap(against['supervised_only'])}."
+    clear = {warm_up, rl} - {UNCLEAR}
+    word = "Yes" if clear == {BETTER} else "No" if clear == {WORSE} else "Inconclusive"
+    return Answer("Did training help?", word, reason)
+
+
+def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:
+    """Yes only if it beat every control that was run, and one of them was allowed to try again."""
+    question = "Did reflection help?"
+    controls = {
+        name: found for name, found in against.items() if name not in ("warm_start", "supervised_only")
+    }
+    if results["arms"]["trained"].get("verdict_accuracy") is None:
+        return Answer(question, "Not measured", "This run has no critic.")
+    if not controls:
+        return Answer(question, "Not measured", "That needs `eval.controls`, and more than one attempt.")
+    closest = min(controls.values(), key=lambda found: found["ci95"][0])
+    if lost := [found for found in controls.values() if _word(found) == WORSE]:
+        return Answer(question, "No", f"Against {lost[0]['baseline']}: {_gap(lost[0])}.")
+    if _word(closest) == UNCLEAR:
+        return Answer(question, "Inconclusive", f"Against {closest['baseline']}: {_gap(closest)}.")
+    if set(controls) == {"first_attempt"}:
+        return Answer(
+            question,
+            "Inconclusive",
+            "It beat a single try, as any retry might. Add blind_retry to `eval.controls`.",
+        )
+    return Answer(
+        question,
+        "Yes",
+        f"It beat {', '.join(controls)}. Against the closest, {closest['baseline']}: {_gap(closest)}.",
+    )
+
+
+def _word(found: dict[str, Any]) -> str:
+    low, high = found["ci95"]
+    return BETTER if low > 0 else WORSE if high < 0 else UNCLEAR
+
+
+def _gap(found: dict[str, Any]) -> str:
+    low, high = found["ci95"]
+    interval = f"paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    return f"{100 * found['difference']:+.1f} points ({interval}), {_word(found)}"
+
+
+def _details(arm: dict[str, Any]) -> dict[str, str]:
+    broken = arm.get("broken_plans", {})
+    shares = {
+        **{f"solved within {count}": value for count, value in enumerate(arm.get("success_within", []), 1)},
+        "whole conversations solved": arm.get("conversations", {}).get("success"),
+        "false success": arm["false_success"] if arm["claims"] else None,
+        **{name.replace("_", " "): arm.get(name) for name in SHARES},
+        "broken step named": broken.get("step_named"),
+        **{f"Repair@{k}": value for k, value in broken.get("repair_at", {}).items()},
+    }
+    numbers = {
+        name.replace("_", " "): f"{arm[name]:.{places}f}"
+        for name, places in NUMBERS.items()
+        if arm.get(name) is not None
+    }
+    return {name: percent(value) for name, value in shares.items()} | numbers

@@ -5,7 +5,7 @@ from typing import Any
 
 from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Score, Status
 from misstep.core.reflection import Cause, Next, Reflection
-from misstep.core.tools import CANNOT
+from misstep.core.tools import ANSWER, CANNOT
 
 NOT_DERIVABLE = Score(0.0, "the truth cannot be derived")
 """Returned, as this very object, for a part that is left out of the total."""
@@ -36,8 +36,10 @@ def step_scores(episode: Episode, attempt: Attempt) -> list[float | None]:
     for step in episode.steps_of(attempt):
         if step.outcome is Outcome.FAULTED:
             scores.append(None)
-        elif step.outcome is Outcome.FAILED and step.tool == CANNOT:
-            scores.append(QUITTING)
+        elif step.outcome is Outcome.FAILED and (
+            step.tool == CANNOT or (step.tool == ANSWER and not step.uses)
+        ):
+            scores.append(QUITTING)  # An answer drawn from a result is a try, and any other a guess.
         else:
             scores.append(float(step.outcome is Outcome.PROGRESS))
     return [*scores, None if None in scores else 1.0 if attempt.success else QUITTING]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Turn
+from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Score, Turn
 from misstep.core.reflection import field_spans
 from misstep.core.tools import ENDINGS
 from misstep.rewards.builtin import STEPS, step_scores
@@ -40,7 +40,10 @@ class Decision:
 
 
 def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
-    """Credit for attempt `index` of each episode. All must have reached it by the same steps."""
+    """Credit for attempt `index` of each episode. All must have reached it by the same steps.
+
+    Each step keeps a note of its own, for the report.
+    """
     members = [(episode, episode.attempts[index]) for episode in group]
     outcomes = _centred([rubric.total(attempt.rewards[PLANNER]) for _, attempt in members])
     decisions = [_decisions(episode, attempt) for episode, attempt in members]
@@ -61,21 +64,32 @@ def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[C
             else 0.0
             for d in own
         }
+        for step in episode.steps_of(attempt):
+            step.credit = _tidy(by_line.get(step.line, 0.0))
         assert attempt.turn is not None
         turn = episode.turns[attempt.turn]
         credited.append(Credited(turn, [_tidy(by_line.get(line, 0.0)) for line in _plan_lines(turn)]))
     return credited
 
 
+def credit_outcomes(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
+    """Plain GRPO: every token of an attempt gets its total reward, less the group's mean."""
+    attempts = [episode.attempts[index] for episode in group]
+    outcomes = _centred([rubric.total(attempt.rewards[PLANNER]) for attempt in attempts])
+    for episode, attempt, outcome in zip(group, attempts, outcomes, strict=True):
+        for step in episode.steps_of(attempt):
+            step.credit = _tidy(outcome)
+    turns = [e.turns[a.turn] for e, a in zip(group, attempts, strict=True) if a.turn is not None]
+    return [Credited(turn, [_tidy(own)] * len(turn.ids)) for turn, own in zip(turns, outcomes, strict=True)]
+
+
 def credit_reflections(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
     """Credit for each episode's reflection on attempt `index`, which they all share."""
     attempts = [episode.attempts[index] for episode in group]
-    # A part counts only if every member has it; otherwise missing it would pass for a score of 0.
-    shared = [n for n in attempts[0].rewards[CRITIC] if all(n in a.rewards[CRITIC] for a in attempts)]
-    scores = [{name: attempt.rewards[CRITIC][name] for name in shared} for attempt in attempts]
+    scores = _shared_scores(attempts)
     totals = _centred([rubric.total(own) for own in scores])
     parts = {
-        name: _centred([rubric.parts[name].weight * own[name].score for own in scores]) for name in shared
+        name: _centred([rubric.parts[name].weight * own[name].score for own in scores]) for name in scores[0]
     }
 
     credited = []
@@ -93,6 +107,28 @@ def credit_reflections(group: Sequence[Episode], index: int, rubric: Rubric) -> 
 
 def is_flat(group: Sequence[Credited]) -> bool:
     return not any(any(member.advantages) for member in group)
+
+
+def plan_margin(one: Episode, other: Episode, rubric: Rubric) -> float:
+    """How far training prefers one first attempt: by outcome, then by the first step that differs."""
+    ours, theirs = (rubric.total(episode.attempts[0].rewards[PLANNER]) for episode in (one, other))
+    if _tidy(ours - theirs):
+        return ours - theirs
+    pairs = zip(_decisions(one, one.attempts[0]), _decisions(other, other.attempts[0]), strict=False)
+    gap = next(((a.score or 0.0) - (b.score or 0.0) for a, b in pairs if a.action != b.action), 0.0)
+    return rubric.parts[STEPS].weight * gap
+
+
+def critic_margin(one: Episode, other: Episode, rubric: Rubric) -> float:
+    """The same for two reflections on one first attempt."""
+    ours, theirs = map(rubric.total, _shared_scores([one.attempts[0], other.attempts[0]]))
+    return ours - theirs
+
+
+def _shared_scores(attempts: Sequence[Attempt]) -> list[dict[str, Score]]:
+    """A part counts only if every member has it; otherwise missing it would pass for a score of 0."""
+    shared = [n for n in attempts[0].rewards[CRITIC] if all(n in a.rewards[CRITIC] for a in attempts)]
+    return [{name: attempt.rewards[CRITIC][name] for name in shared} for attempt in attempts]
 
 
 def _decisions(episode: Episode, attempt: Attempt) -> list[Decision]:

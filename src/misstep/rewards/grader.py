@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from misstep.core.task import Cannot, Task
 from misstep.rewards.solution import Solution, leaves, same_answer
 
 Checker = Callable[[Task, Any, Any], Any]
+Judge = Callable[[Task, Sequence[Step], Any], Awaitable[bool]]
 GOAL, ANSWERED, DECLINED = "goal", "answer", "decline"
 
 
@@ -33,6 +34,9 @@ class Grader:
     env: Inspectable
     checker: Checker | None
     solution: Solution | None
+    judge: Judge | None = None
+    """For a task that nothing else grades. It is asked only when an attempt ends."""
+    judged: bool = False
     starts: list[Mark] = field(default_factory=list)
     """By attempt."""
     after: dict[int, Mark] = field(default_factory=dict)
@@ -41,6 +45,7 @@ class Grader:
     declinable: list[bool] = field(default_factory=list)
     """By attempt: whether declining at its end would have been right."""
     _steps: list[Step] = field(default_factory=list)
+    _verdicts: dict[str, bool] = field(default_factory=dict)
 
     async def attempt_began(self) -> None:
         self.starts.append(await self.mark(None))
@@ -52,14 +57,28 @@ class Grader:
     async def attempt_ended(self) -> None:
         took_steps = self._steps and self._steps[-1].attempt == len(self.ends)
         end = self.after[self._steps[-1].number] if took_steps else self.starts[-1]
+        if self.judged:
+            end = await self.final_mark(answer_in(self._steps) if took_steps else None)
+            self.after |= {self._steps[-1].number: end} if took_steps else {}
         self.ends.append(end)
         self.declinable.append(not end.success and (await self.mark(Cannot(""))).success)
+
+    async def final_mark(self, answer: Any) -> Mark:
+        mark = await self.mark(answer)
+        if not (self.judge and self.judged and (self._steps or answer is not None)):
+            return mark
+        key = digest(len(self._steps), answer, isinstance(answer, Cannot))
+        if key not in self._verdicts:
+            self._verdicts[key] = await self.judge(self.task, self._steps, answer)
+        return Mark(self._verdicts[key], {GOAL: self._verdicts[key]}, mark.state)
 
     async def mark(self, answer: Any) -> Mark:
         state = await self.env.state()
         verdict = await self.env.inspect(lambda instance: self._ask_user(instance, answer))
         if isinstance(verdict, dict):
             return Mark(all(verdict.values()), verdict, digest(state))
+        if self.judge and verdict is None and self.solution is None and self.task.answer is None:
+            self.judged, verdict = True, False
         success, milestones = self._match(state, answer)
         if verdict is not None:
             # The solution still names the steps on the way, but the user's own verdict decides.

@@ -44,6 +44,14 @@ async def assign_outcomes(episode: Episode, grader: Grader, replay: Replay) -> N
 def _judge(
     step: Step, before: Mark, after: Mark, met: set[str], episode: Episode, grader: Grader
 ) -> tuple[Outcome, str]:
+    if step.fault:
+        return Outcome.FAULTED, step.error or f"the result was {step.fault}"
+    misled = next(
+        (s for s in episode.steps_of(episode.attempts[step.attempt]) if s.fault and s.number in step.uses),
+        None,
+    )
+    if misled:
+        return Outcome.FAULTED, f"step {misled.number}'s result was {misled.fault}"
     if step.status in BY_STATUS:
         return BY_STATUS[step.status], step.error
     gained = [name for name, now in after.milestones.items() if now and not before.milestones.get(name)]

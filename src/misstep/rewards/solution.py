@@ -8,11 +8,11 @@ from typing import Any
 
 from misstep.core.episode import Step, answer_in
 from misstep.core.executor import Executor
-from misstep.core.plan import Plan, parse_plan
+from misstep.core.matches import name_of
+from misstep.core.plan import Plan
 from misstep.core.protocols import Inspectable
 from misstep.core.task import Cannot, Task
-from misstep.core.tools import ANSWER, CANNOT
-from misstep.core.values import as_json, one_line
+from misstep.core.values import one_line
 
 Open = Callable[[Task], AbstractAsyncContextManager[Inspectable]]
 Leaves = dict[tuple[str | int, ...], Any]
@@ -38,7 +38,7 @@ class Solution:
                 if after.get(path, ABSENT) != self.states[0].get(path, ABSENT)
             }
             if lasting:
-                effects.setdefault(_name(step), {}).update(lasting)
+                effects.setdefault(name_of(step), {}).update(lasting)
         return effects
 
     def milestones(self, state: Leaves, steps: list[Step]) -> dict[str, bool]:
@@ -48,7 +48,7 @@ class Solution:
         }
         if self.only_reads:
             made = {step.action for step in steps if step.ok}
-            met |= {_name(step): step.action in made for step in self.steps}
+            met |= {name_of(step): step.action in made for step in self.steps}
         met[NOTHING_ELSE] = all(
             any(known.get(path, ABSENT) == state.get(path, ABSENT) for known in self.states)
             for path in state.keys() | self.states[0].keys()
@@ -59,15 +59,6 @@ class Solution:
     def only_reads(self) -> bool:
         """It leaves neither a change nor an answer, so that its calls are all there is to grade."""
         return not self.effects and answer_in(self.steps) is None
-
-
-def solution_plan(task: Task) -> Plan:
-    """The task's solution, ending in its `answer` where the user gave that separately."""
-    lines = list(task.solution or [])
-    plan = parse_plan("\n".join(lines))
-    if task.answer is not None and not (plan and plan[-1].tool in (ANSWER, CANNOT)):
-        return parse_plan("\n".join([*lines, f"{ANSWER}({as_json(task.answer)})"]))
-    return plan
 
 
 async def replay(task: Task, plan: Plan, open_env: Open) -> Solution:
@@ -114,10 +105,3 @@ def _walk(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str |
             yield from _walk(item, (*path, key))
     else:
         yield path, value
-
-
-def _name(step: Step) -> str:
-    """The tool and its literal arguments: what can be read off the goal."""
-    [call] = parse_plan(step.call)
-    literals = [v for v in [*call.args, *call.kwargs.values()] if isinstance(v, str | int | float)]
-    return " ".join([step.tool, *map(str, literals)])

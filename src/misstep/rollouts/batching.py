@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from misstep.core.episode import Episode, Messages, Turn
 from misstep.core.protocols import Policy, Request, Unavailable
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 
 Play = Callable[[Job, Mapping[str, Policy]], Awaitable[Episode]]
 

@@ -8,8 +8,9 @@ from misstep.core.episode import Episode, Observation, Stop
 from misstep.core.keys import digest
 from misstep.core.prompts import AgentSettings
 from misstep.core.protocols import Environment, Invocation, Paused, Policy, Unavailable, Watcher
-from misstep.rollouts.agent import Agent, Halt, Job
-from misstep.rollouts.strategies import find_strategy
+from misstep.rollouts.agent import Agent, Halt
+from misstep.rollouts.job import Job
+from misstep.rollouts.strategies import CONTROLS, find_strategy
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,11 @@ class Loop:
     async def run(
         self, job: Job, env: Environment, policies: Mapping[str, Policy], watcher: Watcher | None = None
     ) -> Episode:
-        agent = Agent(job, env, policies, self.settings, watcher)
+        agent, strategy = Agent(job, env, policies, self.settings, watcher), job.strategy or self.strategy
         episode = agent.episode
         current_cost.set(episode.cost)
         try:
-            episode.stop = await find_strategy(self.strategy).run(agent)
+            episode.stop = await (CONTROLS.get(strategy) or find_strategy(strategy)).run(agent)
             episode.reason = episode.reflections[-1].advice if episode.reflections else ""
         except Halt as halt:
             episode.stop, episode.reason = halt.stop, str(halt)
@@ -32,20 +33,19 @@ class Loop:
             episode.stop, episode.reason = Stop.PAUSED, str(pause)
         except Unavailable as error:
             episode.stop, episode.excluded = Stop.BROKEN, str(error)
-        episode.task, episode.strategy = job.task, self.strategy
+        episode.task, episode.strategy = job.task, strategy
         return episode
 
     async def resume(self, episode: Episode, env: Environment, policies: Mapping[str, Policy]) -> Episode:
         """Go on from a paused episode. Its turns and its steps are read from the record, not made again."""
-        job = Job(episode.task, episode.id, script=episode.turns, checklist=episode.checklist)
-        return await self.run(job, _Recorded(env, episode), policies)
+        return await self.run(Job.after(episode), _Recorded(env, episode), policies)
 
 
 class _Recorded:
     """Answers the calls that an episode has already made from its record, and passes the rest on."""
 
     def __init__(self, env: Environment, episode: Episode) -> None:
-        self.tools = env.tools
+        self.tools, self.earlier = env.tools, env.earlier
         self._env = env
         self._steps = list(episode.steps)
         self._begun = len(episode.attempts)

@@ -25,18 +25,32 @@ async def reflect(agent: Agent) -> Stop:
         reflection = await agent.critique()
         if reflection.next in STOPS:
             return STOPS[reflection.next]
-        again = agent.retry() if reflection.next is Next.RETRY else []
+        again = agent.retry(reflection.step) if reflection.next is Next.RETRY else []
         plan = again or await agent.replan(reflection)
 
 
 async def plan_solve(agent: Agent) -> Stop:
-    """Plan, run, and replan the rest from the log after an error. With no error it takes itself to be done."""
+    """Plan, run, and replan the rest from the log after an error. No error is taken for success."""
     plan = await agent.plan()
     while not await agent.execute(plan):
         plan = await agent.replan()
     return Stop.FINISHED
 
 
+async def blind_retry(agent: Agent) -> Stop:
+    """After an error, try another plan, knowing nothing of the last."""
+    plan = await agent.plan()
+    while not await agent.execute(plan):
+        plan = await agent.plan_afresh()
+    return Stop.FINISHED
+
+
+async def first_attempt(agent: Agent) -> Stop:
+    return Stop.FINISHED if await agent.execute(await agent.plan()) else Stop.OUT_OF_ATTEMPTS
+
+
+CONTROLS = {run.__name__: Strategy(run, (PLANNER,)) for run in (first_attempt, blind_retry)}
+"""For evaluation to compare with. They are not trained, so a config cannot name them."""
 STRATEGIES = {"reflect": Strategy(reflect, (PLANNER, CRITIC)), "plan_solve": Strategy(plan_solve, (PLANNER,))}
 
 

@@ -7,12 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
 from misstep.backends.model import Model
+from misstep.bundle import BIAS, SLOPE, Manifest, write_bundle
+from misstep.core.calibration import UNCALIBRATED, Calibration
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
+from misstep.core.tools import Tool
+from misstep.evaluate.run_folder import RunFolder
+from misstep.evaluate.suite import Suite
+from misstep.train.curriculum import Curriculum
 
 VERSION = 1
 STATE, OPTIMISER = "state.json", "optimiser.pt"
@@ -25,10 +31,18 @@ class State(BaseModel):
     step: int = 0
     metric_lines: int = 0
     dev_success: dict[int, float] = {}
-    flat_steps: int = 0
-    """Steps in a row on which every group was flat."""
-    broken_steps: int = 0
-    """Steps in a row on which most episodes were left out."""
+    calibrations: dict[int, Calibration] = {}
+    """Of the critic's confidence, fitted wherever dev tasks were measured."""
+    rewards: dict[int, float] = {}
+    """The mean reward of each step's first attempts."""
+    streaks: dict[str, int] = {}
+    """For each sign of trouble, the steps in a row that have shown it."""
+    curriculum: Curriculum = Field(default_factory=Curriculum)
+    warm_start_seconds: float = 0.0
+    rl_seconds: float = 0.0
+
+    def calibration_at(self, step: int) -> Calibration:
+        return self.calibrations.get(step, UNCALIBRATED)
 
     @property
     def best_step(self) -> int:
@@ -46,6 +60,22 @@ def save_checkpoint(
             torch.save(optimiser.state_dict()["state"], moments := io.BytesIO())
             (partial / OPTIMISER).write_bytes(moments.getbuffer())  # So that a full disk is an OSError.
         (partial / STATE).write_text(state.model_dump_json(indent=1), encoding="utf-8")
+
+
+def publish(model: Model, suite: Suite, run: RunFolder, state: State, tools: list[Tool]) -> None:
+    """Make the run's bundle from its best checkpoint."""
+    step, calibration = state.best_step, state.calibrations.get(state.best_step)
+    manifest = Manifest(
+        model=model.name,
+        revision=model.revision,
+        strategy=suite.config.strategy,
+        agent=suite.config.agent,
+        roles=list(suite.roles),
+        tools=tools,
+        thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
+        step=step,
+    )
+    write_bundle(run.bundle, manifest, {role: run.checkpoint(step) / role for role in suite.roles})
 
 
 def read_state(folder: Path) -> State:

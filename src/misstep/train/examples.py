@@ -1,26 +1,24 @@
 """Supervised examples from one task. Each is really executed and graded, through the production loop."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from misstep.core import prompts
-from misstep.core.episode import Attempt, Episode, Outcome
+from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Outcome
 from misstep.core.keys import digest, keyed_random
-from misstep.core.plan import render_plan, renumber
-from misstep.core.protocols import Unavailable
+from misstep.core.plan import render_plan, renumber, solution_plan
 from misstep.core.reflection import Next, Reflection
 from misstep.core.task import Task
-from misstep.core.tools import CANNOT, Tool
-from misstep.evaluate.suite import Suite
-from misstep.rewards.solution import solution_plan
-from misstep.rollouts.agent import Job, scripted
-from misstep.train.breaks import Breaker, call_of, repairs
-from misstep.train.stitches import met_by, stitched
+from misstep.core.tools import CANNOT
+from misstep.evaluate.broken import broken_attempt, faulted_attempt, tools_of
+from misstep.evaluate.suite import REMEMBERED, Suite
+from misstep.rollouts.breaks import Breaker
+from misstep.rollouts.job import Job, scripted
+from misstep.train.stitches import call_of, met_by, repairs, stitched
 from misstep.train.targets import Example, true_review
 
-TRIES = 6
-"""Breaks to try on a solution before giving up on finding one that fails."""
+FAULTED_SHARE = 0.3
 REPAIRED_SHARE = 0.25
 
 Unit = list[Example]
@@ -36,7 +34,7 @@ class Examples:
         self.solved = [task for task in suite.splits.train if task.solution]
         plans = [solution_plan(task) for task in self.solved]
         self._breaker = Breaker(plans)
-        self._hints: dict[str, Reflection | None] = {}
+        self._idle: dict[str, Episode] = {}
         refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
         """A plan that declines at once, in the user's own words if a solution has them."""
@@ -46,10 +44,8 @@ class Examples:
 
     def hint(self, task: Task) -> Reflection | None:
         """The true reflection on doing nothing, which names all that the task needs."""
-        key = digest(task.fingerprint, task.solution)
-        if key not in self._hints and (episode := self._play(task, "")):
-            self._hints[key] = episode.attempts[0].truth
-        return self._hints.get(key)
+        episode = self._doing_nothing(task)
+        return episode.attempts[0].truth if episode else None
 
     def hinted_plan(self, task: Task, key: str) -> Unit:
         """A plan for just some milestones, in a new order, so that it cannot be written without the hint."""
@@ -68,8 +64,10 @@ class Examples:
         return _last_plan(self._repaired(task, failed))
 
     def checklist(self, task: Task) -> Unit:
-        needs = self._needs(task)
-        return [Example(prompts.checklist_prompt(self.settings, task.goal), needs)] if needs else []
+        if not (needs := self._needs(task)) or not (idle := self._doing_nothing(task)):
+            return []
+        forms = partial(prompts.checklist_prompts, self.settings)
+        return [Example(next(prompts.in_conversation(self.settings, task.goal, idle.earlier, forms)), needs)]
 
     def pair(self, task: Task, failed: Episode | None, key: str) -> Unit:
         """Reviews of a failed attempt and of a good log: the solution's, or now and then a repair's."""
@@ -83,13 +81,12 @@ class Examples:
         return [self._review(episode, attempt) for attempt in episode.attempts] if episode else []
 
     def broken(self, task: Task, key: str) -> Episode | None:
-        """A failed attempt made by breaking the solution."""
-        tools = self._tools(task)
-        for number in range(TRIES):
-            plan = self._breaker.broken(solution_plan(task), tools, keyed_random(self.seed, key, number))
-            if plan and (episode := self._play(task, render_plan(plan))) and not episode.success:
-                return episode
-        return None
+        """A failed attempt made by breaking the solution or, now and then, by a fault."""
+        key = f"{self.seed}/{key}"
+        if keyed_random(key).random() < FAULTED_SHARE and (episode := faulted_attempt(self.suite, task, key)):
+            return episode
+        found = broken_attempt(self.suite, self._breaker, task, key)
+        return found.episode if found else None
 
     def solved_by(self, task: Task, episodes: Sequence[Episode]) -> Task | None:
         """The task with a solution that the checker passes, made of these episodes' useful steps."""
@@ -110,21 +107,27 @@ class Examples:
         if not failed:
             return None
         chosen = min(failed, key=lambda episode: not all(step.ok for step in episode.steps))
-        [episode] = self.suite.run([Job(task, script=chosen.turns[:1], max_turns=1)], {})
+        [episode] = self.suite.run(
+            [Job(task, script=chosen.turns[:1], max_turns=1, faults=chosen.faults)], {}
+        )
         return None if episode.excluded else episode
 
     def _repaired(self, task: Task, failed: Episode | None) -> Episode | None:
         """The failed attempt, its true reflection and a repair: one that works, if any guess does."""
         truth = failed.attempts[0].truth if failed else None
-        if not failed or not truth or truth.next is not Next.REPLAN or self.settings.max_attempts < 2:
+        if not failed or not truth or truth.next is Next.GIVE_UP or self.settings.max_attempts < 2:
             return None
-        solution = asyncio.run(self.suite.solution(task))
-        assert solution
         script = [failed.turns[0].text, self._review(failed, failed.attempts[0]).text]
         script = script[: len(self.suite.roles)]
-        plans = filter(None, repairs(solution.steps, failed.steps, self._tools(task)))
-        tried = [episode for plan in plans if (episode := self._play(task, *script, render_plan(plan)))]
-        return next((episode for episode in tried if episode.success), tried[0] if tried else None)
+        play = partial(self._play, task, *script, faults=failed.faults)
+        if truth.next is Next.RETRY and CRITIC in self.suite.roles:
+            return play()
+        solved, first = self._play(task, _solution(task)), None
+        for plan in filter(None, repairs(solved, failed, tools_of(self.suite, task))) if solved else ():
+            if (episode := play(render_plan(plan))) and episode.success:
+                return episode
+            first = first or episode
+        return first
 
     def _review(self, episode: Episode, attempt: Attempt) -> Example:
         return true_review(episode, attempt, self.settings, self._needs(episode.task))
@@ -133,19 +136,18 @@ class Examples:
         hint = self.hint(task) if self.settings.checklist_first else None
         return "; ".join(entry.label for entry in hint.evidence) if hint else ""
 
-    def _play(self, task: Task, *texts: str) -> Episode | None:
-        [episode] = self.suite.run([scripted(task, *texts, roles=self.suite.roles)], {})
+    def _doing_nothing(self, task: Task) -> Episode | None:
+        key = digest(task.fingerprint, task.solution)
+        if key not in self._idle and (episode := self._play(task, "")):
+            if len(self._idle) >= REMEMBERED:
+                del self._idle[next(iter(self._idle))]
+            self._idle[key] = episode
+        return self._idle.get(key)
+
+    def _play(self, task: Task, *texts: str, faults: str = "") -> Episode | None:
+        job = replace(scripted(task, *texts, roles=self.suite.roles), faults=faults)
+        [episode] = self.suite.run([job], {})
         return None if episode.excluded else episode
-
-    def _tools(self, task: Task) -> dict[str, Tool]:
-        async def listed() -> dict[str, Tool]:
-            async with self.suite.environments.open(task) as env:
-                return env.tools
-
-        try:
-            return asyncio.run(listed())
-        except Unavailable:  # A failing `reset` costs an example, not the run.
-            return {}
 
 
 def hinting_at(hint: Reflection, milestones: Sequence[str]) -> Reflection:
@@ -157,7 +159,7 @@ def _solution(task: Task) -> str:
 
 
 def _last_plan(episode: Episode | None) -> Unit:
-    if not episode or not episode.success:
+    if not episode or not episode.success or episode.turns[-1].role != PLANNER:
         return []
     turn = episode.turns[-1]
     return [Example(turn.prompt, turn.text)]

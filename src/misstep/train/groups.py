@@ -3,78 +3,116 @@
 task ──► plans                                     a group for the planner
            └─ one of them ──► reflections          a group for the critic
                                 └─► repairs        a group for the planner
+
+First plans are sampled without faults, which the planner could not have foreseen. The plan that is forked is
+run again with them, and every fork meets the same ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from misstep.config.schema import Config
 from misstep.core.episode import CRITIC, PLANNER, Episode, Stop
 from misstep.core.keys import digest, keyed_random
 from misstep.core.task import Task
-from misstep.rewards.credit import Credited, credit_plans, credit_reflections
+from misstep.evaluate.suite import Suite
+from misstep.rewards.credit import Credited, credit_outcomes, credit_plans, credit_reflections, is_flat
 from misstep.rewards.forks import at_forks
-from misstep.rewards.rubric import Rubric
-from misstep.rollouts.agent import Job, Run
-from misstep.rollouts.strategies import find_strategy
+from misstep.rollouts.job import Job, Run
+from misstep.train.curriculum import Curriculum
+from misstep.train.examples import Examples
 
 
 @dataclass
 class Rollouts:
-    first: list[Episode]
+    first: list[Episode] = field(default_factory=list)
     """First attempts, paused before the critic's turn."""
-    by_task: list[list[Episode]]
+    by_task: list[list[Episode]] = field(default_factory=list)
     """Those of them that were graded."""
-    branches: list[Episode]
+    branches: list[Episode] = field(default_factory=list)
     """Forks of a few of them, paused after one reflection and its repair."""
     groups: dict[str, list[list[Credited]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
 
 
-def tasks_for(step: int, tasks: int, config: Config) -> list[int]:
-    """The training tasks of one step: the next few of a fresh shuffle for each pass over them all."""
-    size = config.train.tasks_per_step
-    places = [divmod(index, tasks) for index in range((step - 1) * size, step * size)]
-    orders = {
-        n: keyed_random(config.seed, "tasks", n).sample(range(tasks), tasks) for n in {n for n, _ in places}
-    }
-    return [orders[epoch][position] for epoch, position in places]
-
-
-def roll_out(step: int, tasks: Sequence[Task], config: Config, rubric: Rubric, run: Run) -> Rollouts:
-    settings = config.train
-    first = run(
+def roll_out(
+    step: int,
+    pool: Sequence[Task],
+    curriculum: Curriculum,
+    make: Examples,
+    run: Run,
+    agree: Callable[[Callable[[], list[Episode]]], list[Episode]],
+) -> Rollouts:
+    """`agree` gives every rank one answer, since tools may answer each differently."""
+    suite, settings = make.suite, make.suite.config.train
+    rollouts = _first_attempts(step, pool, curriculum, suite, run)
+    rollouts.groups[PLANNER] += [_credit(suite, group, 0) for group in rollouts.by_task if len(group) > 1]
+    if (step - 1) % settings.critic_steps or not settings.critic_groups:
+        return rollouts
+    turns = 1 + len(suite.roles)
+    parents = agree(lambda: _to_review(rollouts.by_task, make, digest(suite.config.seed, step)))
+    rollouts.branches = run(
         [
-            Job(task, f"{config.seed}/{step}/{slot}/{sample}", settings.temperature, max_turns=1)
-            for slot, task in enumerate(tasks)
-            for sample in range(settings.num_generations)
-        ]
-    )
-    plans = _grouped(first, settings.num_generations)
-    reviews = 0 if (step - 1) % settings.critic_steps else settings.critic_groups
-    turns = 1 + len(find_strategy(config.strategy).roles)
-    unfinished = [[episode for episode in group if episode.stop is Stop.PAUSED] for group in plans]
-    branches = run(
-        [
-            Job(task, f"{parent.id}/{sample}", settings.temperature, parent.turns, max_turns=turns)
-            for parent, task in _to_review(unfinished, reviews, digest(config.seed, step))
+            Job.after(parent, key=f"{parent.id}/{sample}", temperature=settings.temperature, max_turns=turns)
+            for parent in parents
             for sample in range(settings.critic_generations)
         ]
     )
-    rollouts = Rollouts(first, plans, branches)
-    rollouts.groups[PLANNER] += [credit_plans(group, 0, rubric) for group in plans if len(group) > 1]
-    for group in _grouped(branches, settings.critic_generations):
+    for group in _grouped(rollouts.branches, settings.critic_generations):
         if len(reviewed := [episode for episode in group if episode.reflections]) > 1:
-            rollouts.groups[CRITIC].append(credit_reflections(reviewed, 0, rubric))
+            rollouts.groups[CRITIC].append(at_forks(credit_reflections(reviewed, 0, suite.rubric)))
         # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
-        if len(repaired := [e for e in group if len(e.turns) == turns and _is_repair(e)]) > 1:
-            rollouts.groups[PLANNER].append(credit_plans(repaired, 1, rubric))
-    rollouts.groups = {role: list(map(at_forks, groups)) for role, groups in rollouts.groups.items()}
+        if len(repaired := [episode for episode in group if _is_repair(episode)]) > 1:
+            rollouts.groups[PLANNER].append(_credit(suite, repaired, 1))
     return rollouts
 
 
+def _first_attempts(
+    step: int, pool: Sequence[Task], curriculum: Curriculum, suite: Suite, run: Run
+) -> Rollouts:
+    """A flat group that failed gets more samples. One that succeeded gives its share to another task."""
+    seed, settings, rollouts = suite.config.seed, suite.config.train, Rollouts()
+    size, groups = settings.num_generations, rollouts.by_task
+    tasks = curriculum.take(pool, settings.tasks_per_step, seed)
+    slots = list(range(len(tasks)))
+    for number in range(1 + settings.resamples):
+        if number:
+            flat = [
+                slot for slot in slots if len(groups[slot]) > 1 and is_flat(_credit(suite, groups[slot], 0))
+            ]
+            slots = [slot for slot in flat if not groups[slot][0].success]
+            tasks += curriculum.take(pool, len(flat) - len(slots), seed)
+            slots += range(len(groups), len(tasks))
+        episodes = run(
+            [
+                Job(
+                    tasks[slot],
+                    f"{seed}/{step}/{slot}/{number * size + sample}",
+                    settings.temperature,
+                    max_turns=1,
+                )
+                for slot in slots
+                for sample in range(size)
+            ]
+        )
+        rollouts.first += episodes
+        groups += [[] for _ in range(len(groups), len(tasks))]
+        for slot, group in zip(slots, _grouped(episodes, size), strict=True):
+            groups[slot] += group
+    for group in groups:
+        curriculum.note(group)
+    return rollouts
+
+
+def _credit(suite: Suite, group: Sequence[Episode], index: int) -> list[Credited]:
+    if suite.config.train.credit == "outcome":
+        return credit_outcomes(group, index, suite.rubric)
+    return at_forks(credit_plans(group, index, suite.rubric))
+
+
 def _is_repair(episode: Episode) -> bool:
-    return episode.attempts[1].turn is not None and not episode.attempts[0].success
+    return (
+        len(episode.attempts) > 1 and episode.attempts[1].turn is not None and not episode.attempts[0].success
+    )
 
 
 def _grouped(episodes: list[Episode], size: int) -> list[list[Episode]]:
@@ -82,21 +120,20 @@ def _grouped(episodes: list[Episode], size: int) -> list[list[Episode]]:
     return [[episode for episode in group if episode.attempts and not episode.excluded] for group in groups]
 
 
-def _to_review(plans: list[list[Episode]], count: int, key: str) -> list[tuple[Episode, Task]]:
+def _to_review(plans: list[list[Episode]], make: Examples, key: str) -> list[Episode]:
     """Failed and solved attempts in turn, or the critic would learn to give whichever verdict is commoner."""
-    rng = keyed_random(key, "review")
-    failed: list[tuple[Episode, Task]] = []
-    solved: list[tuple[Episode, Task]] = []
+    rng, count = keyed_random(key, "review"), make.suite.config.train.critic_groups
+    jobs = []
     for group in rng.sample(plans, len(plans)):
-        good = [episode for episode in group if episode.success]
-        bad = [episode for episode in group if not episode.success]
-        if good:
-            solved.append((good[0], good[0].task))
-        if bad:
-            # A sibling that succeeded stands in for a missing solution, so that the cause can be derived.
-            task = bad[0].task
-            if good and task.solution is None:
-                task = task.model_copy(update={"solution": [step.call for step in good[0].steps if step.ok]})
-            failed.append((bad[0], task))
+        # A solution made of the group's own steps stands in for a missing one, so that causes can be derived.
+        known = group and (group[0].task if group[0].task.solution else make.solved_by(group[0].task, group))
+        for episode in {episode.success: episode for episode in reversed(group)}.values():
+            jobs.append(Job.after(episode, task=known or episode.task, faults=key, max_turns=1))
+    waiting = [
+        episode
+        for episode in make.suite.run(jobs, {})
+        if episode.stop is Stop.PAUSED and not episode.excluded
+    ]
+    failed, solved = ([e for e in waiting if e.success is outcome] for outcome in (False, True))
     order = (failed, solved) if count % 2 == 0 or rng.random() < 0.5 else (solved, failed)
-    return [entry for pair in zip_longest(*order) for entry in pair if entry][:count]
+    return [episode for pair in zip_longest(*order) for episode in pair if episode][:count]

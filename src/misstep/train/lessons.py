@@ -9,13 +9,16 @@ from dataclasses import dataclass, field, replace
 
 from misstep.core.episode import CRITIC, PLANNER, Episode
 from misstep.core.reflection import Next
-from misstep.rollouts.agent import Job, Run, scripted
+from misstep.evaluate.broken import faulted_attempt
+from misstep.rollouts.job import Job, Run, scripted
 from misstep.train.examples import Examples, hinting_at
 from misstep.train.stitches import met_by
 from misstep.train.targets import Example
 
 HINTED_ROUNDS = ((0.0,), (1.0,) * 4)
 """The temperatures of each round's tries. Only tasks that are still unsolved go on to the next."""
+FAULTED_EVERY = 4
+"""Where the config has faults, one of this many failures is the working plan meeting one."""
 
 
 @dataclass
@@ -52,10 +55,16 @@ def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, 
             planner += [example for example in make.plan(solved) if written != {example.text}]
         if room and (failed := make.first_failure(solved or task, group)):
             room -= 1
+            if solved and room % FAULTED_EVERY == 0:
+                failed = faulted_attempt(make.suite, solved, f"{key}/{index}") or failed
             planner += make.repair(solved, failed) if solved else []
             if CRITIC in make.suite.roles:
                 critic += make.checklist(task)
                 critic += make.pair(solved, failed, f"{key}/{index}") if solved else make.reviews(failed)
+        elif CRITIC in make.suite.roles:  # Tasks that cannot be done are too few to pass one over.
+            hopeless = (e for e in group if e.attempts[0].truth and e.attempts[0].truth.next is Next.GIVE_UP)
+            if failed := next(hopeless, None):
+                critic += make.checklist(task) + make.reviews(failed)
     return lessons
 
 

@@ -1,18 +1,18 @@
 """A whole run: warm start, RL, bundle, evaluation and report."""
 
+import time
 from contextlib import ExitStack
 from typing import Any
 
-from misstep.bundle import Manifest, write_bundle
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
-from misstep.core.tools import Tool
 from misstep.evaluate.checks import Findings
 from misstep.evaluate.run_folder import RunFolder
 from misstep.evaluate.suite import Suite
 from misstep.train.arms import evaluate
-from misstep.train.checkpoints import State, read_state
+from misstep.train.checkpoints import State, publish, read_state
 from misstep.train.claims import claim
+from misstep.train.horizon import Horizon
 from misstep.train.rl import Reinforcement
 from misstep.train.tracking import Tracker
 from misstep.train.warm_start import warm_start
@@ -44,27 +44,16 @@ def train(suite: Suite, findings: Findings, run: RunFolder) -> tuple[RunFolder, 
 
         rl = Reinforcement(bench, run, tracker, state)
         if not saved:
+            start = time.perf_counter()
             warm_start(bench, tracker)
+            state.warm_start_seconds = time.perf_counter() - start
             rl.checkpoint(None, measured=config.train.max_steps > 0)
         for role in suite.roles:
             model.load_adapter(WARM[role], run.checkpoint(0) / role)
             model.load_adapter(role, run.checkpoint(state.step) / role)
-        rl.train()
+        rl.train(Horizon(config.train.max_steps))
 
-        ranks.on_main(lambda: _bundle(bench, run, state.best_step, list(findings.tools.values())))
+        ranks.on_main(lambda: publish(model, suite, run, state, list(findings.tools.values())))
         results = evaluate(bench, run)
         tracker.summarise(results)
     return (run, results) if ranks.is_main else None
-
-
-def _bundle(bench: Workbench, run: RunFolder, step: int, tools: list[Tool]) -> None:
-    manifest = Manifest(
-        model=bench.model.name,
-        revision=bench.model.revision,
-        strategy=bench.config.strategy,
-        agent=bench.config.agent,
-        roles=list(bench.suite.roles),
-        tools=tools,
-        step=step,
-    )
-    write_bundle(run.bundle, manifest, {role: run.checkpoint(step) / role for role in manifest.roles})

@@ -11,16 +11,21 @@ from datasets import Dataset
 from torch.optim import Optimizer
 
 from misstep.backends.hardware import release_memory
+from misstep.core.calibration import Calibration
 from misstep.core.episode import CRITIC, PLANNER, ROLES, Episode, write_episodes
-from misstep.core.errors import UserError
 from misstep.envs.tasks import first_few
-from misstep.evaluate.measures import mean_rewards, measure, share
+from misstep.evaluate.measures import mean_rewards, measure
+from misstep.evaluate.rates import share
+from misstep.evaluate.reviews import reviews_in, scores_in
 from misstep.evaluate.run_folder import RunFolder
 from misstep.rewards.credit import Credited, is_flat
-from misstep.rollouts.agent import Job
+from misstep.rewards.rubric import Rubric
+from misstep.rollouts.job import Job
+from misstep.train import alerts
 from misstep.train.checkpoints import State, restore_optimiser, save_checkpoint
 from misstep.train.gradients import Gradients
-from misstep.train.groups import Rollouts, roll_out, tasks_for
+from misstep.train.groups import Rollouts, roll_out
+from misstep.train.horizon import Horizon
 from misstep.train.lessons import Lessons, lessons_for
 from misstep.train.optimiser import optimiser_for
 from misstep.train.targets import Example, encode
@@ -28,9 +33,6 @@ from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced, Row
 from misstep.train.workbench import WARM, Workbench
 
-FLAT_STEPS_ALERT = 3
-BROKEN_STEPS_LIMIT = 3
-GAP_ALERT = 0.1
 DEV_MEASURES = ("success", "first_attempt", "false_success", "silent_mistakes_caught", "solved_recall", "n")
 
 
@@ -40,57 +42,64 @@ class Reinforcement:
         self.settings = bench.config.train
         self.gradients = Gradients(bench.model, bench.ranks, self.settings.max_grad_norm)
 
-    def train(self) -> None:
+    def train(self, horizon: Horizon) -> None:
         bench, settings, done = self.bench, self.settings, self.state.step
-        if done >= settings.max_steps:
+        if done >= horizon.steps:
             return
-        rates = {PLANNER: settings.learning_rate, CRITIC: settings.critic_learning_rate}
-        rates = {role: rates[role] for role in bench.suite.roles}
-        optimiser, schedule = optimiser_for(bench.model, rates, bench.whiten, settings.max_steps, done)
+        optimiser, schedule = optimiser_for(bench.model, bench.rl_rates, bench.whiten, horizon, done)
         if done:
             restore_optimiser(self.run.checkpoint(done), optimiser)
-        steps = Dataset.from_dict({"step": range(done + 1, settings.max_steps + 1)})
+        steps = Dataset.from_dict({"step": range(done + 1, horizon.at_most + 1)})
         trainer = Reinforced(bench.model, steps, (optimiser, schedule), settings.temperature, settings.beta)
 
-        with bench.progress.bar("RL", len(steps)) as advance:
+        with horizon.bar(bench.progress, "RL", done) as advance:
 
             def gradient(inputs: dict[str, Any]) -> float:
                 metrics = self._step(trainer, inputs["step"], float(schedule.get_last_lr()[0]))
+                self.state.rl_seconds += metrics["seconds"]
                 advance(f"success {metrics['success'] or 0:.0%}, flat groups {metrics['flat_groups']:.0%}")
                 return 0.0
 
-            def after_step() -> None:
-                self.state.step += 1
-                step = self.state.step
-                measured = step == settings.max_steps or step % (settings.eval_steps or math.inf) == 0
+            def after_step() -> bool:
+                step = self.state.step = self.state.step + 1
+                horizon.after(step)
+                measured = step == horizon.steps or step % (settings.eval_steps or math.inf) == 0
                 if measured or step % settings.save_steps == 0:
-                    self.checkpoint(optimiser, measured)
+                    with horizon.paused():
+                        self.checkpoint(optimiser, measured)
+                return step == horizon.steps
 
             trainer.run(gradient, after_step)
 
     def checkpoint(self, optimiser: Optimizer | None, measured: bool) -> None:
         bench, state = self.bench, self.state
         if measured and (tasks := first_few(bench.suite.splits.dev, bench.config.eval.max_dev_tasks)):
-            found = measure(bench.run([Job(task, f"dev/{task.id}") for task in tasks], title="dev tasks"))
-            self.tracker.log("dev", state.step, {name: found[name] for name in DEV_MEASURES})
-            if found["n"]:
-                state.dev_success[state.step] = found["success"]
-                bench.progress.say(
-                    f"Dev success at step {state.step}: {found['success']:.0%} of {found['n']}"
-                )
+            self._measure(bench.run([Job(t, f"dev/{t.id}", faults="dev") for t in tasks], title="dev tasks"))
         state.metric_lines = self.tracker.lines
         folder = self.run.checkpoint(state.step)
         bench.ranks.on_main(lambda: save_checkpoint(folder, bench.model, bench.suite.roles, state, optimiser))
 
+    def _measure(self, episodes: list[Episode]) -> None:
+        state, found = self.state, measure(episodes)
+        self.tracker.log("dev", state.step, {name: found[name] for name in DEV_MEASURES})
+        if not found["n"]:
+            return
+        state.dev_success[state.step] = found["success"]
+        scores = scores_in(reviews_in(episodes))
+        if len({truth for _, truth in scores}) == 2:
+            state.calibrations[state.step] = Calibration.fit(scores)
+        self.bench.progress.say(f"Dev success at step {state.step}: {found['success']:.0%} of {found['n']}")
+        for alert in alerts.after_dev(state):
+            self.tracker.alert(*alert)
+
     def _step(self, trainer: Reinforced, step: int, learning_rate: float) -> dict[str, Any]:
         bench, start = self.bench, time.perf_counter()
-        pool = bench.suite.splits.train
-        tasks = [pool[index] for index in tasks_for(step, len(pool), bench.config)]
-        rollouts = roll_out(step, tasks, bench.config, bench.suite.rubric, bench.run)
+        pool, curriculum = bench.suite.splits.train, self.state.curriculum
+        rollouts = roll_out(step, pool, curriculum, bench.examples, bench.run, bench.ranks.on_main)
         episodes = rollouts.first + rollouts.branches
         bench.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
         lessons = self._lessons(rollouts, step)
-        metrics = _describe(rollouts)
+        metrics = _describe(rollouts, bench.suite.rubric)
         metrics |= {"guided": lessons.guided, "learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
         bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
@@ -111,10 +120,7 @@ class Reinforcement:
             metrics |= {f"{role}/{name}": value for name, value in (found | {"lessons": len(taught)}).items()}
         metrics["seconds"] = time.perf_counter() - start
         metrics["tokens_per_second"] = tokens / metrics["seconds"]
-        self.state.flat_steps = self.state.flat_steps + 1 if metrics["flat_groups"] == 1 else 0
-        metrics["flat_steps"] = self.state.flat_steps
-        self.tracker.log("rl", step, metrics, rollouts.branches or rollouts.first)
-        self._watch(step, metrics, [episode.excluded for episode in episodes])
+        self._watch(step, rollouts, metrics)
         return metrics
 
     def _lessons(self, rollouts: Rollouts, step: int) -> Lessons:
@@ -149,31 +155,20 @@ class Reinforcement:
         ]
         return fmean(math.expm1(gap) - gap for gap in gaps)
 
-    def _watch(self, step: int, metrics: dict[str, Any], exclusions: list[str]) -> None:
-        if self.state.flat_steps and self.state.flat_steps % FLAT_STEPS_ALERT == 0:
-            self.tracker.alert(
-                "Nothing to learn from",
-                f"Every group was flat for {self.state.flat_steps} steps in a row. If success is low, add "
-                "solutions or raise train.temperature; if it is high, the tasks are too easy.",
-            )
-        for role in ROLES:
-            if (gap := metrics.get(f"{role}/logprob_gap", 0)) > GAP_ALERT:
-                self.tracker.alert(
-                    "Sampler and trainer disagree",
-                    f"The {role}'s log-probabilities differ by {gap:.2f} a token. Try runtime.dtype=float32.",
-                )
-        reasons = [reason for reason in exclusions if reason]
-        self.state.broken_steps = self.state.broken_steps + 1 if 2 * len(reasons) > len(exclusions) else 0
-        if reasons:
+    def _watch(self, step: int, rollouts: Rollouts, metrics: dict[str, Any]) -> None:
+        if metrics["reward"] is not None:
+            self.state.rewards[step] = metrics["reward"]
+        for alert in alerts.after_step(self.state, rollouts, metrics, self.bench.config.agent.max_plan_steps):
+            self.tracker.alert(*alert)
+        metrics["flat_steps"] = self.state.streaks["flat"]
+        self.tracker.log("rl", step, metrics, rollouts.branches or rollouts.first)
+        exclusions = [episode.excluded for episode in rollouts.first + rollouts.branches]
+        if reasons := [reason for reason in exclusions if reason]:
             self.bench.progress.say(f"Step {step} left out {len(reasons)} episodes: {reasons[0]}")
-        if self.state.broken_steps >= BROKEN_STEPS_LIMIT:
-            raise UserError(
-                f"Most episodes were left out for {BROKEN_STEPS_LIMIT} steps in a row ({reasons[0]}). "
-                "Fix that, then run the same command with --resume."
-            )
+        alerts.stop_if_broken(self.state, exclusions)
 
 
-def _describe(rollouts: Rollouts) -> dict[str, Any]:
+def _describe(rollouts: Rollouts, rubric: Rubric) -> dict[str, Any]:
     first = [episode for episode in rollouts.first if not episode.excluded]
     repairs = [e.attempts[1] for e in rollouts.branches if len(e.attempts) > 1 and not e.attempts[0].success]
     flat = {role: [is_flat(group) for group in groups] for role, groups in rollouts.groups.items()}
@@ -181,7 +176,10 @@ def _describe(rollouts: Rollouts) -> dict[str, Any]:
     rewards = {
         name: value for name, value in mean_rewards(rollouts.branches).items() if name.startswith(CRITIC)
     }
+    totals = [rubric.total(episode.attempts[0].rewards[PLANNER]) for episode in first if episode.attempts]
     return {
+        "rollouts": len(rollouts.first) + len(rollouts.branches),
+        "reward": fmean(totals) if totals else None,
         "success": share(episode.success for episode in first),
         "repair_success": share(attempt.success for attempt in repairs),
         "flat_groups": fmean([*flat[PLANNER], *flat[CRITIC]] or [1]),

@@ -6,7 +6,7 @@ from itertools import chain, cycle, islice
 from misstep.core.episode import CRITIC, PLANNER
 from misstep.core.keys import keyed_random
 from misstep.core.task import Task
-from misstep.rollouts.agent import Job, Run
+from misstep.rollouts.job import Job, Run
 from misstep.train.examples import Examples, Unit
 
 PAIRS_PER_SOLUTION = 2

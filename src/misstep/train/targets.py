@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 
 from misstep.backends.chat import Chat
 from misstep.core import prompts
 from misstep.core.episode import Attempt, Episode, Messages
 from misstep.core.reflection import Cause, field_spans
 from misstep.train.trl_trainers import Row
+
+CHOICES = ("verdict", "step", "cause", "next")
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,12 @@ def true_review(
     spans = field_spans(text)
     marks = re.compile(r"(?<=: )(\d+|missing)(?=;|$)").finditer(text, *spans["evidence"])
     log = [step for step in episode.steps if step.attempt <= attempt.index]
-    prompt = next(prompts.critic_prompts(settings, episode.task.goal, log, checklist))
+    forms = partial(prompts.critic_prompts, settings, log=log, checklist=checklist)
+    prompt = next(prompts.in_conversation(settings, episode.task.goal, episode.earlier, forms))
     # The space before a digit is often a token of its own, and is where "missing" is decided against.
-    deciding = [*((mark.start() - 1, mark.end()) for mark in marks), spans["verdict"]]
+    # What follows the mark decides whether there is more to list, such as a change that nobody asked for.
+    deciding = [(mark.start() - 1, mark.end() + 1) for mark in marks]
+    deciding += [(spans[name][0] - 1, spans[name][1]) for name in CHOICES if name in spans]
     return Example(prompt, text, deciding, [spans["cause"]] if guessed else [])
 
 

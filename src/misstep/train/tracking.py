@@ -36,7 +36,7 @@ class Tracker:
             earlier = run.metrics()
             self._sent = len(earlier)
             write_text(run.metrics_file, "".join(json.dumps(line) + "\n" for line in earlier[:keep]))
-            self._wandb = self._start_wandb(run_id, config)
+            self._wandb = self._start_wandb(run_id, config) if config.wandb.mode != "disabled" else None
 
     def log(self, stage: str, step: int, metrics: dict[str, Any], samples: Sequence[Episode] = ()) -> None:
         self.lines += 1
@@ -48,7 +48,8 @@ class Tracker:
             )
             file.flush()
             os.fsync(file.fileno())
-        if self.lines > self._sent:  # wandb cannot take a line back, and a resumed run makes the same ones.
+        # wandb cannot take a line back, and a resumed run makes the same ones.
+        if self._wandb and self.lines > self._sent:
             values = {f"{stage}/{name}": value for name, value in {"step": step, **metrics}.items()}
             if samples:
                 values[f"{stage}/episodes"] = _table(samples)

@@ -51,10 +51,12 @@ class _Stepwise:
 
     train_dataset: Any
 
-    def run(self, gradient: Callable[[dict[str, Any]], float], after_step: Callable[[], None]) -> None:
+    def run(self, gradient: Callable[[dict[str, Any]], float], after_step: Callable[[], bool | None]) -> None:
+        """`after_step` may return True to end the run early."""
+
         class Stepped(TrainerCallback):
-            def on_step_end(self, *_: Any, **__: Any) -> None:
-                after_step()
+            def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+                control.should_training_stop |= bool(after_step())
 
         self._gradient = gradient
         trainer: Any = self

@@ -11,6 +11,7 @@ from datasets import Dataset
 from misstep.core.episode import CRITIC, PLANNER
 from misstep.train.examples import Unit
 from misstep.train.gradients import Gradients
+from misstep.train.horizon import Horizon
 from misstep.train.optimiser import optimiser_for
 from misstep.train.syllabus import Syllabus
 from misstep.train.targets import encode
@@ -63,7 +64,9 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
     if not (batches := [batch for batch in batches if batch]):
         return
 
-    optimiser, schedule = optimiser_for(model, {role: settings.learning_rate}, bench.whiten, len(batches))
+    optimiser, schedule = optimiser_for(
+        model, {role: settings.learning_rate}, bench.whiten, Horizon(len(batches))
+    )
     trainer = Supervised(
         model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule)
     )

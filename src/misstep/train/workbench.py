@@ -7,12 +7,13 @@ from itertools import chain
 from torch import Tensor
 
 from misstep.backends.hardware import choose_hardware, release_memory
-from misstep.backends.local import local_policies
+from misstep.backends.local import LocalPolicy, local_policies
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
-from misstep.core.episode import ROLES, Episode
+from misstep.core.episode import CRITIC, PLANNER, ROLES, Episode
+from misstep.evaluate.controls import Briefed
 from misstep.evaluate.suite import Suite
-from misstep.rollouts.agent import Job
+from misstep.rollouts.job import Job
 from misstep.train.examples import Examples
 from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
@@ -27,12 +28,17 @@ WARM = {role: f"warm_{role}" for role in ROLES}
 
 
 class Workbench:
-    def __init__(self, suite: Suite) -> None:
+    def __init__(self, suite: Suite, model: Model | None = None) -> None:
         self.suite, self.config = suite, suite.config
         self.ranks = Ranks(use_cpu=choose_hardware(self.config.runtime).device.type == "cpu")
         self.progress = Progress(silent=not self.ranks.is_main)
-        self.model = Model(self.config.model, self.config.revision, self.config.runtime)
+        self.model = model or Model(self.config.model, self.config.revision, self.config.runtime)
         self.sampler = Sampler(self.model)
+
+    @property
+    def rl_rates(self) -> dict[str, float]:
+        rates = {PLANNER: self.config.train.learning_rate, CRITIC: self.config.train.critic_learning_rate}
+        return {role: rates[role] for role in self.suite.roles}
 
     @cached_property
     def examples(self) -> Examples:
@@ -50,11 +56,20 @@ class Workbench:
         return found
 
     def run(
-        self, jobs: Sequence[Job], adapters: Mapping[str, str | None] = CURRENT, title: str = ""
+        self,
+        jobs: Sequence[Job],
+        adapters: Mapping[str, str | None] = CURRENT,
+        title: str = "",
+        untrained: str = "",
     ) -> list[Episode]:
-        """Every job's episode, on every rank. With a title, it shows a progress bar."""
+        """Every job's episode, on every rank. With a title, it shows a progress bar.
+
+        The `untrained` role is shown its format, and held to it.
+        """
         mine = self.ranks.mine(jobs)
-        policies = local_policies(self.sampler, {role: adapters[role] for role in self.suite.roles})
+        policies = local_policies(self.sampler, {r: a for r, a in adapters.items() if r in self.suite.roles})
+        if untrained:
+            policies[untrained] = Briefed(LocalPolicy(self.sampler, adapters[untrained], constrained=True))
         release_memory()
         with self.progress.bar(title, len(mine)) as advance:
             episodes = self.suite.run(mine, policies, advance)

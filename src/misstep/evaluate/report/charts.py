@@ -1,15 +1,7 @@
-"""report.html: one file with no scripts and nothing to fetch."""
+"""The training curves."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any
-
-from jinja2 import Environment, StrictUndefined
-
-from misstep.core.files import write_text
-from misstep.evaluate import summary
-from misstep.evaluate.run_folder import RunFolder
 
 WIDTH, HEIGHT = 300, 120
 CHARTS = {
@@ -36,23 +28,9 @@ class Chart:
     """By label, in the picture's coordinates."""
 
 
-def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
-    """A run that has not finished gets its curves so far."""
-    metrics, results = run.metrics(), run.results()
-    charts = (_chart(title, series, metrics) for title, series in CHARTS.items())
-    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(
-        files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    )
-    html = template.render(
-        name=run.path.resolve().name,
-        config=run.config(overrides),
-        results=results,
-        summary=summary,
-        charts=[chart for chart in charts if chart.lines],
-        width=WIDTH,
-        height=HEIGHT,
-    )
-    write_text(run.report_file, html)
+def charts(metrics: list[dict[str, Any]]) -> list[Chart]:
+    drawn = (_chart(title, series, metrics) for title, series in CHARTS.items())
+    return [chart for chart in drawn if chart.lines]
 
 
 def _chart(title: str, series: list[tuple[str, str, str]], metrics: list[dict[str, Any]]) -> Chart:

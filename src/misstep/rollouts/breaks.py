@@ -1,13 +1,12 @@
-"""Breaking a solution on purpose, and guessing at plans that would repair the damage."""
+"""Breaking a solution on purpose."""
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from misstep.core.episode import Outcome, Step
-from misstep.core.plan import Call, Plan, Reference, parse_plan, renumber, substitute
+from misstep.core.plan import Call, Plan, Reference, renumber, substitute
 from misstep.core.reflection import Cause
 from misstep.core.tools import ENDINGS, Tool
 
@@ -23,6 +22,14 @@ INSERTED = 0
 """The number of a call that nothing refers to."""
 
 
+@dataclass(frozen=True)
+class Break:
+    plan: Plan
+    kind: Cause
+    steps: set[int | None]
+    """What a critic may name. A missing step is None, or the step that fails for want of it."""
+
+
 class Breaker:
     """Wrong values and wrong calls are borrowed from other solutions, so that they look plausible."""
 
@@ -33,24 +40,26 @@ class Breaker:
             for slot, value in _slots(call).items():
                 self._values[call.tool, slot].append(value)
 
-    def broken(self, plan: Plan, tools: Mapping[str, Tool], rng: random.Random) -> Plan:
+    def broken(self, plan: Plan, tools: Mapping[str, Tool], rng: random.Random) -> Break:
         """The plan with one mistake. Whether that makes it fail is for the checker to say."""
         [kind] = rng.choices(list(KINDS), list(KINDS.values()))
         # Later steps are favoured: a broken first step only raises an error, which is easy to judge.
         [at] = rng.choices(range(len(plan)), range(1, len(plan) + 1))
         before, call, after = plan[:at], plan[at], plan[at + 1 :]
         middle = [call]
+        steps: set[int | None] = {at + 1}
         if kind is Cause.MISSING_STEP:
-            middle = []
+            middle, steps = [], {None, at + 1}
         elif kind is Cause.WRONG_ARGUMENT:
             middle = [self._wrong_argument(call, rng)]
         elif kind is Cause.WRONG_TOOL:
             middle = [replace(self._other_call(call, tools, rng), number=call.number)]
         elif kind is Cause.REDUNDANT_STEP:
             middle = [call, replace(self._other_call(call, tools, rng), number=INSERTED)]
+            steps = {at + 2}
         elif before:
-            before, middle = before[:-1], [call, before[-1]]
-        return renumber([*before, *middle, *after], 1)
+            before, middle, steps = before[:-1], [call, before[-1]], {at, at + 1}
+        return Break(renumber([*before, *middle, *after], 1), kind, steps)
 
     def _wrong_argument(self, call: Call, rng: random.Random) -> Call:
         slots = _slots(call)
@@ -77,28 +86,6 @@ class Breaker:
         name = rng.choice(sorted({other.tool for other in alike}))
         other = rng.choice([other for other in alike if other.tool == name])
         return other.with_references(lambda reference: own[0] if own else reference)
-
-
-def repairs(solution: Sequence[Step], log: Sequence[Step], tools: Mapping[str, Tool]) -> Iterator[Plan]:
-    """Plans for what remains of the solution: alone, then after each guess at undoing a harmful step."""
-    start = log[-1].number + 1 if log else 1
-    made = {step.action: step.number for step in log if step.ok and step.tool not in ENDINGS}
-    done = {step.number: made[step.action] for step in solution if step.action in made}
-    rest = [call_of(step) for step in solution if step.number not in done]
-    yield renumber(rest, start, done)
-    harmful = next((step for step in log if step.outcome is Outcome.HARMFUL), None)
-    for tool in tools.values() if harmful else ():
-        assert harmful
-        if not tool.read_only and tool.name != harmful.tool and set(tool.required) <= set(harmful.arguments):
-            call = call_of(harmful)
-            written = tools[harmful.tool].bind(call.args, call.kwargs)
-            values = {name: written[name] for name in tool.required}
-            args, kwargs = (list(values.values()), {}) if call.args else ([], values)
-            yield [Call(start, tool.name, args, kwargs), *renumber(rest, start + 1, done)]
-
-
-def call_of(step: Step) -> Call:
-    return parse_plan(step.call, start=step.number)[0]
 
 
 def _slots(call: Call) -> dict[int | str, Any]:

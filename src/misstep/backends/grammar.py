@@ -1,0 +1,31 @@
+"""Holding a completion to a regular expression, with llguidance."""
+
+from functools import cached_property
+
+import llguidance.hf
+import torch
+from llguidance import LLMatcher, LLTokenizer
+from torch import Tensor
+
+from misstep.backends.model import Model
+
+
+class Grammars:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def matcher(self, pattern: str) -> LLMatcher:
+        """For one completion. Feed it each token that is sampled."""
+        return LLMatcher(self._tokenizer, LLMatcher.grammar_from_regex(pattern), log_level=0)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        tokenizer = self._model.chat.tokenizer
+        rows = self._model.base.get_output_embeddings().weight.shape[0]
+        return llguidance.hf.from_tokenizer(tokenizer, max(rows, len(tokenizer)))
+
+
+def forbid(logits: Tensor, matcher: LLMatcher) -> None:
+    """Rule out, in place, the tokens that cannot come next."""
+    allowed = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8)
+    logits.masked_fill_(allowed[: len(logits)].to(logits.device) == 0, float("-inf"))

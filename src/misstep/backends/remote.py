@@ -1,0 +1,54 @@
+"""A model behind an OpenAI-compatible endpoint."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from misstep.config.schema import Endpoint
+from misstep.core.episode import Messages
+from misstep.core.errors import UserError
+from misstep.core.protocols import Unavailable
+from misstep.core.values import one_line, shorten
+
+
+class Reply(NamedTuple):
+    text: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Remote:
+    """Calls run on threads, since an async client would be tied to one event loop and a run has many."""
+
+    def __init__(self, endpoint: Endpoint, section: str) -> None:
+        """`section` is where the config names the endpoint."""
+        import openai  # It takes a second to import.
+
+        self._endpoint = endpoint
+        self._key = os.environ.get(endpoint.api_key_env, "").strip() if endpoint.api_key_env else ""
+        if endpoint.api_key_env and not self._key:
+            raise UserError(
+                f"`{section}.api_key_env` names an environment variable that is not set. Set it to the key."
+            )
+        self._client: Any = openai.OpenAI(
+            base_url=endpoint.url,
+            api_key=self._key or "none",
+            timeout=endpoint.timeout,
+            max_retries=endpoint.retries,
+        )
+        self._threads = ThreadPoolExecutor(endpoint.concurrency)
+
+    async def ask(self, prompt: Messages) -> Reply:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, prompt)
+
+    def _ask(self, prompt: Messages) -> Reply:
+        try:
+            reply = self._client.chat.completions.create(model=self._endpoint.model, messages=prompt)
+            usage = (getattr(reply.usage, name, None) or 0 for name in Reply._fields[1:])
+            return Reply(reply.choices[0].message.content or "", *usage)
+        except Exception as error:  # Besides the client's own errors, a server may send any shape of reply.
+            text = str(error).replace(self._key, "[key]") if self._key else str(error)
+            raise Unavailable(
+                f"{self._endpoint.model} did not answer ({shorten(one_line(text), 200)})"
+            ) from None

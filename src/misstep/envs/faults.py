@@ -1,0 +1,84 @@
+"""Faults on demand, around any environment."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from misstep.config.schema import Faults
+from misstep.core.episode import Fault, Observation, Status
+from misstep.core.keys import keyed_random
+from misstep.core.protocols import Environment, Invocation
+
+REFUSALS = {
+    Fault.RATE_LIMIT: "too many requests",
+    Fault.TRANSIENT: "service unavailable",
+    Fault.LASTING: "this tool has been switched off",
+}
+STILL_LIMITED = 0.5
+"""The chance that a rate limit also refuses the tool's next call."""
+
+
+class Faulty:
+    """A fault depends on the key, the tool and its calls so far, so that unlike plans meet like faults."""
+
+    def __init__(
+        self,
+        env: Environment,
+        rates: Faults,
+        key: str,
+        fresh: Callable[[], AbstractAsyncContextManager[Environment]],
+    ) -> None:
+        """`fresh` opens the environment as it was at the start, which is where stale results come from."""
+        self.tools, self.earlier = env.tools, env.earlier
+        self._env, self._rates, self._key, self._fresh = env, rates.model_dump(), key, fresh
+        self._calls: Counter[str] = Counter()
+
+    async def begin_attempt(self) -> None:
+        await self._env.begin_attempt()
+
+    async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
+        faults = [self._next_fault(name) for name, _ in calls]
+        refused = [self._refusal(name, fault) for (name, _), fault in zip(calls, faults, strict=True)]
+        real = iter(await self._env.run([call for call, no in zip(calls, refused, strict=True) if not no]))
+        return [
+            refusal or await self._spoiled(call, next(real), fault)
+            for call, fault, refusal in zip(calls, faults, refused, strict=True)
+        ]
+
+    def _next_fault(self, tool: str) -> Fault | None:
+        count = self._calls[tool]
+        self._calls[tool] += 1
+        if keyed_random(self._key, tool).random() < self._rates[Fault.LASTING]:
+            return Fault.LASTING
+        limited = count and self._drawn(tool, count - 1) is Fault.RATE_LIMIT
+        if limited and keyed_random(self._key, tool, count, "again").random() < STILL_LIMITED:
+            return Fault.RATE_LIMIT
+        return self._drawn(tool, count)
+
+    def _drawn(self, tool: str, count: int) -> Fault | None:
+        draw = keyed_random(self._key, tool, count).random()
+        for fault in Fault:
+            if fault is not Fault.LASTING and (draw := draw - self._rates[fault]) < 0:
+                return fault
+        return None
+
+    def _refusal(self, tool: str, fault: Fault | None) -> Observation | None:
+        """What the agent sees in place of a call that is never made."""
+        if fault is Fault.TIMEOUT and self.tools[tool].repeatable:
+            return Observation.timed_out(repeatable=True).model_copy(update={"fault": fault})
+        if fault and fault in REFUSALS:
+            return Observation(status=Status.ERROR, error=REFUSALS[fault], fault=fault)
+        return None
+
+    async def _spoiled(self, call: Invocation, seen: Observation, fault: Fault | None) -> Observation:
+        if fault is Fault.TIMEOUT:  # It took effect, which is the case that punishes doing it again.
+            return Observation.timed_out(repeatable=False).model_copy(update={"fault": fault})
+        if not fault or not seen.ok or not self.tools[call[0]].read_only:
+            return seen
+        if fault is Fault.EMPTY:
+            result = type(seen.result)() if isinstance(seen.result, list | dict | None) else ""
+        else:
+            async with self._fresh() as old:
+                [before] = await old.run([call])
+            result = before.result if before.ok else seen.result
+        return seen if result == seen.result else Observation(result=result, fault=fault)

@@ -1,0 +1,86 @@
+"""Controls: what the trained pair must beat before reflection can be said to have helped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from misstep.config.schema import Config
+from misstep.core.episode import CRITIC, Episode, Messages, Stop, Turn
+from misstep.core.keys import keyed_random
+from misstep.core.protocols import Policy, Request
+from misstep.core.reflection import Next, Reflection, Verdict
+from misstep.rollouts.job import Job, Run
+
+NEED_A_CRITIC = {"no_critic", "untrained_critic", "shuffled_advice"}
+BRIEF = """
+Given only a goal, list what it needs on one line, like this:
+lend Dune; renew Emma
+Given a log too, reply like this when all of it was done:
+evidence: lend Dune: 2; renew Emma: 3
+verdict: solved
+next: finish
+and like this when it was not:
+evidence: lend Dune: 2; renew Emma: missing
+verdict: failed
+step: 3
+cause: wrong_argument
+next: replan
+advice: renew Emma, undo renew Dune"""
+BRIEFED_TOKENS = 128
+
+
+def that_apply(config: Config, roles: Sequence[str]) -> list[str]:
+    """Those that the config asks for, less any that could not differ from the trained arm."""
+    return [
+        name
+        for name in dict.fromkeys(config.eval.controls)
+        if config.agent.max_attempts > 1 or name == "supervised_only"
+        if CRITIC in roles or name not in NEED_A_CRITIC
+    ]
+
+
+@dataclass(frozen=True)
+class Briefed:
+    """Shows a model that was never trained what to write, and gives it room to finish."""
+
+    policy: Policy
+
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
+        return await self.policy.complete(
+            [
+                replace(r, prompt=_briefed(r.prompt), max_tokens=max(r.max_tokens, BRIEFED_TOKENS))
+                for r in requests
+            ]
+        )
+
+    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+        return self.policy.fits(_briefed(prompt), max(max_tokens, BRIEFED_TOKENS))
+
+
+def shuffled_advice(jobs: Sequence[Job], trained: Sequence[Episode], run_planner: Run) -> list[Episode]:
+    """The checker's own verdicts, each with the rest of what the trained critic said of another task.
+
+    `run_planner` has no critic, so it pauses at each of its turns. The grade is read only then, between runs.
+    """
+    said = [(e.task.id, r) for e in trained for r in e.reflections if r.verdict and not r.problem]
+    episodes = run_planner(jobs)
+    while waiting := [i for i, e in enumerate(episodes) if e.stop is Stop.PAUSED and not e.excluded]:
+        going = []
+        for episode in (episodes[index] for index in waiting):
+            solved = bool(episode.attempts[-1].success)
+            others = [r for task, r in said if task != episode.task.id and r.is_solved == solved]
+            bare = (
+                Reflection(verdict=Verdict.SOLVED, next=Next.FINISH)
+                if solved
+                else Reflection(verdict=Verdict.FAILED)
+            )
+            reflection = keyed_random(episode.id, len(episode.turns)).choice(others or [bare])
+            going.append(Job.after(episode, script=[*episode.turns, Turn(role=CRITIC, text=str(reflection))]))
+        for index, episode in zip(waiting, run_planner(going), strict=True):
+            if len(episode.turns) <= len(episodes[index].turns):
+                episode.excluded = episode.excluded or "the tools answered differently when it was replayed"
+            episodes[index] = episode
+    return episodes
+
+
+def _briefed(prompt: Messages) -> Messages:
+    return [prompt[0] | {"content": prompt[0]["content"] + BRIEF}, *prompt[1:]]

@@ -1,0 +1,44 @@
+"""report.html: one file with nothing to fetch."""
+
+from collections.abc import Sequence
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from misstep.core.episode import Episode, read_episodes
+from misstep.core.files import write_text
+from misstep.evaluate import summary
+from misstep.evaluate.report import charts, episodes
+from misstep.evaluate.run_folder import RunFolder
+
+SHOWN = 400
+"""Episodes of each source that the viewer holds."""
+
+
+def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
+    """A run that has not finished gets its curves so far."""
+    metrics, results = run.metrics(), run.results()
+    arms = sorted(results["arms"], key=lambda arm: arm != "trained") if results else []
+    steps = [line for line in metrics if line["stage"] == "rl"]
+    last = [
+        line["step"] for line in [line for line in steps if line.get("repair_success") is not None] or steps
+    ][-1:]
+    sources = {arm: _read(run, f"eval-{arm}") for arm in arms}
+    sources |= {f"RL step {step}": _read(run, f"step-{step}") for step in last}
+    pages = Environment(loader=PackageLoader(__name__, ""), autoescape=True, undefined=StrictUndefined)
+    html = pages.get_template("page.html.jinja").render(
+        name=run.path.resolve().name,
+        config=run.config(overrides),
+        results=results,
+        summary=summary,
+        charts=charts.charts(metrics),
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+        failures=episodes.failures(sources.get("trained", [])),
+        sources=[[name, [*map(episodes.shown, own[:SHOWN])]] for name, own in sources.items() if own],
+    )
+    write_text(run.report_file, html)
+
+
+def _read(run: RunFolder, name: str) -> list[Episode]:
+    path = run.episodes_file(name)
+    return list(read_episodes(path)) if path.exists() else []

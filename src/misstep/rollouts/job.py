@@ -1,0 +1,56 @@
+"""What to run. To fork or resume an episode, its recorded turns are given as a script."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+from misstep.core.calibration import UNCALIBRATED, Calibration
+from misstep.core.episode import CRITIC, PLANNER, Episode, Turn
+from misstep.core.reflection import Reflection
+from misstep.core.task import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    """One episode to run."""
+
+    task: Task
+    key: str = ""
+    """Names the episode and decides its samples."""
+    temperature: float = 0.0
+    script: Sequence[Turn] = ()
+    """Turns to replay before any model is asked."""
+    max_turns: int | None = None
+    """Pause rather than take a turn past this many, the script's included."""
+    checklist: Turn | None = None
+    """The recorded checklist that goes with the script."""
+    hint: Reflection | None = None
+    """Advice for the first plan. Only training gives any."""
+    faults: str = ""
+    """Decides where the config's faults strike. Empty for none."""
+    strategy: str = ""
+    """In place of the config's."""
+    calibration: Calibration = UNCALIBRATED
+
+    @classmethod
+    def after(cls, episode: Episode, **changes: Any) -> "Job":
+        """Replays the episode, with the same faults, and goes on from there."""
+        replay = cls(
+            episode.task,
+            episode.id,
+            script=episode.turns,
+            checklist=episode.checklist,
+            faults=episode.faults,
+            strategy=episode.strategy,
+        )
+        return replace(replay, **changes)
+
+
+Run = Callable[[Sequence[Job]], list[Episode]]
+
+
+def scripted(task: Task, *texts: str, roles: Sequence[str] = (PLANNER, CRITIC)) -> Job:
+    """A job in which the roles say these texts in turn, and no model is asked."""
+    script = [Turn(role=role, text=text) for role, text in zip(cycle(roles), texts)]
+    return Job(task, script=script, max_turns=len(script))
