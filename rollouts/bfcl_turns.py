@@ -1,0 +1,125 @@
+"""BFCL's `multi_turn_base`: conversations over tools that really run, with real state and real errors.
+
+BFCL's own executor evaluates model text and keeps instances in globals, so its classes are called directly.
+Conversations are split by scenario. Figures on these splits are not leaderboard scores.
+"""
+
+import ast
+import copy
+import importlib
+import json
+import sys
+from functools import cache
+from typing import Any
+
+from bfcl_data import entries, fraction, json_schema, lines, wheel
+
+MODULES = {
+    "GorillaFileSystem": "gorilla_file_system",
+    "MathAPI": "math_api",
+    "MessageAPI": "message_api",
+    "TwitterAPI": "posting_api",
+    "TicketAPI": "ticket_api",
+    "TradingBot": "trading_bot",
+    "TravelAPI": "travel_booking",
+    "VehicleControlAPI": "vehicle_control",
+}
+PACKAGE = "bfcl_eval.eval_checker.multi_turn_eval.func_source_code"
+
+
+class Services:
+    def reset(self, services: dict[str, dict[str, Any]], expected: list[list[Any]] | None = None) -> None:
+        """`services` has each class's first state. Only the checker reads `expected`."""
+        self.services = {name: _class(name)() for name in services}
+        for name, service in self.services.items():
+            if hasattr(service, "_load_scenario"):
+                service._load_scenario(copy.deepcopy(services[name]))
+        self._owners = {tool["name"]: name for name in services for tool in _tools(name)}
+        self._results: list[list[str]] = []
+
+    @property
+    def results(self) -> list[list[str]]:
+        """By user turn, what each call returned, as the text that BFCL compares."""
+        return self._results
+
+    def begin_turn(self) -> None:
+        self._results.append([])
+
+    def list_tools(self) -> list[dict[str, Any]]:
+        return [tool for name in sorted(self.services) for tool in _tools(name)]
+
+    def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
+        result = getattr(self.services[self._owners[name]], name)(**copy.deepcopy(arguments))
+        self._results[-1].append(json.dumps(result, default=str))
+        if isinstance(result, dict) and "error" in result:
+            raise ValueError(result["error"])
+        return result
+
+
+def train() -> list[dict[str, Any]]:
+    return _split(0.0, 0.65)
+
+
+def dev() -> list[dict[str, Any]]:
+    return _split(0.65, 0.75)
+
+
+def test() -> list[dict[str, Any]]:
+    return _split(0.75, 1.0)
+
+
+def _split(low: float, high: float) -> list[dict[str, Any]]:
+    tasks = (as_task(entry) for entry in entries("multi_turn_base") if low <= fraction(entry["id"]) < high)
+    return [task for task in tasks if task]
+
+
+def as_task(entry: dict[str, Any]) -> dict[str, Any] | None:
+    """The conversation up to its first turn with no expected call, or with one that fails."""
+    services = {name: entry["initial_config"].get(name, {}) for name in entry["involved_classes"]}
+    env, expected, turns = Services(), [], []
+    env.reset(services)
+    parameters = {tool["name"]: tool["parameters"]["properties"] for tool in env.list_tools()}
+    for messages, solution in zip(entry["question"], entry["ground_truth"], strict=True):
+        env.begin_turn()
+        try:
+            calls = [_by_name(call, parameters) for call in solution]
+            for name, arguments in calls:
+                env.call_tool(name, arguments)
+        except (KeyError, TypeError, ValueError):
+            break
+        if not calls:
+            break
+        expected.append(calls)
+        turns.append({"goal": "\n".join(message["content"] for message in messages), "solution": solution})
+    setup = {"services": services, "expected": expected}
+    return {"id": entry["id"], **turns[0], "followups": turns[1:], "setup": setup} if turns else None
+
+
+def _by_name(text: str, parameters: dict[str, dict[str, Any]]) -> list[Any]:
+    """A call's tool and its arguments, some of which the data gives by position."""
+    call: Any = ast.parse(text, mode="eval").body
+    nodes = dict(zip(parameters[call.func.id], call.args, strict=False)) | {
+        k.arg: k.value for k in call.keywords
+    }
+    return [call.func.id, {name: ast.literal_eval(node) for name, node in nodes.items()}]
+
+
+@cache
+def _class(name: str) -> type:
+    if (path := str(wheel())) not in sys.path:
+        sys.path.append(path)
+    return getattr(importlib.import_module(f"{PACKAGE}.{MODULES[name]}"), name)
+
+
+@cache
+def _tools(name: str) -> list[dict[str, Any]]:
+    """None is marked read-only, since some reads draw random numbers. All may be run again: `cd` must be."""
+    return [
+        {
+            "name": tool["name"],
+            "description": tool["description"].rpartition("Tool description: ")[2],
+            "parameters": json_schema(tool["parameters"]),
+            "idempotent": True,
+        }
+        for tool in lines(f"multi_turn_func_doc/{MODULES[name]}.json")
+    ]
