@@ -49,7 +49,7 @@ def test_a_checklist_needs_only_the_checker_and_is_shown_in_reviews():
     [review] = make.reviews(play(suite, task, FORGETFUL))
     assert review.prompt[1]["content"].split("\n")[-3:] == [
         "also did: unlock: 2",
-        "draft advice: ship Rome",
+        "draft advice: ship Rome, undo unlock",  # No check has shown it to be routine.
         "draft evidence: add mug: 3; ship Rome: ?",
     ]
     assert Examples(shop()).checklist(task) == []

@@ -62,3 +62,8 @@ def test_a_failing_reset_costs_a_lesson_and_not_the_run(monkeypatch):
     monkeypatch.setattr(suite.environments.factory, "reset", lambda *_, **__: 1 / 0)
     found = lessons_for([group], Examples(suite), lambda jobs: suite.run(jobs, {}), "key")
     assert found.examples == {"planner": [], "critic": []}
+
+
+def test_every_task_teaches_its_checklist():
+    found = lessons([RIGHT, RIGHT], Scripted(), overrides=["agent.checklist_first=true"])
+    assert [example.text for example in found.examples["critic"]] == ["add mug; ship Rome"]

@@ -165,7 +165,7 @@ def run(arguments: Namespace) -> Result:
         raise UserError("The goal is empty. Say what the agent should do.")
     task = Task(goal=arguments.goal, setup=_json_object(arguments.setup), place="--setup")
     environments = Environments(plugins.load(arguments.env, "--env"), config.agent.tool_timeout)
-    environments.result_fields = {tool.name: tool.result_fields for tool in manifest.tools}
+    environments.studied = {tool.name: tool for tool in manifest.tools}
 
     async def solve() -> Episode:
         async with environments.open(task) as env:

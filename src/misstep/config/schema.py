@@ -59,9 +59,9 @@ class WarmStart(Section):
     batch_size: PositiveInt = 8
     critic_batch_size: PositiveInt = 12
     epochs: NonNegativeInt | None = None
-    repair_examples: NonNegativeInt = 16
+    repair_examples: NonNegativeInt = 32
     critic_examples: NonNegativeInt = 200
-    checklist_examples: NonNegativeInt = 384
+    checklist_examples: NonNegativeInt = 320
     deciding_weight: Positive = 5.0
 
 
@@ -78,7 +78,7 @@ class Train(Section):
     critic_groups: NonNegativeInt = 4
     critic_generations: int = Field(default=4, ge=2)
     lesson_weight: float = Field(default=3.0, ge=0, allow_inf_nan=False)
-    failure_lessons: NonNegativeInt = 3
+    failure_lessons: NonNegativeInt = 4
     learning_rate: Positive = 1e-3
     critic_learning_rate: Positive = 5e-4
     temperature: Positive = 1.0

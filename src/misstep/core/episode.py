@@ -106,6 +106,7 @@ class Step(Observation):
     arguments: dict[str, Any] = {}
     uses: list[int] = []
     read_only: bool = False
+    routine: bool = False
     outcome: Outcome | None = None
     explanation: str = ""
     credit: float | None = None

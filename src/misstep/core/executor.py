@@ -64,7 +64,7 @@ class Executor:
             uses=call.uses,
         )
         tool = ENDINGS.get(call.tool) or self.env.tools.get(call.tool)
-        step.read_only = bool(tool and tool.read_only)
+        step.read_only, step.routine = bool(tool and tool.read_only), bool(tool and tool.routine)
         results = {earlier.number: earlier.result for earlier in self.log if earlier.ok}
         try:
             if call.problem or tool is None:

@@ -21,25 +21,28 @@ def name_of(step: Step) -> str:
 
 
 def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
-    """Calls with effects that no item spells out, items with no call, and each item with its first call."""
+    """Changes that no item spells out, what seems left to do, and each item with its first call."""
     items = [item for part in checklist.split(";") if (item := one_line(part))]
     done = [step for step in log if step.ok]
-    found = [(item, next((step.number for step in done if _spells(item, step)), None)) for item in items]
+    found = [(item, next((step.number for step in done if spells(item, step)), None)) for item in items]
     others = [
-        f"{shorten(one_line(name_of(step)).replace(';', ','), NAME_CHARS)}: {step.number}"
+        (shorten(one_line(name_of(step)).replace(";", ","), NAME_CHARS), step.number)
         for step in done
-        if not step.read_only and not any(_spells(item, step) for item in items)
+        if not (step.read_only or step.routine or any(spells(item, step) for item in items))
     ]
-    # Each label ends in the name of the field that it feeds, which even an untrained model takes as a cue.
+    to_do = [item for item, number in found if not number]
+    if others and not log[-1].attempt:  # After a repair, some of them are there to undo the rest.
+        to_do.append(f"undo {others[0][0]}")
+    # Each draft is labelled as the field that it feeds, which even an untrained model takes as a cue.
     lines = [
-        f"also did: {'; '.join(others) or 'nothing'}",
-        f"draft advice: {', '.join(item for item, number in found if not number) or 'none'}",
+        "also did: " + ("; ".join(f"{name}: {number}" for name, number in others) or "nothing"),
+        "draft advice: " + (", ".join(to_do) or "none"),
         "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in found),
     ]
     return lines if items else []
 
 
-def _spells(item: str, step: Step) -> bool:
+def spells(item: str, step: Step) -> bool:
     """Whether the item is the step's tool, then whole values of its arguments in any order."""
     tool, _, rest = f"{item.casefold()} ".partition(" ")
     values = (one_line(str(value)).replace(";", ",").casefold() for value in step.arguments.values())

@@ -57,6 +57,8 @@ class Tool(BaseModel):
     parameters: dict[str, Any] = {}
     """A JSON schema of type object."""
     result_fields: list[str] = []
+    routine: bool = False
+    """Solutions call it on the way, and no milestone asks for it."""
     read_only: bool = False
     idempotent: bool = False
     timeout: float | None = None

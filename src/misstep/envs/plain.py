@@ -32,8 +32,8 @@ class Environments:
         self.name = getattr(factory, "__name__", "the environment")
         self.factory = factory
         self.timeout = timeout
-        self.result_fields: dict[str, list[str]] = {}
-        """By tool, for tools whose return hints name none."""
+        self.studied: dict[str, Tool] = {}
+        """The tools as a check or a bundle knows them, with what solutions have shown of each."""
         self._methods: dict[type, dict[str, Method]] = {}
 
     @asynccontextmanager
@@ -87,8 +87,10 @@ class PlainEnvironment:
         for tool in tools:
             if tool.name in ENDINGS:
                 raise UserError(f"{name} has a tool `{tool.name}`, a name that plans end with. Rename it.")
-            fields = tool.result_fields or self._source.result_fields.get(tool.name, [])
-            self.tools[tool.name] = tool.model_copy(update={"result_fields": fields})
+            known = self._source.studied.get(tool.name, tool)
+            self.tools[tool.name] = tool.model_copy(
+                update={"result_fields": tool.result_fields or known.result_fields, "routine": known.routine}
+            )
         if task.tools is not None:
             for wanted in task.tools:
                 if wanted not in self.tools:

@@ -10,6 +10,7 @@ from misstep.core.plan import parse_plan, solution_plan
 from misstep.core.protocols import Inspectable, Unavailable
 from misstep.core.task import Task
 from misstep.core.tools import ENDINGS, Tool
+from misstep.evaluate.study import Study
 from misstep.evaluate.suite import Suite
 from misstep.rewards.grader import Grader
 
@@ -25,7 +26,7 @@ class Findings:
 def check(suite: Suite) -> Findings:
     """Raises UserError for anything that would spoil a run.
 
-    It also teaches the suite the fields of each tool's result, as seen in the training solutions.
+    It also teaches the suite what the training solutions show of each tool.
     """
     return asyncio.run(_check(suite))
 
@@ -35,33 +36,26 @@ async def _check(suite: Suite) -> Findings:
     if suite.judge:
         await suite.judge.check()
     problems: list[str] = []
-    fields: dict[str, list[str]] = {}
+    study = Study()
     for number, task in enumerate([*splits.train, *splits.dev, *splits.test]):
         try:
-            findings.tools |= await _check_task(suite, task)
-            solution = await suite.solution(task)
+            findings.tools |= await _check_task(suite, task, study if number < len(splits.train) else Study())
         except Unavailable as error:
             problems.append(f"{task.place}: {error}. Fix that, or this task's `setup`.")
         except UserError as error:
             problems.append(str(error))
-        else:
-            for step in solution.steps if solution and number < len(splits.train) else ():
-                if found := _fields_of(step.result):
-                    # Keys that differ from call to call are data, not fields.
-                    fields[step.tool] = [name for name in fields.get(step.tool, found) if name in found]
         if len(problems) == MAX_PROBLEMS:
             problems.append("Stopped looking there; later tasks may have problems too.")
             break
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
-    suite.environments.result_fields = fields
-    for name, tool in findings.tools.items():
-        tool.result_fields = tool.result_fields or fields.get(name, [])
+    findings.tools = {name: study.applied_to(tool) for name, tool in findings.tools.items()}
+    suite.environments.studied = findings.tools
     findings.warnings = _warnings(suite)
     return findings
 
 
-async def _check_task(suite: Suite, task: Task) -> dict[str, Tool]:
+async def _check_task(suite: Suite, task: Task, study: Study) -> dict[str, Tool]:
     name = suite.environments.name
     if task.followups and task.solution is None and any(turn.solution for turn in task.followups):
         raise UserError(f"{task.place}: only a later turn has a solution. Add one here too.")
@@ -98,6 +92,7 @@ async def _check_task(suite: Suite, task: Task) -> dict[str, Tool]:
                 f"{task.place}: the solution runs but does not succeed (not met: {unmet or 'the goal'}). "
                 "Fix the solution or the checker, and see that `reset` always makes the same state."
             )
+        study.note(executor.log, grader.ends[0].milestones)
     return env.tools
 
 
@@ -110,12 +105,6 @@ async def _check_gradable(suite: Suite, task: Task, env: Inspectable) -> None:
             f"{task.place}: nothing can grade this task. Add a `solution` or `answer`, or set `checker` or "
             "`judge`."
         )
-
-
-def _fields_of(result: object) -> list[str]:
-    if isinstance(result, list) and result:
-        return [f"[0].{name}" for name in _fields_of(result[0])]
-    return [name for name in result if name.isidentifier()] if isinstance(result, dict) else []
 
 
 def _warnings(suite: Suite) -> list[str]:

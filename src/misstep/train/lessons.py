@@ -53,18 +53,21 @@ def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, 
         if solved:
             written = {episode.turns[0].text for episode in group}
             planner += [example for example in make.plan(solved) if written != {example.text}]
+        if (
+            CRITIC in make.suite.roles
+        ):  # A checklist costs a fifth of a review, and every verdict rests on one.
+            critic += make.checklist(task)
         if room and (failed := make.first_failure(solved or task, group)):
             room -= 1
             if solved and room % FAULTED_EVERY == 0:
                 failed = faulted_attempt(make.suite, solved, f"{key}/{index}") or failed
             planner += make.repair(solved, failed) if solved else []
             if CRITIC in make.suite.roles:
-                critic += make.checklist(task)
                 critic += make.pair(solved, failed, f"{key}/{index}") if solved else make.reviews(failed)
         elif CRITIC in make.suite.roles:  # Tasks that cannot be done are too few to pass one over.
             hopeless = (e for e in group if e.attempts[0].truth and e.attempts[0].truth.next is Next.GIVE_UP)
             if failed := next(hopeless, None):
-                critic += make.checklist(task) + make.reviews(failed)
+                critic += make.reviews(failed)
     return lessons
 
 
