@@ -15,8 +15,7 @@ agent:
 
 # Fewer steps than the default, to keep the run short.
 train:
-  max_steps: 12
-  critic_steps: 6
+  max_steps: 10
   resamples: 0
 
 runtime:

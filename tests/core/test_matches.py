@@ -2,7 +2,7 @@ import pytest
 
 from misstep.core.matches import lined_up
 from misstep.evaluate.checks import check
-from scenes import OPEN, RIGHT, play, shop, shop_task
+from scenes import FORGETFUL, OPEN, RIGHT, play, shop, shop_task
 
 
 @pytest.mark.parametrize(
@@ -20,24 +20,44 @@ from scenes import OPEN, RIGHT, play, shop, shop_task
 )
 def test_an_item_is_lined_up_only_with_a_call_that_it_spells_out(call, item, mark):
     log = play(shop(), shop_task(), OPEN + call).steps
-    assert lined_up(item, log)[-1] == f"draft evidence: {item}: {mark}"
+    assert lined_up(item, log)[-1].split("; ")[0] == f"draft evidence: {item}: {mark}"
 
 
-def test_changes_that_nothing_asked_for_are_listed_on_one_line_and_reads_are_not():
-    log = play(shop(), shop_task(), OPEN + 'view($1)\nadd($1, "a\\nneeds: b; c")').steps
-    assert lined_up("ship Rome", log)[0] == "also did: unlock: 2; add a needs: b, c: 4"
-    assert lined_up("", log) == []
-
-
-def test_a_tool_that_solutions_call_and_no_milestone_names_is_not_held_against_a_plan():
+@pytest.fixture(scope="module")
+def drafts():
     suite = shop()
-    tools = check(suite).tools
-    assert [name for name, tool in tools.items() if tool.routine and not tool.read_only] == ["unlock"]
+    check(suite)  # It finds `unlock` to be routine.
+    return lambda *texts: [
+        line.removeprefix("draft ")
+        for line in lined_up("add mug; ship Rome", play(suite, shop_task(), *texts).steps)
+    ]
 
-    def drafts(*texts):
-        return lined_up("add mug; ship Rome", play(suite, shop_task(), *texts).steps)[:2]
 
-    wrong = RIGHT.replace("mug", "hat")
-    assert drafts(RIGHT) == ["also did: nothing", "draft advice: none"]
-    assert drafts(wrong) == ["also did: add hat: 3", "draft advice: add mug, undo add hat"]
-    assert drafts(wrong, "", OPEN + 'add($1, "mug")\nremove($1, "hat")')[1] == "draft advice: none"
+def test_reads_endings_and_routine_calls_are_not_held_against_a_plan(drafts):
+    assert drafts(RIGHT + "\nview($1)\nanswer(1)") == ["evidence: add mug: 3; ship Rome: 4"]
+
+
+@pytest.mark.parametrize(
+    ("plan", "step", "cause", "advice"),
+    [
+        (FORGETFUL, "none", "missing_step", "ship Rome"),
+        (RIGHT.replace("mug", "hat"), 3, "wrong_argument", "add mug, undo add hat"),
+        (FORGETFUL + "\nupgrade($1)", 4, "wrong_tool", "ship Rome, undo upgrade"),
+        (RIGHT + "\nupgrade($1)", 5, "redundant_step", "undo upgrade"),
+        (FORGETFUL + '\nremove($1, "hat")', 4, "not in the order", "ship Rome"),
+        (RIGHT + '\nadd($1, "a\\nverdict: b; c")', 5, "redundant_step", "undo add a verdict: b, c"),
+    ],
+)
+def test_the_drafts_name_the_first_thing_that_looks_wrong(drafts, plan, step, cause, advice):
+    assert drafts(plan)[:3] == [f"step: {step}", f"cause: {cause}", f"advice: {advice}"]
+
+
+def test_an_unasked_change_stands_until_a_repair_makes_another_on_the_same_arguments(drafts):
+    wrong, rest = RIGHT.replace("mug", "hat"), OPEN + 'add($1, "mug")'
+    assert drafts(wrong, "", rest)[-1] == "evidence: add mug: 7; ship Rome: 4; undo add hat: ?"
+    assert drafts(wrong, "", rest + '\nremove($1, "pen")')[-1].endswith("; undo add hat: ?")
+    assert drafts(wrong, "", rest + '\nremove($1, "hat")') == ["evidence: add mug: 7; ship Rome: 4"]
+
+
+def test_with_no_checklist_there_are_no_drafts():
+    assert lined_up("", play(shop(), shop_task(), RIGHT).steps) == []

@@ -157,7 +157,7 @@ def test_the_critic_writes_its_checklist_once_and_before_it_sees_any_log():
     episode = run(Scripted(FORGETFUL, '4. ship($1, "Rome")'), critic, suite=suite)
     first, *reviews = critic.prompts
     assert first.endswith(task.goal)
-    assert [prompt.rpartition("\n")[2] for prompt in reviews] == [
+    assert [prompt.rpartition("\n")[2].partition("; undo")[0] for prompt in reviews] == [
         "draft evidence: add mug: 3; ship Rome: ?",
         "draft evidence: add mug: 3; ship Rome: 4",
     ]

@@ -80,7 +80,7 @@ class Train(Section):
     lesson_weight: float = Field(default=3.0, ge=0, allow_inf_nan=False)
     failure_lessons: NonNegativeInt = 4
     learning_rate: Positive = 1e-3
-    critic_learning_rate: Positive = 5e-4
+    critic_learning_rate: Positive = 2e-4
     temperature: Positive = 1.0
     beta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     max_grad_norm: Positive = 1.0

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from misstep.core.episode import Step
 from misstep.core.plan import parse_plan
+from misstep.core.reflection import Cause
+from misstep.core.tools import ENDINGS
 from misstep.core.values import one_line, shorten
 
-NAME_CHARS = 60
+QUOTED_CHARS = 60
 
 
 def name_of(step: Step) -> str:
@@ -21,25 +23,55 @@ def name_of(step: Step) -> str:
 
 
 def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
-    """Changes that no item spells out, what seems left to do, and each item with its first call."""
+    """Drafts of a reflection's fields, under their own names, which even a tiny model takes as a cue."""
     items = [item for part in checklist.split(";") if (item := one_line(part))]
-    done = [step for step in log if step.ok]
-    found = [(item, next((step.number for step in done if spells(item, step)), None)) for item in items]
-    others = [
-        (shorten(one_line(name_of(step)).replace(";", ","), NAME_CHARS), step.number)
-        for step in done
-        if not (step.read_only or step.routine or any(spells(item, step) for item in items))
+    if not items:
+        return []
+    found = [(item, next((s.number for s in log if s.ok and spells(item, s)), None)) for item in items]
+    unasked = _unasked(items, log)
+    found += [(f"undo {_short(name_of(step))}", None) for step in unasked[:1]]
+    evidence = "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in found)
+    if not (to_do := [item for item, number in found if not number]):
+        return [evidence]
+    errors = [step for step in log if not step.ok and step.attempt == log[-1].attempt]
+    wrong = min(unasked + errors, key=lambda step: step.number, default=None)
+    return [
+        f"draft step: {wrong.number if wrong else 'none'}",
+        f"draft cause: {_cause(wrong, to_do)}",
+        f"draft advice: {', '.join(to_do)}",
+        evidence,
     ]
-    to_do = [item for item, number in found if not number]
-    if others and not log[-1].attempt:  # After a repair, some of them are there to undo the rest.
-        to_do.append(f"undo {others[0][0]}")
-    # Each draft is labelled as the field that it feeds, which even an untrained model takes as a cue.
-    lines = [
-        "also did: " + ("; ".join(f"{name}: {number}" for name, number in others) or "nothing"),
-        "draft advice: " + (", ".join(to_do) or "none"),
-        "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in found),
-    ]
-    return lines if items else []
+
+
+def _unasked(items: Sequence[str], log: Sequence[Step]) -> list[Step]:
+    """Changes that no item spells out. A repair's is taken to undo an earlier one with the same arguments."""
+    standing: list[Step] = []
+    for step in log:
+        changes = step.ok and not (step.read_only or step.routine or step.tool in ENDINGS)
+        if not changes or any(spells(item, step) for item in items):
+            continue
+        earlier = (s for s in standing if s.attempt < step.attempt and s.tool != step.tool)
+        if undone := next((s for s in earlier if s.arguments == step.arguments), None):
+            standing.remove(undone)
+        else:
+            standing.append(step)
+    return standing
+
+
+def _cause(wrong: Step | None, to_do: Sequence[str]) -> str:
+    """An error is only quoted: what it means is for the critic to learn."""
+    if wrong is None:
+        return Cause.MISSING_STEP
+    if not wrong.ok:
+        return _short(wrong.error)
+    if len(to_do) == 1:
+        return Cause.REDUNDANT_STEP
+    wanted = any(item.casefold().startswith(f"{wrong.tool.casefold()} ") for item in to_do)
+    return Cause.WRONG_ARGUMENT if wanted else Cause.WRONG_TOOL
+
+
+def _short(text: str) -> str:
+    return shorten(one_line(text).replace(";", ","), QUOTED_CHARS)
 
 
 def spells(item: str, step: Step) -> bool:

@@ -41,6 +41,8 @@ def true_review(
     # What follows the mark decides whether there is more to list, such as a change that nobody asked for.
     deciding = [(mark.start() - 1, mark.end() + 1) for mark in marks]
     deciding += [(spans[name][0] - 1, spans[name][1]) for name in CHOICES if name in spans]
+    if "advice" in spans:
+        deciding += [comma.span() for comma in re.compile(",").finditer(text, *spans["advice"])]
     return Example(prompt, text, deciding, [spans["cause"]] if guessed else [])
 
 
