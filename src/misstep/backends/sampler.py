@@ -20,6 +20,7 @@ from misstep.core.keys import keyed_random
 PREFILL_TOKENS = 512
 PLAIN_ROWS = 16
 QUOTED_TOKENS = 128
+USUAL_REPLY = 64
 
 
 @dataclass
@@ -126,16 +127,12 @@ class Sampler:
         return waiting
 
     def _admissible(self, drafts: list[Draft], root: int) -> int:
-        """How many of the drafts fit, allowing each a quarter of its token limit. Most need no more."""
+        """How many of the drafts fit, with room for a usual reply. If it runs out, all are read again."""
         room, new = self._store.capacity - len(self._tree), Tree()
         for count, draft in enumerate(drafts):
             tokens = draft.prompt + draft.ids
-            room -= (
-                len(tokens)
-                - max(self._tree.known(tokens, root), new.known(tokens))
-                + draft.max_tokens // 4
-                + 1
-            )
+            unread = len(tokens) - max(self._tree.known(tokens, root), new.known(tokens))
+            room -= unread + max(min(draft.max_tokens, USUAL_REPLY), draft.max_tokens // 4) + 1
             if room < 0:
                 return count
             new.add(tokens)
