@@ -86,8 +86,9 @@ def test_tree_gradient_matches_stock_trl(tiny, tmp_path, runtime, beta):
     assert (gradient_of(model, "planner") - expected).norm() < 1e-4 * expected.norm()
 
 
-def test_the_warm_starts_gradient_matches_the_models_own_loss(tiny):
-    model, twin = load_tiny(tiny, tree_tokens=60), load_tiny(tiny)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
+def test_the_warm_starts_gradient_matches_the_models_own_loss(tiny, dtype, tolerance):
+    model, twin = load_tiny(tiny, tree_tokens=60, dtype=dtype), load_tiny(tiny)
     rows = [Row(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
     trainer = Supervised(model, STEPS, optimiser_for(model, {"critic": 0.01}, {}, Horizon(1)))
     Gradients(model, Ranks(True), 1e9).supervised(trainer, "critic", rows)
@@ -97,7 +98,7 @@ def test_the_warm_starts_gradient_matches_the_models_own_loss(tiny):
         loss = twin.peft(input_ids=torch.tensor([row.tokens]), labels=labels).loss
         (loss * len(row.ids) / sum(len(row.ids) for row in rows)).backward()
     expected = gradient_of(twin, "critic")
-    assert (gradient_of(model, "critic") - expected).norm() < 1e-4 * expected.norm()
+    assert (gradient_of(model, "critic") - expected).norm() < tolerance * expected.norm()
 
 
 def test_training_one_adapter_leaves_the_other_bit_identical(tiny):

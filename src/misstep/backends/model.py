@@ -115,7 +115,7 @@ class Model:
         `merged` is for sampling. It applies only in fp32, since lower precision rounds an adapter away.
         """
         forwards: dict[nn.Module, Any] = self._frozen if self.uses_tree else {}
-        if adapter and merged and forwards:
+        if adapter and merged and forwards and self.hardware.dtype == torch.float32:
             with standing_in(forwards | self._merge(adapter)):
                 yield
             return
@@ -229,7 +229,7 @@ class Model:
 def _adapted(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
     """What a LoRA layer computes, but added in place, which saves two passes over the output each way."""
     rows = inputs.flatten(0, -2)
-    down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    down, up = (half[adapter].weight.to(rows.dtype) for half in (layer.lora_A, layer.lora_B))
     output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling[adapter])
     return output.unflatten(0, inputs.shape[:-1])
 

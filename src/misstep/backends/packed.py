@@ -1,4 +1,4 @@
-"""Frozen fp32 weights in oneDNN's packed layout, which a CPU multiplies faster, most of all for few rows."""
+"""Frozen weights in oneDNN's packed layout, which a CPU multiplies faster, most of all for few rows."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 
 def can_pack(weight: Tensor) -> bool:
-    return (
-        weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    )
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class PackedLinear:
