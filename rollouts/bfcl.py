@@ -65,16 +65,17 @@ def _splits() -> dict[str, list[dict[str, Any]]]:
                 continue
             owner |= dict.fromkeys(names, side)
             kept[side] += 1
-            splits[side].append(as_task(entry, category, with_solution=side == "train"))
+            splits[side].append(as_task(entry, category))
     return splits
 
 
-def as_task(entry: dict[str, Any], category: str, with_solution: bool) -> dict[str, Any]:
+def as_task(entry: dict[str, Any], category: str) -> dict[str, Any]:
+    """A held-out task's solution serves only to name causes, and to be broken on purpose."""
     return {
         "id": entry["id"],
         "goal": "\n".join(message["content"] for message in entry["question"][0]),
         "setup": {"functions": entry["function"], "expected": entry["ground_truth"]},
-        "solution": _solution(entry) if with_solution else None,
+        "solution": _solution(entry),
         "tags": [category, *(["headline"] if category in HEADLINE else [])],
     }
 

@@ -80,7 +80,7 @@ def replies(entry, calls, rng):
 def test_the_checker_agrees_with_bfcls_own_on_right_and_wrong_answers(official, category):
     rng, verdicts = random.Random(0), Counter()
     for entry in entries(category):
-        if solution := as_task(entry, category, with_solution=True)["solution"]:
+        if solution := as_task(entry, category)["solution"]:
             calls = [(call.tool, call.kwargs) for call in parse_plan("\n".join(solution))]
             for reply in replies(entry, calls, rng):
                 ours = all(milestones(entry["function"], entry["ground_truth"], reply).values())
@@ -90,13 +90,13 @@ def test_the_checker_agrees_with_bfcls_own_on_right_and_wrong_answers(official, 
 
 
 def test_irrelevance_is_solved_by_making_no_call(suite):
-    task = Task(**as_task(entries("irrelevance")[2], "irrelevance", with_solution=False))
+    task = Task(**as_task(entries("irrelevance")[2], "irrelevance"))
     call = "distance_calculator.calculate([1.0], [2.0])"
     assert [play(suite, task, plan).success for plan in ('cannot("no")', call)] == [True, False]
 
 
 def test_a_later_attempt_replaces_the_reply_before_it(suite):
-    task = Task(**as_task(entries("simple_python")[2], "simple_python", with_solution=False))
+    task = Task(**as_task(entries("simple_python")[2], "simple_python"))
     episode = play(suite, task, "math.hypot(4, 6)", failed(), "math.hypot(4, 5)")
     assert [attempt.success for attempt in episode.attempts] == [False, True]
 
