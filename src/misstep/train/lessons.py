@@ -53,9 +53,8 @@ def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, 
         if solved:
             written = {episode.turns[0].text for episode in group}
             planner += [example for example in make.plan(solved) if written != {example.text}]
-        if (
-            CRITIC in make.suite.roles
-        ):  # A checklist costs a fifth of a review, and every verdict rests on one.
+        # A checklist costs a fifth of a review, and every verdict rests on one.
+        if CRITIC in make.suite.roles:
             critic += make.checklist(task)
         if room and (failed := make.first_failure(solved or task, group)):
             room -= 1
