@@ -20,9 +20,8 @@ def check(task: Task, env: Any, answer: Any) -> dict[str, bool]:
     seen = Counter(result for own in env.results for result in own) if env.results[-1] else Counter()
     met: dict[str, bool] = {}
     for (tool, arguments), result in zip(task.setup["expected"][turn], results, strict=True):
-        name = " ".join([tool, *(str(v) for v in arguments.values() if isinstance(v, str | int | float))])[
-            :60
-        ]
+        literals = (str(value) for value in arguments.values() if isinstance(value, str | int | float))
+        name = " ".join([tool, *literals])[:60]
         met[f"{name} #{len(met) + 1}" if name in met else name] = seen[result] > 0
         seen[result] -= 1
     # On the way, each attribute may stand as it does at any point of the expected calls.

@@ -66,9 +66,8 @@ class Judge:
         key = digest(self._settings.url, self._settings.model, prompt)
         known = self._query("SELECT text, prompt, completion FROM replies_v1 WHERE key = ?", key)
         reply = Reply(*known[0]) if known else await self._remote.ask(prompt)
-        record_usage(
-            reply.prompt_tokens, reply.completion_tokens
-        )  # So that a cost does not depend on the cache.
+        # Cached replies too, so that a cost does not depend on the cache.
+        record_usage(reply.prompt_tokens, reply.completion_tokens)
         found = re.findall(rf"verdict\W*({'|'.join(options)})\b", reply.text, re.IGNORECASE)
         if not found:
             raise Unavailable(f"the judge gave no verdict: {shorten(one_line(reply.text), 80)!r}")
