@@ -1,0 +1,35 @@
+# Repairing BFCL's calls: right answers for functions that training never saw are broken, and given back.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+env: ../rollouts/bfcl.py:Functions
+tasks: ../rollouts/bfcl.py:train
+dev_tasks: ../rollouts/bfcl.py:dev
+eval_tasks: ../rollouts/bfcl.py:test
+checker: ../rewards/bfcl_checker.py:check
+
+agent:
+  max_attempts: 2
+  tool_detail: signatures
+  max_plan_tokens: 192
+  max_reflection_tokens: 128
+  checklist_first: false
+
+warm_start:
+  learning_rate: 1.0e-3
+  epochs: 1
+  repair_examples: 96
+  checklist_examples: 0
+
+train:
+  max_steps: 12
+  tasks_per_step: 8
+  resamples: 0
+  critic_steps: 1
+  failure_lessons: 8
+  learning_rate: 3.0e-4
+
+eval:
+  max_tasks: 160
+  max_base_tasks: 32
+  max_dev_tasks: 0
+  controls: [first_attempt]
+  broken_plans: 128
