@@ -145,6 +145,19 @@ def test_a_gap_between_sampler_and_trainer_raises_an_alert(cli, project, monkeyp
     assert "Sampler and trainer disagree" in cli.stderr
 
 
+def test_kl_is_measured_and_charged_against_the_warm_start(cli, project):
+    def first_step(beta):
+        run = project.parent / f"beta-{beta}"
+        cli("train", project, f"output_dir={run}", "train.max_steps=1", f"train.beta={beta}")
+        return next(line for line in RunFolder(run).metrics() if line["stage"] == "rl")
+
+    # Before the first update each role is its warm start, so only another reference could cost anything.
+    free, charged = first_step(0), first_step(100)
+    for role in ROLES:
+        assert charged[f"{role}/kl"] == pytest.approx(0, abs=1e-7)
+        assert charged[f"{role}/loss"] == pytest.approx(free[f"{role}/loss"], abs=1e-4)
+
+
 def test_the_base_arm_can_be_shortened_and_is_compared_on_its_own_tasks(cli, finished_run, tmp_path):
     run = shutil.copytree(finished_run, tmp_path / "run")
     cli("eval", run, "eval.max_base_tasks=2")
