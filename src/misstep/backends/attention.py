@@ -18,6 +18,8 @@ NAME = "misstep_tree"
 BLOCK_SIZES = (1, 4, 16, 64)
 GATHER_COST = 8
 """Copying a key into a block costs about as much as attending to it from this many queries."""
+CPU_BAND_KEYS, GPU_BAND_KEYS = 2048, 2**17
+"""Keys gathered for one call. A CPU wants them to stay in its cache, and a GPU wants few calls."""
 
 
 class KeyStore:
@@ -38,38 +40,64 @@ class KeyStore:
 
 
 @dataclass
-class Layout:
-    """Which keys each query may see. It is built once for a forward pass, and serves every layer."""
+class Band:
+    """Blocks that see about equally many keys, and are attended to in one call."""
 
-    nodes: Tensor
     keys: Tensor
     """[blocks, keys]: the nodes that each block gathers."""
     visible: Tensor
     """[blocks, queries, keys]"""
-    store: KeyStore | None
     _bias: Tensor | None = None
 
     @classmethod
-    def of(cls, paths: NDArray[np.int64], device: torch.device, store: KeyStore | None = None) -> "Layout":
-        """`paths` has a row for each query, as `Tree.paths` gives them, with relatives next to each other."""
-        nodes = paths.max(axis=1)  # A node is numbered after its ancestors.
-        size = _block_size(paths)
-        padded = np.concatenate([paths, np.repeat(paths[-1:], -len(paths) % size, axis=0)])
-        blocks = np.where(padded < 0, padded[:, :1], padded).reshape(-1, size, paths.shape[1])
-        gathered = [np.unique(block) for block in blocks]
-        width = max(map(len, gathered))
-        keys = np.stack([np.pad(own, (0, width - len(own)), mode="edge") for own in gathered])
-        visible = np.zeros((len(blocks), size, width), dtype=bool)
-        for block, own, seen in zip(blocks, gathered, visible, strict=True):
+    def of(cls, blocks: NDArray[np.int64], gathered: list[NDArray[np.int64]], device: torch.device) -> "Band":
+        keys = np.zeros((len(blocks), max(map(len, gathered))), dtype=np.int64)
+        visible = np.zeros((*blocks.shape[:2], keys.shape[1]), dtype=bool)
+        for block, own, row, seen in zip(blocks, gathered, keys, visible, strict=True):
+            row[: len(own)], row[len(own) :] = own, own[0]
             np.put_along_axis(seen, np.searchsorted(own, block), True, axis=1)
-        nodes_, keys_, visible_ = (torch.from_numpy(array).to(device) for array in (nodes, keys, visible))
-        return cls(nodes_, keys_, visible_, store)
+        return cls(torch.from_numpy(keys).to(device), torch.from_numpy(visible).to(device))
+
+    def gather(self, states: Tensor) -> Tensor:
+        """From [nodes, heads, width] to [blocks, heads, keys, width]."""
+        return states.index_select(0, self.keys.flatten()).unflatten(0, self.keys.shape).transpose(1, 2)
 
     def bias(self, repeats: int, dtype: torch.dtype) -> Tensor:
         if self._bias is None:
             hidden = ~self.visible.repeat_interleave(repeats, dim=1).unsqueeze(1)
             self._bias = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, float("-inf"))
         return self._bias
+
+
+@dataclass
+class Layout:
+    """Which keys each query may see. It is built once for a forward pass, and serves every layer."""
+
+    nodes: Tensor
+    queries: Tensor
+    """[blocks, queries]: the rows of each block, band after band."""
+    places: Tensor
+    """Where each row stands in `queries`."""
+    bands: list[Band]
+    store: KeyStore | None
+
+    @classmethod
+    def of(cls, paths: NDArray[np.int64], device: torch.device, store: KeyStore | None = None) -> "Layout":
+        """`paths` has a row for each query, as `Tree.paths` gives them, with relatives next to each other."""
+        nodes = paths.max(axis=1)  # A node is numbered after its ancestors.
+        size = _block_size(paths)
+        queries = np.arange(len(paths) + -len(paths) % size).clip(max=len(paths) - 1).reshape(-1, size)
+        blocks = np.where(paths < 0, paths[:, :1], paths)[queries]
+        gathered = [np.unique(block) for block in blocks]
+        order = np.argsort([-len(own) for own in gathered], kind="stable")
+        bands, start, room = [], 0, CPU_BAND_KEYS if device.type == "cpu" else GPU_BAND_KEYS
+        while start < len(order):
+            members = order[start : start + max(1, room // len(gathered[order[start]]))]
+            bands.append(Band.of(blocks[members], [gathered[member] for member in members], device))
+            start += len(members)
+        _, places = np.unique(queries[order], return_index=True)
+        nodes_, queries_, places_ = (torch.from_numpy(a).to(device) for a in (nodes, queries[order], places))
+        return cls(nodes_, queries_, places_, bands, store)
 
 
 def _block_size(paths: NDArray[np.int64]) -> int:
@@ -79,7 +107,7 @@ def _block_size(paths: NDArray[np.int64]) -> int:
     def cost(size: int) -> int:
         starts = np.arange(0, len(paths), size)
         widths = np.add.reduceat(unshared, starts) - unshared[starts] + lengths[starts]
-        return len(starts) * int(widths.max()) * (GATHER_COST + size)
+        return int(widths.sum()) * (GATHER_COST + size)
 
     return min((min(size, len(paths)) for size in BLOCK_SIZES), key=cost)
 
@@ -99,20 +127,20 @@ def tree_attention(
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     if tree_layout.store:
         key, value = tree_layout.store.update(module.layer_idx, tree_layout.nodes, key, value)
-    blocks, size, _width = tree_layout.visible.shape
-    tokens, heads, width = query.shape
-    key_heads = key.shape[1]
-    key, value = (
-        states.index_select(0, tree_layout.keys.flatten()).unflatten(0, (blocks, -1)).transpose(1, 2)
-        for states in (key, value)
-    )
+    (blocks, size), (_, heads, width), key_heads = tree_layout.queries.shape, query.shape, key.shape[1]
     # Heads that share a key head are folded into the queries, so that keys are never repeated.
-    query = functional.pad(query, (0, 0, 0, 0, 0, blocks * size - tokens))
+    query = query.index_select(0, tree_layout.queries.flatten())
     query = query.reshape(blocks, size, key_heads, -1, width).transpose(1, 2).flatten(2, 3)
-    bias = tree_layout.bias(heads // key_heads, query.dtype)
-    output = functional.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scaling)
-    output = output.unflatten(2, (size, -1)).transpose(1, 2).reshape(1, blocks * size, heads, -1)
-    return output[:, :tokens], None
+    outputs = [
+        functional.scaled_dot_product_attention(
+            own, band.gather(key), band.gather(value), band.bias(heads // key_heads, own.dtype), scale=scaling
+        )
+        for band, own in zip(
+            tree_layout.bands, query.split([len(band.keys) for band in tree_layout.bands]), strict=True
+        )
+    ]
+    output = torch.cat(outputs).unflatten(2, (size, -1)).transpose(1, 2).reshape(blocks * size, heads, -1)
+    return output.index_select(0, tree_layout.places).unsqueeze(0), None
 
 
 AttentionInterface.register(NAME, tree_attention)
