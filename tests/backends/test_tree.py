@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from misstep.backends import attention
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Draft, Sampler
 from misstep.backends.tree import Tree, split_by_size
@@ -29,7 +30,8 @@ def plain_logprobs(model, adapter, sequence, start, temperature=1.0):
 
 
 @pytest.mark.parametrize("architecture", ["Llama", "Qwen2", "Qwen3"])
-def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture):
+def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture, monkeypatch):
+    monkeypatch.setattr(attention, "CPU_BAND_KEYS", 300)
     model = load_tiny(write_tiny_model(tmp_path, architecture))
     assert model.uses_tree
     sequences, parameters = branching(), model.parameters("planner")
@@ -37,7 +39,7 @@ def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture):
     weights = torch.randn_like(expected)
     expected_gradients = torch.autograd.grad((weights * expected).sum(), parameters)
     with model.using("planner"):
-        found, _ = token_logprobs(model, sequences, [range(15, len(s)) for s in sequences], 0.7)
+        found = token_logprobs(model, sequences, [range(15, len(s)) for s in sequences], 0.7)
         gradients = torch.autograd.grad((weights * found).sum(), parameters)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     for gradient, reference in zip(gradients, expected_gradients, strict=True):
@@ -54,9 +56,30 @@ def test_a_model_that_cannot_take_the_tree_falls_back_and_says_so(tmp_path, capl
     sequence = draft.prompt + draft.ids
     expected = plain_logprobs(model, "planner", sequence, len(draft.prompt))
     with model.using("planner"):
-        found, _ = token_logprobs(model, [sequence], [range(len(draft.prompt), len(sequence))])
+        found = token_logprobs(model, [sequence], [range(len(draft.prompt), len(sequence))])
     assert draft.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     torch.testing.assert_close(found, expected)
+
+
+def test_an_adapter_on_the_output_head_is_used_and_trained(tiny):
+    model, [sequence, *_] = load_tiny(tiny, ()), branching()
+    model.add_adapter("planner", Lora(r=4, target_modules=["q_proj", "lm_head"]), seed=0)
+    parameters = [torch.nn.init.normal_(p, std=0.1).requires_grad_() for p in model.parameters("planner")]
+    expected = torch.autograd.grad(plain_logprobs(model, "planner", sequence, 15).sum(), parameters)
+    with model.using("planner"):
+        found = token_logprobs(model, [sequence], [range(15, len(sequence))])
+        torch.testing.assert_close(torch.autograd.grad(found.sum(), parameters), expected, atol=1e-3, rtol=0)
+
+
+def test_attention_grows_with_the_batch_and_not_with_its_square():
+    def scores(count):
+        tree, rng = Tree(), random.Random(0)
+        for _ in range(count):
+            tree.add([*range(100), *(rng.randrange(10**6) for _ in range(rng.randrange(20, 200)))])
+        layout = attention.Layout.of(tree.paths(range(len(tree))), torch.device("cpu"))
+        return sum(band.visible.numel() for band in layout.bands) / len(tree)
+
+    assert scores(200) < 1.2 * scores(20)
 
 
 def test_pieces_keep_to_the_budget_and_hold_every_sequence_once():

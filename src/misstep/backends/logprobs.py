@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from misstep.backends.model import Model
 from misstep.backends.tree import Tree
+
+CPU_HEAD_ROWS, GPU_HEAD_ROWS = 128, 1024
+"""Rows of logits that exist at once. With a large vocabulary they would otherwise be most of the memory."""
 
 
 def token_logprobs(
@@ -14,46 +18,56 @@ def token_logprobs(
     sequences: Sequence[Sequence[int]],
     wanted: Sequence[Sequence[int]],
     temperature: float = 1.0,
-) -> tuple[Tensor, Tensor]:
-    """The log-probability and entropy at each wanted position of each sequence, end to end in one row."""
-    device = model.hardware.device
-    logits, rows = (_over_tree if model.uses_tree else _over_padding)(model, sequences, wanted)
-    logprobs = torch.log_softmax(logits / temperature if temperature != 1 else logits, dim=-1)
-    with torch.no_grad():
-        entropies = torch.cat([-(part.exp() * part).sum(-1) for part in logprobs.split(64)])
-    targets = [sequence[p] for sequence, positions in zip(sequences, wanted, strict=True) for p in positions]
-    index = torch.tensor(rows, device=device)
-    # Not `logprobs[index, targets]`, whose backward adds up repeated rows in no fixed order.
-    chosen = logprobs.flatten().index_select(
-        0, index * logprobs.shape[1] + torch.tensor(targets, device=device)
-    )
-    return chosen, entropies[index]
+) -> Tensor:
+    """The log-probability of each wanted position of each sequence, end to end in one row."""
+    return (_over_tree if model.uses_tree else _over_padding)(model, sequences, wanted, temperature)
 
 
 def _over_tree(
-    model: Model, sequences: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]]
-) -> tuple[Tensor, list[int]]:
-    tree = Tree()
+    model: Model, sequences: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]], temperature: float
+) -> Tensor:
+    tree, device = Tree(), model.hardware.device
     # Nothing after the last wanted token can affect it.
     contexts = [
         sequence[: max(positions, default=0)] for sequence, positions in zip(sequences, wanted, strict=True)
     ]
     for context in sorted(contexts, key=list):
         tree.add(context)
-    needed: dict[int, int] = {}
+    choices: dict[tuple[int, int], int] = {}
     rows = []
-    for context, positions in zip(contexts, wanted, strict=True):
+    for sequence, context, positions in zip(sequences, contexts, wanted, strict=True):
         nodes = tree.add(context)
-        rows += [needed.setdefault(nodes[position - 1], len(needed)) for position in positions]
-    hidden = model.hidden(tree.tokens, tree.paths(range(len(tree))))
-    return model.logits(hidden.index_select(0, torch.tensor(list(needed), device=hidden.device))), rows
+        rows += [choices.setdefault((nodes[p - 1], sequence[p]), len(choices)) for p in positions]
+    parents, targets = torch.tensor(list(choices), device=device).T
+    # Not `hidden[parents]`, whose backward adds up repeated rows in no fixed order.
+    hidden = model.hidden(tree.tokens, tree.paths(range(len(tree)))).index_select(0, parents)
+    size = CPU_HEAD_ROWS if device.type == "cpu" else GPU_HEAD_ROWS
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    chosen = torch.cat([_through_head(model, *chunk, temperature) for chunk in chunks])
+    return chosen.index_select(0, torch.tensor(rows, device=device))
+
+
+def _through_head(model: Model, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """A row's result depends on that row alone, so its slope is taken at once and the logits are let go."""
+    if not hidden.requires_grad or any(weight.requires_grad for weight in model.head.parameters()):
+        return _chosen(model.logits(hidden), targets, temperature)
+    fixed = hidden.detach().requires_grad_()
+    chosen = _chosen(model.logits(fixed), targets, temperature)
+    [slope] = torch.autograd.grad(chosen.sum(), fixed)
+    return chosen.detach() + ((hidden - hidden.detach()).float() * slope).sum(dim=-1)
 
 
 def _over_padding(
-    model: Model, sequences: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]]
-) -> tuple[Tensor, list[int]]:
+    model: Model, sequences: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]], temperature: float
+) -> Tensor:
     # Padding goes on the right, where a causal model never looks.
     rows = [torch.tensor(sequence, device=model.hardware.device) for sequence in sequences]
     logits = model.base(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
     picked = torch.cat([logits[row, [p - 1 for p in positions]] for row, positions in enumerate(wanted)])
-    return picked.float(), list(range(len(picked)))
+    targets = torch.cat([row[list(positions)] for row, positions in zip(rows, wanted, strict=True)])
+    return _chosen(picked.float(), targets, temperature)
+
+
+def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    scaled = logits / temperature if temperature != 1 else logits
+    return -functional.cross_entropy(scaled, targets, reduction="none")

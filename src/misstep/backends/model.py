@@ -45,7 +45,7 @@ class Model:
         self.chat = Chat(tokenizer, stop_ids if isinstance(stop_ids, list) else [])
         self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
         self.peft: Any = None
-        self._decoder, self._head = self.base.get_decoder(), self.base.get_output_embeddings()
+        self._decoder = self.base.get_decoder()
         self._frozen: dict[nn.Module, PackedLinear] = {
             module: PackedLinear(partial(getattr, module, "weight"), module.bias)
             for module in self.base.modules()
@@ -156,8 +156,13 @@ class Model:
         else:  # Much like the sequences end to end, with what they share said once.
             self.base(torch.tensor([tree.tokens[: self.context]], device=self.hardware.device))
 
+    @property
+    def head(self) -> nn.Module:
+        """Looked up each time, since an adapter may have been put on it."""
+        return self.base.get_output_embeddings()
+
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden).float()
+        return self.head(hidden).float()
 
     def _attach(self, name: str, config: LoraConfig) -> None:
         with self._keeping_frozen():

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from llguidance import LLMatcher
 from torch import Tensor
@@ -14,6 +13,7 @@ from misstep.backends.attention import KeyStore
 from misstep.backends.grammar import Grammars, forbid
 from misstep.backends.guesser import MAX_GUESSES, Guesser
 from misstep.backends.model import Model
+from misstep.backends.picking import pick
 from misstep.backends.tree import Tree
 from misstep.core.keys import keyed_random
 
@@ -174,17 +174,9 @@ class Sampler:
             forbid(logits[row], matcher)
         for temperature in {draft.temperature for draft in drafts}:
             members = [i for i, draft in enumerate(drafts) if draft.temperature == temperature]
-            used, index = torch.tensor([rows[i] for i in members], device=logits.device).unique(
-                return_inverse=True
-            )
-            logprobs = torch.log_softmax(logits[used] / (temperature or 1.0), dim=-1)
-            if temperature:
-                tokens = _invert(logprobs, index, [drafts[i].draws.random() for i in members])
-            else:
-                tokens = logprobs.argmax(dim=-1)[index]
-            for i, token, logprob in zip(
-                members, tokens.tolist(), logprobs[index, tokens].tolist(), strict=True
-            ):
+            draws = [drafts[i].draws.random() for i in members] if temperature else []
+            picks = pick(logits, [rows[i] for i in members], temperature, draws)
+            for i, (token, logprob) in zip(members, picks, strict=True):
                 self._append(drafts[i], token, logprob)
 
     def _append(self, draft: Draft, token: int, logprob: float) -> None:
@@ -199,13 +191,3 @@ class Sampler:
             enough = draft.enough(chat.decode(draft.ids).rpartition("\n")[0])
         draft.cut = len(draft.ids) >= draft.max_tokens and not (draft.ended or enough)
         draft.done = draft.ended or enough or draft.cut
-
-
-def _invert(logprobs: Tensor, rows: Tensor, draws: list[float]) -> Tensor:
-    """Sample through the cumulative sum, so that each draft's tokens depend on its own draws alone."""
-    cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
-    # Stacking the rows end to end lets one search serve drafts that share a row.
-    stacked = cumulative / cumulative[:, -1:] + torch.arange(len(cumulative), device=rows.device).unsqueeze(1)
-    targets = rows + torch.from_numpy(np.asarray(draws)).to(rows.device)
-    found = torch.searchsorted(stacked.flatten(), targets, right=True) - rows * logprobs.shape[1]
-    return found.clamp(0, logprobs.shape[1] - 1)

@@ -59,7 +59,7 @@ class Gradients:
         with self.model.using(adapter):
             for piece in self._pieces(rows):
                 wanted = [range(len(row.prompt), len(row.tokens)) for row in piece]
-                values, _ = token_logprobs(self.model, [row.tokens for row in piece], wanted, temperature)
+                values = token_logprobs(self.model, [row.tokens for row in piece], wanted, temperature)
                 for row, own in zip(piece, values.split([len(row.ids) for row in piece]), strict=True):
                     found[id(row)] = own.tolist()
         return [found[id(row)] for row in rows]

@@ -111,7 +111,7 @@ class Supervised(_Stepwise, SFTTrainer):
     def imitate(self, rows: Sequence[Row], total_weight: float) -> float:
         """Add the gradient of these rows' share of a weighted mean cross-entropy."""
         wanted = [[len(row.prompt) + i for i, weight in enumerate(row.weights) if weight] for row in rows]
-        logprobs, _ = token_logprobs(self._model, [row.tokens for row in rows], wanted)
+        logprobs = token_logprobs(self._model, [row.tokens for row in rows], wanted)
         weights = logprobs.new_tensor([weight for row in rows for weight in row.weights if weight])
         loss = -(weights * logprobs).sum() * self.accelerator.num_processes / total_weight
         self.accelerator.backward(loss)
@@ -182,6 +182,7 @@ class Reinforced(_Stepwise, GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **_: Any
     ) -> tuple[Tensor, Tensor, None]:
+        # TRL wants entropies only for metrics of its own, which are not kept.
         logprobs = entropies = torch.zeros(self._wanted.shape, device=input_ids.device)
         if self._wanted.any():
             sequences = [
@@ -193,7 +194,7 @@ class Reinforced(_Stepwise, GRPOTrainer):
                 for start, row in zip(starts, self._wanted, strict=True)
             ]
             found = token_logprobs(self._model, sequences, wanted, self.temperature)
-            logprobs, entropies = (logprobs.masked_scatter(self._wanted, values) for values in found)
+            logprobs = logprobs.masked_scatter(self._wanted, found)
         self._logprobs = logprobs.detach()
         self._old.copy_(self._old.where(~self._old.isnan(), self._logprobs))  # TRL reads them after this.
         return logprobs, entropies, None
