@@ -6,6 +6,8 @@ from misstep.core.errors import UserError
 from misstep.evaluate.checks import check
 from misstep.evaluate.conversations import whole_tasks
 from misstep.rollouts.job import Job
+from misstep.train.examples import Examples
+from misstep.train.syllabus import Syllabus
 from scenes import Scripted, suite_for
 
 
@@ -41,6 +43,11 @@ def test_a_follow_up_is_a_task_that_starts_where_the_solutions_before_it_end(tmp
     [episode] = suite.run([Job(second)], {"planner": planner})
     assert planner.prompts[0].endswith("earlier: add 2\nadd(amount=2) -> 2\nnow: and 3")
     assert (second.id, episode.steps[0].result, episode.success) == ("t#2", 5, True)
+
+
+def test_the_warm_start_keeps_a_conversations_turns_in_one_batch(tmp_path):
+    [unit] = Syllabus(Examples(suite_with(tmp_path, TASK))).for_planner(epochs=1, repair_count=0)
+    assert [example.text for example in unit] == ["1. add(2)", "1. add(3)"]
 
 
 def test_earlier_turns_are_cut_before_the_goal_is(tmp_path):

@@ -24,7 +24,13 @@ class Syllabus:
 
     def for_planner(self, epochs: int, repair_count: int) -> list[Unit]:
         make = self.examples
-        plans = [make.plan(task) for task in self.solved]
+        plans: list[Unit] = []
+        for task in self.solved:
+            # A conversation's turns share most of their prompt, which one batch computes once.
+            if task.history and plans:
+                plans[-1] += make.plan(task)
+            else:
+                plans.append(make.plan(task))
         tasks = enumerate(self._in_turn(self.solved, 4 * repair_count, "repairs"))
         fixes = (make.repair(task, make.broken(task, f"repair {index}")) for index, task in tasks)
         once = list(islice(filter(None, fixes), repair_count))
