@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from misstep.backends import attention
+from misstep.backends.drafts import Draft
 from misstep.backends.logprobs import token_logprobs
-from misstep.backends.sampler import Draft, Sampler
+from misstep.backends.sampler import Sampler
 from misstep.backends.tree import Tree, split_by_size
 from misstep.config.schema import Lora
+from misstep.core.errors import UserError
 from misstep.core.reflection import PATTERN, parse_reflection
 from scenes import load_tiny, write_tiny_model
 
@@ -137,6 +139,25 @@ def test_samples_do_not_depend_on_the_path_or_on_how_full_the_store_is(tiny, cap
     assert [draft.ids for draft in sample(model, prompts, 1.0, sampler=cramped, tokens=30)] == expected
 
 
+@pytest.mark.parametrize("prefix_tree", [True, False])
+def test_sampling_that_runs_out_of_memory_goes_on_in_smaller_batches(tiny, prefix_tree):
+    prompts, model = branching(6) * 2, load_tiny(tiny, prefix_tree=prefix_tree)
+    expected = [draft.ids for draft in sample(model, prompts, 1.0)]
+    passes, room = [], 10
+
+    def check(_, inputs):
+        passes.append(rows := inputs[0].shape[:-1].numel())
+        if len(passes) > 3 and rows > room:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    model.head.register_forward_pre_hook(check)
+    assert [draft.ids for draft in sample(model, prompts, 1.0)] == expected
+    assert max(passes[3:]) > room
+    room = 0
+    with pytest.raises(UserError, match=r"sampling one reply.*runtime\.max_context"):
+        sample(model, prompts, 1.0)
+
+
 def test_each_distinct_token_is_computed_once_and_adapters_never_share_keys(tiny):
     model, prompt = load_tiny(tiny), branching()[0]
     sampler = Sampler(model)
@@ -168,9 +189,7 @@ def test_an_adapter_samples_alike_beside_one_that_is_on_other_layers(tiny):
 @pytest.mark.parametrize("prefix_tree", [True, False])
 def test_a_random_model_can_be_held_to_the_reflection_format(tiny, prefix_tree):
     sampler = Sampler(load_tiny(tiny, prefix_tree=prefix_tree))
-    drafts = [
-        Draft([5, 6, 7], 300, 1.0, str(key), matcher=sampler.grammars.matcher(PATTERN)) for key in range(6)
-    ]
+    drafts = [Draft([5, 6, 7], 300, 1.0, str(key), pattern=PATTERN) for key in range(6)]
     sampler.sample(None, drafts)
     texts = {sampler.model.chat.decode(draft.ids) for draft in drafts}
     assert [parse_reflection(text).problem for text in texts] == [""] * 6

@@ -1,4 +1,5 @@
 import inspect
+import math
 import random
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
+from misstep.core.errors import UserError
 from misstep.train.gradients import Gradients
 from misstep.train.horizon import Horizon
 from misstep.train.optimiser import optimiser_for
@@ -137,6 +139,60 @@ def test_stale_sampler_logprobs_show_as_a_gap(tiny):
     assert gradients.reinforced(trainer, "planner", stale, "critic")["logprob_gap"] == pytest.approx(
         0.5, abs=1e-3
     )
+
+
+@pytest.mark.parametrize(("gap", "weight"), [(0.5, math.exp(0.5)), (-0.5, math.exp(-0.5)), (3.0, 2.0)])
+def test_another_engines_samples_are_weighted_by_the_ratio_of_probabilities_up_to_a_limit(tiny, gap, weight):
+    def gradient(gap, corrected):
+        model = load_tiny(tiny)
+        rows = [Row(r.prompt, r.ids, r.weights, [p - gap for p in r.logprobs]) for r in rows_for(model)]
+        trainer, gradients = reinforced(model)
+        if corrected:
+            trainer.correct_for_sampler()
+        assert gradients.reinforced(trainer, "planner", rows, "critic")["logprob_gap"] == pytest.approx(
+            abs(gap), abs=1e-3
+        )
+        return gradient_of(model, "planner")
+
+    expected = weight * gradient(0.0, corrected=False)
+    assert (gradient(gap, corrected=True) - expected).norm() < 1e-3 * expected.norm()
+
+
+def short_of_memory(model, monkeypatch, room):
+    """A tree with more tokens than that fails late in its backward pass, with some gradient added."""
+    hidden = model.hidden
+
+    def limited(tree):
+        sizes.append(len(tree))
+        return hidden(tree)
+
+    def check(_):
+        if sizes[-1] > room:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    sizes = []
+    monkeypatch.setattr(model, "hidden", limited)
+    model.parameters("planner")[0].register_hook(check)
+
+
+def test_running_out_of_memory_splits_the_batch_and_gives_the_same_gradient(tiny, monkeypatch, caplog):
+    found = []
+    for room in (1000, 60):
+        model = load_tiny(tiny)
+        trainer, gradients = reinforced(model)
+        short_of_memory(model, monkeypatch, room)
+        gradients.reinforced(trainer, "planner", rows_for(model), "critic")
+        found.append(gradient_of(model, "planner"))
+    assert (found[1] - found[0]).norm() < 1e-4 * found[0].norm()
+    assert f"`runtime.tree_tokens` is now {model.tree_tokens}" in caplog.text
+
+
+def test_a_text_that_does_not_fit_alone_names_the_settings_to_change(tiny, monkeypatch):
+    model = load_tiny(tiny)
+    trainer, gradients = reinforced(model)
+    short_of_memory(model, monkeypatch, 10)
+    with pytest.raises(UserError, match=r"runtime\.activation_checkpointing=true.*runtime\.max_context"):
+        gradients.reinforced(trainer, "planner", rows_for(model), "critic")
 
 
 @pytest.mark.parametrize("name", PRIVATE)

@@ -10,35 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from safetensors.torch import load_file
 
-from misstep.backends.sampler import Sampler
+from misstep.backends.drafts import Draft
 from misstep.evaluate.run_folder import RunFolder
 from misstep.train.checkpoints import State
-from scenes import ROOT
-
-ROLES = ("planner", "critic")
-KILL = """
-import os, signal
-
-def reward(episode, attempt):
-    if episode.id.startswith(os.environ.get("KILL_AT", "never")):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return 0
-"""
-
-
-def weights(folder):
-    files = [load_file(folder / role / "adapter_model.safetensors") for role in ROLES]
-    return [torch.cat([tensor.flatten() for tensor in file.values()]) for file in files]
-
-
-def untimed(run):
-    timed = ("seconds", "second")
-    return [
-        {k: v for k, v in line.items() if not k.endswith(timed) and "kill" not in k}
-        for line in RunFolder(run).metrics()
-    ]
+from runs import KILL, ROLES, untimed, weights
 
 
 def test_a_run_folder_holds_all_that_it_should(finished_run):
@@ -97,26 +73,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint_to_resume_from(cli, finished
     assert all(map(torch.equal, weights(run / "bundle"), weights(finished_run / "bundle")))
 
 
-def test_two_ranks_with_uneven_rows_train_as_one_does(finished_run, project):
-    run = project.parent / "run"
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
-    command = [*launch, "--main_process_port=0", ROOT / "train/train.py", project, f"output_dir={run}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*command, "runtime.tree_tokens=260"], env=environment, capture_output=True, timeout=400
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    for two, one in zip(untimed(run), untimed(finished_run), strict=True):
-        assert two["world_size"] == 2
-        for key in (key for key in one if key.endswith(("grad_norm", "loss"))):
-            assert two[key] == pytest.approx(one[key], rel=1e-2, abs=1e-5)
-    starts = weights(finished_run / "checkpoint-0")
-    for two, one, start in zip(
-        weights(run / "bundle"), weights(finished_run / "bundle"), starts, strict=True
-    ):
-        assert (two - one).norm() < 0.02 * (one - start).norm()
-
-
 def test_another_run_is_never_overwritten(cli, finished_run, tmp_path):
     config, run = finished_run.parent / "config.yaml", shutil.copytree(finished_run, tmp_path / "run")
     before = {path: path.read_bytes() for path in run.glob("*.*")}
@@ -139,8 +95,8 @@ def test_flat_steps_are_counted_and_raise_an_alert(cli, project, tmp_path, monke
 
 
 def test_a_gap_between_sampler_and_trainer_raises_an_alert(cli, project, monkeypatch):
-    append = Sampler._append
-    monkeypatch.setattr(Sampler, "_append", lambda self, draft, token, p: append(self, draft, token, p - 0.5))
+    append = Draft.append
+    monkeypatch.setattr(Draft, "append", lambda self, token, p, chat: append(self, token, p - 0.5, chat))
     cli("train", project, f"output_dir={project.parent}/run", "train.max_steps=1")
     assert "Sampler and trainer disagree" in cli.stderr
 

@@ -4,6 +4,8 @@ Queries are taken in blocks of neighbours, and a block sees only the keys on its
 cost therefore grows with the tree's size times its depth, not with the square of its size.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
+
+from misstep.backends.flex import TreeMask
 
 NAME = "misstep_tree"
 BLOCK_SIZES = (1, 4, 16, 64)
@@ -119,15 +123,17 @@ def tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    tree_layout: Layout,
+    tree_layout: Layout | TreeMask,
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    if isinstance(tree_layout, TreeMask):
+        return tree_layout.attend(query, key, value, scaling), None
     # The whole tree is one row of the batch: [1, heads, tokens, width] becomes [tokens, heads, width].
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     if tree_layout.store:
         key, value = tree_layout.store.update(module.layer_idx, tree_layout.nodes, key, value)
-    (blocks, size), (_, heads, width), key_heads = tree_layout.queries.shape, query.shape, key.shape[1]
+    (blocks, size), (heads, width), key_heads = tree_layout.queries.shape, query.shape[1:], key.shape[1]
     # Heads that share a key head are folded into the queries, so that keys are never repeated.
     query = query.index_select(0, tree_layout.queries.flatten())
     query = query.reshape(blocks, size, key_heads, -1, width).transpose(1, 2).flatten(2, 3)
@@ -144,3 +150,23 @@ def tree_attention(
 
 
 AttentionInterface.register(NAME, tree_attention)
+
+
+@contextmanager
+def switched_on(config: Any) -> Iterator[None]:
+    """Within the block, the model that has this config attends over the `tree_layout` that it is given."""
+    plain, config._attn_implementation = config._attn_implementation, NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = plain
+
+
+def decode(base: Any, tokens: Sequence[int], depths: Sequence[int], layout: Layout | TreeMask) -> Tensor:
+    """The last hidden state of each token."""
+    ids, positions = (torch.tensor([row], device=base.device) for row in (tokens, depths))
+    with switched_on(base.config):
+        output = base.get_decoder()(
+            input_ids=ids, position_ids=positions, use_cache=False, tree_layout=layout
+        )
+    return output.last_hidden_state[0]

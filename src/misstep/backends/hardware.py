@@ -1,14 +1,16 @@
 """Choosing the device and dtype from the hardware."""
 
 import ctypes
+import gc
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
 from misstep.config.schema import Runtime
-from misstep.core.errors import UserError
+from misstep.core.errors import UserError, is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ def choose_hardware(runtime: Runtime) -> Hardware:
     if runtime.device == "cuda" and not has_gpu:
         raise UserError("`runtime.device` is cuda, but torch sees no GPU. Set runtime.device=auto.")
     if has_gpu and runtime.device != "cpu":
+        processes, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if processes > cards:
+            raise UserError(
+                f"{processes} processes were launched on a machine with {cards} GPUs. "
+                f"Lower `num_processes` to {cards} for each machine."
+            )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -38,5 +46,20 @@ def choose_hardware(runtime: Runtime) -> Hardware:
 
 def release_memory() -> None:
     """Hand freed memory back. glibc keeps it, and sampling and training cannot reuse each other's blocks."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def runs_out(work: Callable[[], object]) -> bool:
+    """Whether `work` ran out of memory. By the time that is known, its tensors have been let go."""
+    try:
+        work()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    else:
+        return False
+    gc.collect()
+    return True

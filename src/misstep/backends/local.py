@@ -1,11 +1,12 @@
-"""The policy that samples from a model in this process."""
+"""The policy of a model that this process holds, whichever engine samples from it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from misstep.backends.drafts import Draft, Engine
 from misstep.backends.model import Model
-from misstep.backends.sampler import Draft, Sampler
+from misstep.backends.sampler import Sampler
 from misstep.config.schema import Config
 from misstep.core.episode import Messages, Turn
 from misstep.core.protocols import Policy, Request
@@ -13,7 +14,7 @@ from misstep.core.protocols import Policy, Request
 
 @dataclass(frozen=True)
 class LocalPolicy:
-    sampler: Sampler
+    sampler: Engine
     adapter: str | None
     constrained: bool = False
     """Hold each reply to its request's pattern."""
@@ -21,11 +22,16 @@ class LocalPolicy:
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         chat = self.sampler.model.chat
         drafts = [
-            Draft(chat.encode(r.prompt), r.max_tokens, r.temperature, r.key, r.enough) for r in requests
+            Draft(
+                chat.encode(r.prompt),
+                r.max_tokens,
+                r.temperature,
+                r.key,
+                r.enough,
+                r.pattern if self.constrained else "",
+            )
+            for r in requests
         ]
-        for request, draft in zip(requests, drafts, strict=True):
-            if self.constrained and request.pattern:
-                draft.matcher = self.sampler.grammars.matcher(request.pattern)
         self.sampler.sample(self.adapter, drafts)
         return [
             Turn(
@@ -46,7 +52,7 @@ class LocalPolicy:
         return len(self.sampler.model.chat.encode(prompt)) + max_tokens <= self.sampler.model.context
 
 
-def local_policies(sampler: Sampler, adapters: Mapping[str, str | None]) -> dict[str, Policy]:
+def local_policies(sampler: Engine, adapters: Mapping[str, str | None]) -> dict[str, Policy]:
     """A policy for each role. It starts from an empty cache, so that earlier work cannot affect its sums."""
     sampler.reset()
     return {role: LocalPolicy(sampler, adapter) for role, adapter in adapters.items()}

@@ -40,7 +40,7 @@ def _over_tree(
         rows += [choices.setdefault((nodes[p - 1], sequence[p]), len(choices)) for p in positions]
     parents, targets = torch.tensor(list(choices), device=device).T
     # Not `hidden[parents]`, whose backward adds up repeated rows in no fixed order.
-    hidden = model.hidden(tree.tokens, tree.paths(range(len(tree)))).index_select(0, parents)
+    hidden = model.hidden(tree).index_select(0, parents)
     size = CPU_HEAD_ROWS if device.type == "cpu" else GPU_HEAD_ROWS
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     chosen = torch.cat([_through_head(model, *chunk, temperature) for chunk in chunks])

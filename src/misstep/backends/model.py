@@ -7,24 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from misstep.backends import attention
-from misstep.backends.attention import KeyStore, Layout
+from misstep.backends.attention import KeyStore, Layout, decode
 from misstep.backends.chat import Chat
+from misstep.backends.flex import TreeMask
 from misstep.backends.hardware import choose_hardware
 from misstep.backends.packed import PackedLinear, can_pack, standing_in
+from misstep.backends.recompute import recomputing
 from misstep.backends.tree import Tree
+from misstep.backends.trials import try_flex, try_tree
 from misstep.config.schema import Lora, Runtime
-from misstep.core.errors import UserError
+from misstep.core.errors import UserError, is_out_of_memory
 from misstep.core.keys import digest
 from misstep.core.values import one_line, shorten
 
@@ -45,14 +45,19 @@ class Model:
         self.chat = Chat(tokenizer, stop_ids if isinstance(stop_ids, list) else [])
         self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
         self.peft: Any = None
-        self._decoder = self.base.get_decoder()
         self._frozen: dict[nn.Module, PackedLinear] = {
             module: PackedLinear(partial(getattr, module, "weight"), module.bias)
             for module in self.base.modules()
             if type(module) is nn.Linear and can_pack(module.weight)
         }
         self._merged: dict[str, dict[nn.Module, PackedLinear]] = {}
-        self.uses_tree = runtime.prefix_tree and self._tree_matches_plain()
+        self.uses_tree = runtime.prefix_tree and self._passes(
+            try_tree(self.base, self.context), "the prefix tree"
+        )
+        may_flex = self.uses_tree and runtime.flex_attention and self.hardware.device.type == "cuda"
+        self.uses_flex = may_flex and self._passes(try_flex(self.base), "FlexAttention")
+        self.tree_tokens = runtime.tree_tokens
+        """Lowered whenever a training pass runs out of memory."""
 
     def add_adapter(self, name: str, lora: Lora, seed: int) -> None:
         torch.manual_seed(int(digest(seed, name), 16))
@@ -119,8 +124,10 @@ class Model:
             with standing_in(forwards | self._merge(adapter)):
                 yield
             return
-        if adapter and forwards:
+        if adapter and self.uses_tree:
             forwards = forwards | {layer: partial(_adapted, layer, adapter) for layer in self.layers(adapter)}
+        if self.runtime.activation_checkpointing:
+            forwards = forwards | recomputing(self.base)
         with self._keeping_frozen():
             if adapter:
                 self.peft.set_adapter(adapter)
@@ -130,29 +137,25 @@ class Model:
             ):
                 yield
 
-    def hidden(
-        self, tokens: Sequence[int], paths: NDArray[np.int64], store: KeyStore | None = None
-    ) -> Tensor:
-        """The last hidden state of each token, given the path from the root to it."""
-        device, config = self.hardware.device, self.base.config
-        plain, config._attn_implementation = config._attn_implementation, attention.NAME
-        try:
-            return self._decoder(
-                input_ids=torch.tensor([tokens], device=device),
-                position_ids=torch.from_numpy((paths >= 0).sum(axis=1) - 1).to(device).unsqueeze(0),
-                use_cache=False,
-                tree_layout=Layout.of(paths, device, store),
-            ).last_hidden_state[0]
-        finally:
-            config._attn_implementation = plain
+    def hidden(self, tree: Tree) -> Tensor:
+        """The last hidden state of every node. The sequences must have been added in sorted order."""
+        device = self.hardware.device
+        if self.uses_flex and torch.is_grad_enabled():
+            return decode(self.base, tree.tokens, tree.depths, TreeMask.of(tree, device))
+        return decode(self.base, tree.tokens, tree.depths, Layout.of(tree.paths(range(len(tree))), device))
+
+    def hidden_of(self, nodes: Sequence[int], tree: Tree, store: KeyStore) -> Tensor:
+        """The same for some nodes, whose other ancestors' keys are in the store. Theirs are added to it."""
+        tokens, depths = ([values[node] for node in nodes] for values in (tree.tokens, tree.depths))
+        return decode(self.base, tokens, depths, Layout.of(tree.paths(nodes), self.hardware.device, store))
 
     def read(self, sequences: Sequence[list[int]]) -> None:
         """One forward pass over the sequences, for hooks to watch."""
         tree = Tree()
-        for sequence in sequences:
+        for sequence in sorted(sequences):
             tree.add(sequence)
         if self.uses_tree:
-            self.logits(self.hidden(tree.tokens, tree.paths(range(len(tree))))[-1:])
+            self.logits(self.hidden(tree)[-1:])
         else:  # Much like the sequences end to end, with what they share said once.
             self.base(torch.tensor([tree.tokens[: self.context]], device=self.hardware.device))
 
@@ -205,30 +208,10 @@ class Model:
             }
         return self._merged[adapter]
 
-    @torch.no_grad()
-    def _tree_matches_plain(self) -> bool:
-        """Try a small tree, since models may scale logits, carry state or ignore custom attention."""
-        config = self.base.config
-        window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-        why = "it limits attention to a window" if window and window < self.context else ""
-        if not why and not any(type(module) is nn.Linear for module in self._decoder.modules()):
-            why = "it has no linear layers"
-        if not why:
-            tree = Tree()
-            tree.add([5, 6, 7, 8])
-            nodes = tree.add([5, 9, 10])
-            try:
-                ours = self.logits(self.hidden(tree.tokens, tree.paths(range(len(tree))))[nodes])
-                plain = self.base(torch.tensor([[5, 9, 10]], device=self.hardware.device)).logits[0].float()
-                tolerance = 1e-3 if self.hardware.dtype == torch.float32 else 5e-2
-                why = "" if (ours - plain).norm() <= tolerance * plain.norm() else "its output differs"
-            except Exception as error:
-                why = type(error).__name__
-        if why:
-            log.warning(
-                "%s cannot use the prefix tree (%s), so the slower plain path is used.", self.name, why
-            )
-        return not why
+    def _passes(self, problem: str, path: str) -> bool:
+        if problem:
+            log.warning("%s cannot use %s (%s), so the slower plain path is used.", self.name, path, problem)
+        return not problem
 
 
 def _adapted(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
@@ -248,6 +231,8 @@ def _load(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any
             name, revision=revision, dtype=dtype
         ), tokenizer
     except Exception as error:  # The Hub client, JSON and safetensors each raise their own kinds.
+        if is_out_of_memory(error):
+            raise
         raise UserError(
             f"`model`: cannot load `{name}` ({shorten(one_line(str(error)), 160)}). Give a causal language "
             "model's Hugging Face name, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a local folder."

@@ -42,7 +42,7 @@ class PackedLinear:
 
 
 @contextmanager
-def standing_in(forwards: Mapping[nn.Module, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Within the block, each module's forward is the one given for it."""
     for module, forward in forwards.items():
         module.__dict__["forward"] = forward

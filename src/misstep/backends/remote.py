@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from misstep.config.schema import Endpoint
+from misstep.config.schema import Endpoint, Server
 from misstep.core.episode import Messages
 from misstep.core.errors import UserError
 from misstep.core.protocols import Unavailable
@@ -23,20 +23,8 @@ class Remote:
 
     def __init__(self, endpoint: Endpoint, section: str) -> None:
         """`section` is where the config names the endpoint."""
-        import openai  # It takes a second to import.
-
         self._endpoint = endpoint
-        self._key = os.environ.get(endpoint.api_key_env, "").strip() if endpoint.api_key_env else ""
-        if endpoint.api_key_env and not self._key:
-            raise UserError(
-                f"`{section}.api_key_env` names an environment variable that is not set. Set it to the key."
-            )
-        self._client: Any = openai.OpenAI(
-            base_url=endpoint.url,
-            api_key=self._key or "none",
-            timeout=endpoint.timeout,
-            max_retries=endpoint.retries,
-        )
+        self._client, self._key = connect(endpoint, section, endpoint.timeout, endpoint.retries)
         self._threads = ThreadPoolExecutor(endpoint.concurrency)
 
     async def ask(self, prompt: Messages) -> Reply:
@@ -48,7 +36,23 @@ class Remote:
             usage = (getattr(reply.usage, name, None) or 0 for name in Reply._fields[1:])
             return Reply(reply.choices[0].message.content or "", *usage)
         except Exception as error:  # Besides the client's own errors, a server may send any shape of reply.
-            text = str(error).replace(self._key, "[key]") if self._key else str(error)
-            raise Unavailable(
-                f"{self._endpoint.model} did not answer ({shorten(one_line(text), 200)})"
-            ) from None
+            raise Unavailable(f"{self._endpoint.model} did not answer ({quoted(error, self._key)})") from None
+
+
+def connect(server: Server, section: str, timeout: float, retries: int) -> tuple[Any, str]:
+    """An OpenAI client and its key. `section` is where the config names the server."""
+    import openai  # It takes a second to import.
+
+    key = os.environ.get(server.api_key_env, "").strip() if server.api_key_env else ""
+    if server.api_key_env and not key:
+        raise UserError(
+            f"`{section}.api_key_env` names an environment variable that is not set. Set it to the key."
+        )
+    return openai.OpenAI(
+        base_url=server.url, api_key=key or "none", timeout=timeout, max_retries=retries
+    ), key
+
+
+def quoted(error: Exception, key: str) -> str:
+    """Short, and without the key, which a server may echo."""
+    return shorten(one_line(str(error).replace(key, "[key]") if key else str(error)), 200)

@@ -1,52 +1,30 @@
 """Sampling many completions at once, computing each distinct prefix once."""
 
-import random
+import logging
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from functools import partial
 
 import torch
-from llguidance import LLMatcher
 from torch import Tensor
 
 from misstep.backends.attention import KeyStore
+from misstep.backends.drafts import Draft
 from misstep.backends.grammar import Grammars, forbid
 from misstep.backends.guesser import MAX_GUESSES, Guesser
+from misstep.backends.hardware import release_memory, runs_out
 from misstep.backends.model import Model
 from misstep.backends.picking import pick
 from misstep.backends.tree import Tree
-from misstep.core.keys import keyed_random
+from misstep.backends.trials import head_shape
+from misstep.core.errors import UserError
 
 PREFILL_TOKENS = 512
 PLAIN_ROWS = 16
 QUOTED_TOKENS = 128
 USUAL_REPLY = 64
-
-
-@dataclass
-class Draft:
-    """One completion as it is written."""
-
-    prompt: list[int]
-    max_tokens: int
-    temperature: float = 0.0
-    key: str = ""
-    enough: Callable[[str], bool] | None = None
-    matcher: LLMatcher | None = None
-    """Holds it to a pattern, which must be the same for all drafts with this prompt."""
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    ended: bool = False
-    cut: bool = False
-    done: bool = False
-    draws: random.Random = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.draws = keyed_random(self.key)
-
-    @property
-    def recent(self) -> list[int]:
-        return self.prompt[-8:] + self.ids
+log = logging.getLogger(__name__)
 
 
 class Sampler:
@@ -54,13 +32,12 @@ class Sampler:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.grammars = Grammars(model)
+        self._grammars = Grammars(model)
         self.computed_tokens = 0
-        config = model.base.config
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        token_bytes = 2 * config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
+        heads, width = head_shape(model.base.config)
+        token_bytes = 2 * model.base.config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
         self._capacity = min(model.runtime.cache_mb * 2**20 // token_bytes, 2**20)
+        self._most_drafts = sys.maxsize if model.uses_tree else PLAIN_ROWS
         self.reset()
 
     def reset(self) -> None:
@@ -71,17 +48,32 @@ class Sampler:
 
     @torch.no_grad()
     def sample(self, adapter: str | None, drafts: Sequence[Draft]) -> None:
+        for draft in (draft for draft in drafts if draft.pattern):
+            draft.matcher = self._grammars.matcher(draft.pattern)
         waiting = sorted(drafts, key=lambda draft: draft.prompt)
         with self.model.using(adapter, merged=True):
-            if self.model.uses_tree:
-                while waiting:
-                    waiting = self._sample_tree(adapter, waiting)
-            else:
-                for start in range(0, len(waiting), PLAIN_ROWS):
-                    self._sample_plain(waiting[start : start + PLAIN_ROWS])
+            while waiting := [draft for draft in waiting if not draft.done]:
+                batch = waiting[: self._most_drafts]
+                write = partial(self._sample_tree, adapter) if self.model.uses_tree else self._sample_plain
+                if runs_out(partial(write, batch)):
+                    self._shrink(batch)
 
-    def _sample_tree(self, adapter: str | None, drafts: list[Draft]) -> list[Draft]:
-        """Write as much as the store has room for, and return the drafts that are left."""
+    def _shrink(self, batch: list[Draft]) -> None:
+        """The drafts keep what they have written, and are read again in smaller batches."""
+        if len(batch) == 1 and self._capacity <= len(batch[0].prompt):
+            raise UserError(
+                f"Out of memory while sampling one reply to a prompt of {len(batch[0].prompt)} tokens. "
+                "Lower `runtime.max_context`, or use runtime.dtype=bfloat16 or a smaller model."
+            )
+        self._most_drafts, self._capacity = max(1, len(batch) // 2), self._capacity // 2
+        self.reset()
+        release_memory()
+        log.warning(
+            "Out of memory while sampling, so `runtime.cache_mb` and the batch are halved from here on."
+        )
+
+    def _sample_tree(self, adapter: str | None, drafts: list[Draft]) -> None:
+        """Write as much as the store has room for."""
         root = self._roots.setdefault(adapter, -1 - len(self._roots))
         admitted = self._admissible(drafts, root)
         if admitted < len(drafts) and len(self._tree):
@@ -103,7 +95,6 @@ class Sampler:
             if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
                 self._tree = Tree()
                 break
-        return [draft for draft, _ in going] + drafts[admitted:]
 
     def _advance(self, going: list[tuple[Draft, int]], guesser: Guesser) -> list[tuple[Draft, int]]:
         """One forward pass, which moves each draft on from its node by a token or more."""
@@ -140,16 +131,13 @@ class Sampler:
 
     def _forward(self, nodes: list[int]) -> Tensor:
         self.computed_tokens += len(nodes)
-        return self.model.hidden(
-            [self._tree.tokens[node] for node in nodes], self._tree.paths(nodes), self._store
-        )
+        return self.model.hidden_of(nodes, self._tree, self._store)
 
     def _sample_plain(self, drafts: list[Draft]) -> None:
-        device, width = self.model.hardware.device, max(len(draft.prompt) for draft in drafts)
-        ids = torch.tensor([[0] * (width - len(d.prompt)) + d.prompt for d in drafts], device=device)
-        mask = torch.tensor(
-            [[0] * (width - len(d.prompt)) + [1] * len(d.prompt) for d in drafts], device=device
-        )
+        device, texts = self.model.hardware.device, [draft.prompt + draft.ids for draft in drafts]
+        width = max(map(len, texts))
+        ids = torch.tensor([[0] * (width - len(text)) + text for text in texts], device=device)
+        mask = torch.tensor([[0] * (width - len(text)) + [1] * len(text) for text in texts], device=device)
         cache = None
         while live := [row for row, draft in enumerate(drafts) if not draft.done]:
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -177,17 +165,4 @@ class Sampler:
             draws = [drafts[i].draws.random() for i in members] if temperature else []
             picks = pick(logits, [rows[i] for i in members], temperature, draws)
             for i, (token, logprob) in zip(members, picks, strict=True):
-                self._append(drafts[i], token, logprob)
-
-    def _append(self, draft: Draft, token: int, logprob: float) -> None:
-        chat = self.model.chat
-        draft.ids.append(token)
-        draft.logprobs.append(logprob)
-        if draft.matcher:
-            draft.matcher.consume_token(token)
-        draft.ended = token in chat.stop_ids
-        enough = False
-        if draft.enough and "\n" in chat.decode([token]):
-            enough = draft.enough(chat.decode(draft.ids).rpartition("\n")[0])
-        draft.cut = len(draft.ids) >= draft.max_tokens and not (draft.ended or enough)
-        draft.done = draft.ended or enough or draft.cut
+                drafts[i].append(token, logprob, self.model.chat)

@@ -12,8 +12,12 @@ from pathlib import Path
 from misstep import __version__
 from misstep.cli import commands
 from misstep.cli.terminal import printable
-from misstep.core.errors import UserError
+from misstep.core.errors import UserError, is_out_of_memory
 from misstep.core.protocols import Unavailable
+
+OUT_OF_MEMORY = (
+    "Out of memory. Lower `runtime.cache_mb` or `lora.r`, or use runtime.dtype=bfloat16 or a smaller `model`."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,10 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             if isinstance(error, OSError)
             else str(error)
         )
-        print(printable(message), file=sys.stderr)
-        if arguments.json:
-            print(json.dumps({"error": message}))
-        return 1
+        return _fail(message, arguments.json)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail(OUT_OF_MEMORY, arguments.json)
     except KeyboardInterrupt:
         hint = " Run the same command with --resume to go on." if arguments.command is commands.train else ""
         print(f"Interrupted.{hint}", file=sys.stderr)
@@ -47,6 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if result:
         print(json.dumps(result.data) if arguments.json else printable(result.text))
     return 0
+
+
+def _fail(message: str, as_json: bool) -> int:
+    print(printable(message), file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message}))
+    return 1
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -46,9 +46,10 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
     for name, reward in config.rewards.items():
         if reward.function:
             reward.function = anchored(reward.function, "rewards", name, "function")
-    if config.judge and config.judge.cache:
-        folder = Path() if places.get(("judge", "cache"), "").startswith("override") else path.parent
-        config.judge.cache = str((folder / Path(config.judge.cache).expanduser()).resolve())
+    for name, field in (("judge", "cache"), ("vllm", "adapter_dir")):
+        if value := getattr(section := getattr(config, name), field, None):
+            folder = Path() if places.get((name, field), "").startswith("override") else path.parent
+            setattr(section, field, str((folder / Path(value).expanduser()).resolve()))
     return config
 
 

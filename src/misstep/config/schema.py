@@ -22,6 +22,8 @@ class Runtime(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     prefix_tree: bool = True
     tree_tokens: PositiveInt = 768
+    activation_checkpointing: bool = False
+    flex_attention: bool = True
     cache_mb: PositiveInt = 900
     max_context: PositiveInt | None = None
     concurrency: PositiveInt = 64
@@ -97,10 +99,19 @@ class Eval(Section):
     repair_samples: NonNegativeInt = 5
 
 
-class Endpoint(Section):
+class Server(Section):
     url: str = Field(pattern=r"^https?://[^@?\s]+$")
-    model: str
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+
+
+class Vllm(Server):
+    adapter_dir: str | None = None
+    timeout: Positive = 300.0
+    restart_seconds: float = Field(default=600.0, ge=0, allow_inf_nan=False)
+
+
+class Endpoint(Server):
+    model: str
     timeout: Positive = 60.0
     retries: NonNegativeInt = 3
     concurrency: PositiveInt = 8
@@ -147,4 +158,5 @@ class Config(Section):
     train: Train = Train()
     eval: Eval = Eval()
     runtime: Runtime = Runtime()
+    vllm: Vllm | None = None
     wandb: Wandb = Wandb()

@@ -17,3 +17,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU, and only a message on a CPU."""
+    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
+    said = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
+    return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -1,19 +1,24 @@
 """One role's gradient for one step, in pieces small enough for memory and shared between ranks."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from functools import partial
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 
+from misstep.backends.hardware import release_memory, runs_out
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.model import Model
 from misstep.backends.tree import split_by_size
+from misstep.core.errors import UserError
 from misstep.train.ranks import Ranks
 from misstep.train.trl_trainers import Reinforced, Row, Supervised
 
-NOTHING = Row([0], [0], [0.0], [0.0], masked=True)
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,31 +28,31 @@ class Gradients:
     max_norm: float
 
     def supervised(self, trainer: Supervised, role: str, rows: Sequence[Row]) -> float:
-        """Add the gradient of the rows' weighted mean cross-entropy, and return that mean."""
+        """Find the gradient of the rows' weighted mean cross-entropy, and return that mean."""
         total = sum(sum(row.weights) for row in rows)
-        with self.model.using(role):
-            losses = [trainer.imitate(piece, total) for piece in self._pieces(self.ranks.mine(rows))]
+
+        def imitate(piece: list[Row]) -> float:
+            with self.model.using(role):
+                return trainer.imitate(piece, total)
+
+        losses = self._in_pieces(imitate, self.ranks.mine(rows), role)
         return sum(self.ranks.gather(losses)) / self.ranks.size
 
     def reinforced(
         self, trainer: Reinforced, role: str, rows: Sequence[Row], reference: str
     ) -> dict[str, float]:
-        """Add the gradient of GRPO's loss. With nothing to learn, it adds none and returns no metrics."""
+        """Find the gradient of GRPO's loss. With nothing to learn, it leaves none and returns no metrics."""
         total = sum(len(row.ids) for row in rows)
         rows = [row for row in rows if trainer.beta or any(row.weights)]
         if not rows:
             return {}
-        pieces = self._pieces(self.ranks.mine(rows))
-        # TRL's loss talks to the other ranks, so each must call it equally often, with equally many rows.
-        sizes = zip_longest(*self.ranks.gather([list(map(len, pieces))]), fillvalue=0)
-        results = []
-        for index, size in enumerate(map(max, sizes)):
-            piece = pieces[index] if index < len(pieces) else []
-            piece += [NOTHING] * (size - len(piece))
+
+        def reinforce(piece: list[Row]) -> tuple[float, list[float]]:
             anchor = self.logprobs(reference, piece, trainer.temperature) if trainer.beta else []
             with self.model.using(role):
-                results.append(trainer.reinforce(piece, total, anchor))
-        results = self.ranks.gather(results)
+                return trainer.reinforce(piece, total, anchor)
+
+        results = self.ranks.gather(self._in_pieces(reinforce, self.ranks.mine(rows), role))
         gaps = [gap for _, own in results for gap in own]
         loss = {"loss": sum(loss for loss, _ in results) / self.ranks.size}
         return loss | ({"logprob_gap": fmean(gaps), "logprob_gap_max": max(gaps)} if gaps else {})
@@ -56,16 +61,53 @@ class Gradients:
     def logprobs(self, adapter: str, rows: Sequence[Row], temperature: float) -> list[list[float]]:
         """What `adapter` gives each row's sampled tokens."""
         found: dict[int, list[float]] = {}
+
+        def read(piece: list[Row]) -> None:
+            wanted = [range(len(row.prompt), len(row.tokens)) for row in piece]
+            values = token_logprobs(self.model, [row.tokens for row in piece], wanted, temperature)
+            for row, own in zip(piece, values.split([len(row.ids) for row in piece]), strict=True):
+                found[id(row)] = own.tolist()
+
         with self.model.using(adapter):
-            for piece in self._pieces(rows):
-                wanted = [range(len(row.prompt), len(row.tokens)) for row in piece]
-                values = token_logprobs(self.model, [row.tokens for row in piece], wanted, temperature)
-                for row, own in zip(piece, values.split([len(row.ids) for row in piece]), strict=True):
-                    found[id(row)] = own.tolist()
+            self._in_pieces(read, rows)
         return [found[id(row)] for row in rows]
 
+    def _in_pieces(
+        self, work: Callable[[list[Row]], Result], rows: Sequence[Row], role: str = ""
+    ) -> list[Result]:
+        """Out of memory, it starts over in smaller pieces, since a piece may have added half its gradient."""
+        results: list[Result] = []
+
+        def add(piece: list[Row]) -> None:
+            results.append(work(piece))
+
+        for piece in self._pieces(rows):
+            if runs_out(partial(add, piece)):
+                self._shrink(piece)
+                for parameter in self.model.parameters(role) if role else ():
+                    parameter.grad = None
+                return self._in_pieces(work, rows, role)
+        return results
+
+    def _shrink(self, piece: list[Row]) -> None:
+        model = self.model
+        if len(piece) == 1:
+            first = (
+                ""
+                if model.runtime.activation_checkpointing
+                else "Set runtime.activation_checkpointing=true. "
+            )
+            raise UserError(
+                f"Out of memory while training on one text of {len(piece[0].tokens)} tokens. {first}"
+                "Lower `runtime.max_context`, or use runtime.dtype=bfloat16 or a smaller model. "
+                "Then add --resume."
+            )
+        model.tree_tokens = min(model.tree_tokens, sum(len(row.tokens) for row in piece)) // 2
+        release_memory()
+        log.warning("Out of memory while training, so `runtime.tree_tokens` is now %d.", model.tree_tokens)
+
     def _pieces(self, rows: Sequence[Row]) -> list[list[Row]]:
-        budget = self.model.runtime.tree_tokens
+        budget = self.model.tree_tokens
         if self.model.uses_tree:
             return [[rows[i] for i in piece] for piece in split_by_size([row.tokens for row in rows], budget)]
         size = max(1, budget // max((len(row.tokens) for row in rows), default=1))

@@ -26,9 +26,14 @@ def train(suite: Suite, findings: Findings, run: RunFolder) -> tuple[RunFolder, 
     run = ranks.on_main(lambda: run)
     for role in suite.roles:
         model.add_adapter(role, config.lora, config.seed)
+    bench.serve(suite.roles)  # So that a server that cannot take them fails before any training.
     with ExitStack() as held:
         tasks = digest([task.model_dump() for task in splits.train])
         run_id = ranks.on_main(lambda: claim(run, config, tasks, held))
+        if not all(ranks.gather([run.marker.exists()])):
+            raise UserError(
+                f"Some machines cannot see {run.path}. Set `output_dir` to a folder that all share."
+            )
         saved = ranks.on_main(run.saved_steps)
         state = read_state(run.checkpoint(saved[-1])) if saved else State()
         if state.step > config.train.max_steps:

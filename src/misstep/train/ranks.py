@@ -1,6 +1,7 @@
 """Sharing work between the processes that accelerate launched. With one process, all of it is trivial."""
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -8,15 +9,20 @@ from accelerate import PartialState
 from torch import distributed, nn
 
 from misstep.core.errors import UserError
+from misstep.train.launch import check_size, prefer_loopback
 
 Item = TypeVar("Item")
+PATIENCE = timedelta(hours=2)
+"""Ranks wait for each other's tools and for a judge, which can outlast NCCL's ten minutes."""
 
 
 class Ranks:
     def __init__(self, use_cpu: bool) -> None:
-        state = PartialState(cpu=use_cpu)
+        prefer_loopback()
+        state = PartialState(cpu=use_cpu, timeout=PATIENCE)
         self.index: int = state.process_index
         self.size: int = state.num_processes
+        check_size(self.size)
 
     @property
     def is_main(self) -> bool:

@@ -42,7 +42,7 @@ def trained_rival(bench: Workbench, run: RunFolder, name: str) -> RunFolder:
     config.strategy = STRATEGY if name == NO_CRITIC else config.strategy
     suite = Suite(config)
     suite.environments = bench.suite.environments
-    bench = Workbench(suite, bench.model)
+    bench = Workbench(suite, bench.engine)
     seconds = last.rl_seconds + (last.warm_start_seconds if name == NO_CRITIC else 0)
     bench.progress.say(
         f"Training the control `{name}` for {seconds / 60:.1f} minutes, as long as the run took"

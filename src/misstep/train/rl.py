@@ -51,6 +51,8 @@ class Reinforcement:
             restore_optimiser(self.run.checkpoint(done), optimiser)
         steps = Dataset.from_dict({"step": range(done + 1, horizon.at_most + 1)})
         trainer = Reinforced(bench.model, steps, (optimiser, schedule), settings.temperature, settings.beta)
+        if bench.config.vllm:
+            trainer.correct_for_sampler()
 
         with horizon.bar(bench.progress, "RL", done) as advance:
 

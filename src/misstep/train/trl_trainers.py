@@ -6,7 +6,8 @@ Every private name of TRL or transformers that misstep relies on is in this file
 import math
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ PRIVATE = {
     "_get_per_token_logps_and_entropies": ["self", "model", "input_ids", "attention_mask", "logits_to_keep"],
 }
 """The private methods that are overridden, with their leading parameters."""
+MOST_WEIGHT = 2.0
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,6 @@ class Row:
     """For each of `ids`: its advantage in RL, or its weight in the warm start."""
     logprobs: Sequence[float] = ()
     """What the sampler gave each of `ids`. Without them the row was not sampled, and its ratio is 1."""
-    masked: bool = False
-    """It only pads a rank that has fewer rows than another."""
 
     @property
     def tokens(self) -> list[int]:
@@ -142,6 +142,16 @@ class Reinforced(_Stepwise, GRPOTrainer):
         self.current_gradient_accumulation_steps = 1
         self.beta = beta  # Set late: given to the constructor, it looks for an adapter named "default".
         self._model = model
+        self.use_vllm = False
+
+    def correct_for_sampler(self) -> None:
+        """Weight each token by its trainer's probability over its sampler's, up to a limit, and clip none.
+
+        Another engine's kernels give other probabilities, and clipping would drop such tokens from one side.
+        """
+        self.use_vllm = self.vllm_importance_sampling_correction = True
+        self.vllm_importance_sampling_mode = "token_truncate"
+        self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max = None, MOST_WEIGHT
 
     def reinforce(
         self, rows: Sequence[Row], total_tokens: int, reference: Sequence[Sequence[float]] = ()
@@ -160,7 +170,7 @@ class Reinforced(_Stepwise, GRPOTrainer):
             "prompt_ids": padded([row.prompt for row in rows], "left"),
             "prompt_mask": padded([[1] * len(row.prompt) for row in rows], "left"),
             "completion_ids": padded([row.ids for row in rows]),
-            "completion_mask": padded([[int(not row.masked)] * len(row.ids) for row in rows]),
+            "completion_mask": padded([[1] * len(row.ids) for row in rows]),
             "advantages": padded([row.weights for row in rows]),
             "old_per_token_logps": padded([row.logprobs or [math.nan] * len(row.ids) for row in rows]),
             "num_items_in_batch": torch.tensor(float(total_tokens), device=self._model.hardware.device),
@@ -172,7 +182,10 @@ class Reinforced(_Stepwise, GRPOTrainer):
         inputs["tool_mask"] = self._wanted.long()
         self._old = inputs["old_per_token_logps"]
         sampled = self._wanted & ~self._old.isnan()
-        loss = self.compute_loss(self.model, inputs)
+        if self.use_vllm:
+            inputs["sampling_per_token_logps"] = inputs.pop("old_per_token_logps").clone()
+        with _alone(self.accelerator):
+            loss = self.compute_loss(self.model, inputs)
         if loss.requires_grad:
             self.accelerator.backward(loss)
         for metrics in self._metrics.values():
@@ -198,6 +211,16 @@ class Reinforced(_Stepwise, GRPOTrainer):
         self._logprobs = logprobs.detach()
         self._old.copy_(self._old.where(~self._old.isnan(), self._logprobs))  # TRL reads them after this.
         return logprobs, entropies, None
+
+
+@contextmanager
+def _alone(accelerator: Any) -> Iterator[None]:
+    """TRL's loss talks to the other ranks only for its metrics. Without that, each splits its rows freely."""
+    accelerator.gather = accelerator.reduce = lambda tensor, **_: tensor
+    try:
+        yield
+    finally:
+        del accelerator.gather, accelerator.reduce
 
 
 def _scored_elsewhere(**_: Any) -> list[float]:

@@ -1,15 +1,19 @@
 """A suite with a model to run it: what the warm start, RL and evaluation all work with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
 
 from torch import Tensor
 
+from misstep.backends.drafts import Engine
 from misstep.backends.hardware import choose_hardware, release_memory
 from misstep.backends.local import LocalPolicy, local_policies
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
+from misstep.backends.vllm import VllmEngine
+from misstep.backends.vllm_client import Client
+from misstep.config.schema import Config
 from misstep.core.episode import CRITIC, PLANNER, ROLES, Episode
 from misstep.evaluate.controls import Briefed
 from misstep.evaluate.suite import Suite
@@ -28,12 +32,18 @@ WARM = {role: f"warm_{role}" for role in ROLES}
 
 
 class Workbench:
-    def __init__(self, suite: Suite, model: Model | None = None) -> None:
+    def __init__(self, suite: Suite, engine: Engine | None = None) -> None:
+        """With an engine, it shares that and its model with another workbench."""
         self.suite, self.config = suite, suite.config
         self.ranks = Ranks(use_cpu=choose_hardware(self.config.runtime).device.type == "cpu")
         self.progress = Progress(silent=not self.ranks.is_main)
-        self.model = model or Model(self.config.model, self.config.revision, self.config.runtime)
-        self.sampler = Sampler(self.model)
+        self.engine = engine or _engine(self.config)
+        self.model = self.engine.model
+
+    def serve(self, adapters: Iterable[str | None]) -> None:
+        """Bring a server's copies of these adapters up to date."""
+        if isinstance(engine := self.engine, VllmEngine):
+            engine.served = self.ranks.on_main(lambda: engine.publish(adapters))
 
     @property
     def rl_rates(self) -> dict[str, float]:
@@ -67,11 +77,19 @@ class Workbench:
         The `untrained` role is shown its format, and held to it.
         """
         mine = self.ranks.mine(jobs)
-        policies = local_policies(self.sampler, {r: a for r, a in adapters.items() if r in self.suite.roles})
+        adapters = {role: adapter for role, adapter in adapters.items() if role in self.suite.roles}
+        self.serve(adapters.values())
+        policies = local_policies(self.engine, adapters)
         if untrained:
-            policies[untrained] = Briefed(LocalPolicy(self.sampler, adapters[untrained], constrained=True))
+            policies[untrained] = Briefed(LocalPolicy(self.engine, adapters[untrained], constrained=True))
         release_memory()
         with self.progress.bar(title, len(mine)) as advance:
             episodes = self.suite.run(mine, policies, advance)
-        self.sampler.reset()
+        self.engine.reset()
         return self.ranks.gather(episodes)
+
+
+def _engine(config: Config) -> Engine:
+    client = Client(config.vllm) if config.vllm else None  # First, since it fails sooner.
+    model = Model(config.model, config.revision, config.runtime)
+    return VllmEngine(client, model) if client else Sampler(model)

@@ -1,0 +1,31 @@
+# One 24 GB card. docs/scaling.md works out its memory. It has not been run.
+model: Qwen/Qwen3-4B-Instruct-2507
+env: ../rollouts/shop.py:Shop
+tasks: ../rollouts/shop_tasks.py:train
+dev_tasks: ../rollouts/shop_tasks.py:dev
+eval_tasks: ../rollouts/shop_tasks.py:test
+checker: ../rewards/shop_checker.py:check
+
+warm_start:
+  learning_rate: 3.0e-4
+
+train:
+  max_steps: 60
+  eval_steps: 10
+  tasks_per_step: 16
+  num_generations: 8
+  critic_steps: 1
+  critic_groups: 8
+  critic_generations: 8
+  failure_lessons: 8
+  learning_rate: 1.0e-4
+  critic_learning_rate: 5.0e-5
+
+runtime:
+  device: cuda
+  dtype: bfloat16
+  activation_checkpointing: true
+  tree_tokens: 8192
+  cache_mb: 6000
+  max_context: 8192
+  concurrency: 128
