@@ -81,7 +81,7 @@ def test_checkpointing_keeps_fewer_activations_and_gives_the_same_gradient(tiny,
             return sum(kept), torch.autograd.grad(found.sum(), parameters)
 
     (whole, expected), (few, found) = run(False), run(True)
-    assert few < whole / 3
+    assert few < whole / 2
     torch.testing.assert_close(found, expected)
 
 

@@ -143,7 +143,7 @@ def test_samples_do_not_depend_on_the_path_or_on_how_full_the_store_is(tiny, cap
 def test_sampling_that_runs_out_of_memory_goes_on_in_smaller_batches(tiny, prefix_tree):
     prompts, model = branching(6) * 2, load_tiny(tiny, prefix_tree=prefix_tree)
     expected = [draft.ids for draft in sample(model, prompts, 1.0)]
-    passes, room = [], 10
+    passes, room = [], 14
 
     def check(_, inputs):
         passes.append(rows := inputs[0].shape[:-1].numel())
@@ -156,6 +156,20 @@ def test_sampling_that_runs_out_of_memory_goes_on_in_smaller_batches(tiny, prefi
     room = 0
     with pytest.raises(UserError, match=r"sampling one reply.*runtime\.max_context"):
         sample(model, prompts, 1.0)
+
+
+def test_typical_replies_save_passes_and_change_no_sample(tiny):
+    def run(typical):
+        model, passes = load_tiny(tiny), []
+        model.head.register_forward_hook(lambda *_: passes.append(1))
+        sampler = Sampler(model)
+        sampler.typical["planner"] = typical
+        return [(d.prompt, d.ids) for d in sample(model, branching(4), 1.0, sampler=sampler)], len(passes)
+
+    expected, unaided = run([])
+    found, aided = run(expected * 8)
+    assert found == expected
+    assert aided < unaided / 2
 
 
 def test_each_distinct_token_is_computed_once_and_adapters_never_share_keys(tiny):

@@ -5,8 +5,9 @@ cost therefore grows with the tree's size times its depth, not with the square o
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from misstep.backends.flex import TreeMask
+from misstep.backends.saving import not_keeping
 
 NAME = "misstep_tree"
 BLOCK_SIZES = (1, 4, 16, 64)
@@ -125,6 +127,7 @@ def tree_attention(
     *,
     tree_layout: Layout | TreeMask,
     scaling: float | None = None,
+    checkpointed: bool = False,
     **_: Any,
 ) -> tuple[Tensor, None]:
     if isinstance(tree_layout, TreeMask):
@@ -137,14 +140,13 @@ def tree_attention(
     # Heads that share a key head are folded into the queries, so that keys are never repeated.
     query = query.index_select(0, tree_layout.queries.flatten())
     query = query.reshape(blocks, size, key_heads, -1, width).transpose(1, 2).flatten(2, 3)
-    outputs = [
-        functional.scaled_dot_product_attention(
-            own, band.gather(key), band.gather(value), band.bias(heads // key_heads, own.dtype), scale=scaling
-        )
-        for band, own in zip(
-            tree_layout.bands, query.split([len(band.keys) for band in tree_layout.bands]), strict=True
-        )
-    ]
+    outputs = []
+    bands = tree_layout.bands
+    for band, own in zip(bands, query.split([len(band.keys) for band in bands]), strict=True):
+        keys, values, bias = band.gather(key), band.gather(value), band.bias(heads // key_heads, own.dtype)
+        recipes = (keys, partial(band.gather, key)), (values, partial(band.gather, value))
+        with not_keeping(*recipes) if not checkpointed else nullcontext():
+            outputs.append(functional.scaled_dot_product_attention(own, keys, values, bias, scale=scaling))
     output = torch.cat(outputs).unflatten(2, (size, -1)).transpose(1, 2).reshape(blocks * size, heads, -1)
     return output.index_select(0, tree_layout.places).unsqueeze(0), None
 

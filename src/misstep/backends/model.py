@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from misstep.backends.attention import KeyStore, Layout, decode
 from misstep.backends.chat import Chat
 from misstep.backends.flex import TreeMask
 from misstep.backends.hardware import choose_hardware
-from misstep.backends.packed import PackedLinear, can_pack, standing_in
-from misstep.backends.recompute import recomputing
+from misstep.backends.packed import PackedLinear, UnpackedLinear, can_pack, standing_in
+from misstep.backends.recompute import gates, whole_layers
 from misstep.backends.tree import Tree
 from misstep.backends.trials import try_flex, try_tree
 from misstep.config.schema import Lora, Runtime
@@ -45,11 +45,10 @@ class Model:
         self.chat = Chat(tokenizer, stop_ids if isinstance(stop_ids, list) else [])
         self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
         self.peft: Any = None
-        self._frozen: dict[nn.Module, PackedLinear] = {
-            module: PackedLinear(partial(getattr, module, "weight"), module.bias)
-            for module in self.base.modules()
-            if type(module) is nn.Linear and can_pack(module.weight)
-        }
+        self._for_sampling = self._frozen_as(PackedLinear)
+        is_fp32 = self.hardware.dtype == torch.float32
+        self._for_training = self._frozen_as(UnpackedLinear) if is_fp32 else self._for_sampling
+        self._recomputing = (whole_layers if runtime.activation_checkpointing else gates)(self.base)
         self._merged: dict[str, dict[nn.Module, PackedLinear]] = {}
         self.uses_tree = runtime.prefix_tree and self._passes(
             try_tree(self.base, self.context), "the prefix tree"
@@ -110,32 +109,36 @@ class Model:
         return [m for m in self.base.modules() if isinstance(m, LoraLayer) and name in m.lora_A]
 
     def drop_merged(self) -> None:
-        """Free the merged copies. Needed whenever an adapter's weights change."""
+        """Free sampling's copies of the weights. Needed whenever an adapter's weights change."""
         self._merged.clear()
+        if self._for_sampling is not self._for_training:
+            self._for_sampling = {module: own.afresh() for module, own in self._for_sampling.items()}
 
     @contextmanager
-    def using(self, adapter: str | None, merged: bool = False) -> Iterator[None]:
+    def using(self, adapter: str | None, sampling: bool = False) -> Iterator[None]:
         """Run with one adapter. Run backward inside the block too.
 
-        `merged` is for sampling. It applies only in fp32, since lower precision rounds an adapter away.
+        For `sampling` it is merged into the weights, but only in fp32: lower precision rounds it away.
         """
-        forwards: dict[nn.Module, Any] = self._frozen if self.uses_tree else {}
-        if adapter and merged and forwards and self.hardware.dtype == torch.float32:
+        frozen = self._for_sampling if sampling else self._for_training
+        forwards: dict[nn.Module, Any] = dict(frozen) if self.uses_tree else {}
+        if adapter and sampling and forwards and self.hardware.dtype == torch.float32:
             with standing_in(forwards | self._merge(adapter)):
                 yield
             return
         if adapter and self.uses_tree:
-            forwards = forwards | {layer: partial(_adapted, layer, adapter) for layer in self.layers(adapter)}
-        if self.runtime.activation_checkpointing:
-            forwards = forwards | recomputing(self.base)
-        with self._keeping_frozen():
-            if adapter:
+            forwards |= {layer: partial(_adapted, layer, adapter) for layer in self.layers(adapter)}
+        if not sampling:
+            forwards |= self._recomputing
+        if adapter and adapter != self.peft.active_adapter:
+            with self._keeping_frozen():
                 self.peft.set_adapter(adapter)
-            with (
-                standing_in(forwards),
-                self.peft.disable_adapter() if self.peft and not adapter else nullcontext(),
-            ):
-                yield
+        with ExitStack() as held:
+            if self.peft and not adapter:
+                held.enter_context(self._keeping_frozen())
+                held.enter_context(self.peft.disable_adapter())
+            held.enter_context(standing_in(forwards))
+            yield
 
     def hidden(self, tree: Tree) -> Tensor:
         """The last hidden state of every node. The sequences must have been added in sorted order."""
@@ -166,6 +169,13 @@ class Model:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden).float()
+
+    def _frozen_as(self, kind: type[PackedLinear]) -> dict[nn.Module, PackedLinear]:
+        return {
+            module: kind(partial(getattr, module, "weight"), module.bias)
+            for module in self.base.modules()
+            if type(module) is nn.Linear and can_pack(module.weight)
+        }
 
     def _attach(self, name: str, config: LoraConfig) -> None:
         with self._keeping_frozen():

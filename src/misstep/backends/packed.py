@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -26,6 +27,10 @@ class PackedLinear:
         needs_gradient = torch.is_grad_enabled() and inputs.requires_grad
         return _Multiply.apply(inputs, self) if needs_gradient else self.forward(inputs)
 
+    def afresh(self) -> "PackedLinear":
+        """The same, with nothing packed."""
+        return PackedLinear(self._weight, self._bias)
+
     def forward(self, inputs: Tensor) -> Tensor:
         return _multiply(inputs, self._packed, self._bias)
 
@@ -39,6 +44,19 @@ class PackedLinear:
     @cached_property
     def _transposed(self) -> Tensor:
         return _pack(self._weight().t())
+
+
+class UnpackedLinear(PackedLinear):
+    """For fp32 training. Over many rows, packing gains a tenth or two, and costs two copies of the weights.
+
+    torch's own multiplication is MKL's, which is the faster one only on Intel's CPUs.
+    """
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return (functional.linear if _is_intel() else _multiply)(inputs, self._weight(), self._bias)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return (functional.linear if _is_intel() else _multiply)(gradient, self._weight().t(), None)
 
 
 @contextmanager
@@ -70,3 +88,9 @@ def _pack(weight: Tensor) -> Tensor:
 
 def _multiply(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), packed, bias, "none", [], "")
+
+
+@cache
+def _is_intel() -> bool:
+    name = str(torch.cpu.get_capabilities().get("cpu_name"))
+    return any(word in name for word in ("Intel", "Xeon", "Core"))

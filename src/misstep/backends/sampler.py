@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -34,6 +33,8 @@ class Sampler:
         self.model = model
         self._grammars = Grammars(model)
         self.computed_tokens = 0
+        self.typical: dict[str | None, list[tuple[list[int], list[int]]]] = {}
+        """By adapter, prompts with replies like those that it writes. Guesses start from them."""
         heads, width = head_shape(model.base.config)
         token_bytes = 2 * model.base.config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
         self._capacity = min(model.runtime.cache_mb * 2**20 // token_bytes, 2**20)
@@ -44,14 +45,14 @@ class Sampler:
         """Forget every key, and give the memory back. Needed whenever an adapter's weights change."""
         self._tree, self._store = Tree(), KeyStore(self._capacity)
         self._roots: dict[str | None, int] = {}
-        self._guessers: defaultdict[str | None, Guesser] = defaultdict(Guesser)
+        self._guessers: dict[str | None, Guesser] = {}
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def sample(self, adapter: str | None, drafts: Sequence[Draft]) -> None:
         for draft in (draft for draft in drafts if draft.pattern):
             draft.matcher = self._grammars.matcher(draft.pattern)
         waiting = sorted(drafts, key=lambda draft: draft.prompt)
-        with self.model.using(adapter, merged=True):
+        with self.model.using(adapter, sampling=True):
             while waiting := [draft for draft in waiting if not draft.done]:
                 batch = waiting[: self._most_drafts]
                 write = partial(self._sample_tree, adapter) if self.model.uses_tree else self._sample_plain
@@ -87,14 +88,20 @@ class Sampler:
         inner = sorted(set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree))))
         for start in range(0, len(inner), PREFILL_TOKENS):
             self._forward(inner[start : start + PREFILL_TOKENS])
-        going, guesser = list(zip(live, tips, strict=True)), self._guessers[adapter]
+        going, guesser = list(zip(live, tips, strict=True)), self._guesser(adapter)
         for draft in {tip: draft for draft, tip in going}.values():  # Replies often quote the prompt's end.
-            for end in range(max(2, len(draft.prompt) - QUOTED_TOKENS), len(draft.prompt)):
-                guesser.learn(draft.prompt[max(0, end - 8) : end])
+            guesser.read(draft.prompt, len(draft.prompt) - QUOTED_TOKENS)
         while going := self._advance(going, guesser):
             if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
                 self._tree = Tree()
                 break
+
+    def _guesser(self, adapter: str | None) -> Guesser:
+        if adapter not in self._guessers:
+            guesser = self._guessers[adapter] = Guesser()
+            for prompt, reply in self.typical.get(adapter, []):
+                guesser.read(prompt + reply, len(prompt))
+        return self._guessers[adapter]
 
     def _advance(self, going: list[tuple[Draft, int]], guesser: Guesser) -> list[tuple[Draft, int]]:
         """One forward pass, which moves each draft on from its node by a token or more."""

@@ -23,6 +23,7 @@ from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
 from misstep.train.syllabus import Syllabus
 from misstep.train.targets import encode
+from misstep.train.trl_trainers import Row
 from misstep.train.whitening import Whitener, whiteners
 
 CURRENT = {role: role for role in ROLES}
@@ -55,11 +56,16 @@ class Workbench:
         return Examples(self.suite)
 
     @cached_property
+    def _typical(self) -> dict[str, list[Row]]:
+        units = Syllabus(self.examples).typical()
+        return {role: [encode(e, self.model.chat, 1.0) for e in chain(*own)] for role, own in units.items()}
+
+    @cached_property
     def whiten(self) -> dict[Tensor, Whitener]:
         """For both roles' input matrices. It depends only on the config, so a resumed run finds the same."""
         model, found = self.model, {}
-        for role, units in Syllabus(self.examples).typical().items():
-            texts = [encode(example, model.chat, 1.0).tokens[: model.context] for example in chain(*units)]
+        for role, rows in self._typical.items():
+            texts = [row.tokens[: model.context] for row in rows]
             own = self.ranks.on_main(partial(whiteners, model, role, texts))
             for layer, whitener in zip(model.layers(role), own, strict=False):
                 found[layer.lora_A[role].weight] = whitener.to(model.hardware.device)
@@ -79,6 +85,12 @@ class Workbench:
         mine = self.ranks.mine(jobs)
         adapters = {role: adapter for role, adapter in adapters.items() if role in self.suite.roles}
         self.serve(adapters.values())
+        if isinstance(self.engine, Sampler):
+            self.engine.typical = {
+                adapter: [(row.prompt, row.ids) for row in self._typical[role]]
+                for role, adapter in adapters.items()
+                if adapter
+            }
         policies = local_policies(self.engine, adapters)
         if untrained:
             policies[untrained] = Briefed(LocalPolicy(self.engine, adapters[untrained], constrained=True))
