@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint bench gpu-check
 
 install: .venv/.installed
 
@@ -15,6 +15,12 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest -q
+
+bench: install
+	@$(BIN)/python benchmarks/speed.py $(ARGS)
+
+gpu-check: install
+	@$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

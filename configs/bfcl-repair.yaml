@@ -20,16 +20,12 @@ warm_start:
   checklist_examples: 0
 
 train:
-  max_steps: 16
-  tasks_per_step: 12
-  num_generations: 2
+  max_steps: 12
+  tasks_per_step: 8
   resamples: 0
   critic_steps: 1
-  critic_groups: 6
-  failure_lessons: 12
-  broken_share: 0.75
+  failure_lessons: 8
   learning_rate: 3.0e-4
-  critic_learning_rate: 6.0e-4
 
 eval:
   max_tasks: 160

@@ -1,0 +1,109 @@
+"""misstep's side: the RL stage of a real run, with its tools, grading, episode files and metrics."""
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from turns import Gate
+from workloads import Workload, tasks_at
+
+from misstep.backends.model import Model
+from misstep.core.episode import PLANNER
+from misstep.evaluate.run_folder import RunFolder
+from misstep.train.checkpoints import State
+from misstep.train.curriculum import Curriculum
+from misstep.train.gradients import Gradients
+from misstep.train.horizon import Horizon
+from misstep.train.optimiser import optimiser_for
+from misstep.train.rl import Reinforcement
+from misstep.train.tracking import Tracker
+from misstep.train.trl_trainers import Reinforced, Row
+from misstep.train.workbench import Workbench
+
+NEGLIGIBLE = 1e-7
+"""An advantage that changes next to nothing, but keeps its token in the training pass."""
+
+
+def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
+    start = time.perf_counter()
+    bench = Workbench(workload.suite())
+    bench.model.load_adapter(PLANNER, workload.adapter)
+    flops = _count_flops(bench.model)
+    _write_to_the_end(bench)
+
+    class SameTasks(Curriculum):
+        def take(self, *_: Any) -> Any:  # type: ignore[override]
+            return tasks_at(bench.suite, state.step)
+
+    class InTurn(Horizon):
+        def bar(self, progress: Any, title: str, done: int) -> Any:
+            flops.clear()
+            gate.ready(seconds=time.perf_counter() - start)
+            return progress.bar("", 0)
+
+        def after(self, done: int) -> None:
+            line, spent = folder.metrics()[-1], sum(flops)
+            flops.clear()
+            gate.done(
+                sample=line["rollout_seconds"], reward=line["reward"], flat=line["flat_groups"], flops=spent
+            )
+
+    class EveryToken(Reinforcement):
+        def _row(self, member: Any) -> Row:
+            row = super()._row(member)
+            return replace(row, weights=[weight or NEGLIGIBLE for weight in row.weights])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, state = RunFolder(Path(scratch)), State(curriculum=SameTasks())
+        tracker = Tracker(folder, "bench", bench.config, bench.ranks, bench.progress, keep=0)
+        stage = (EveryToken if every_token else Reinforcement)(bench, folder, tracker, state)
+        stage.train(InTurn(bench.config.train.max_steps))
+
+
+def gradient_error(workload: Workload, saved: Path) -> float:
+    """How far our gradient on stock TRL's first batch is from its own, as a share of that one's length."""
+    theirs, bench = torch.load(saved), Workbench(workload.suite())
+    model = bench.model
+    model.load_adapter(PLANNER, workload.adapter)
+    optimisers = optimiser_for(model, {PLANNER: 1e-6}, {}, Horizon(1))
+    trainer = Reinforced(
+        model, Dataset.from_dict({"step": [1]}), optimisers, bench.config.train.temperature, 0
+    )
+    rows = [Row(prompt, ids, [advantage] * len(ids)) for prompt, ids, advantage in theirs["rows"]]
+    if not Gradients(model, bench.ranks, 1.0).reinforced(trainer, PLANNER, rows, PLANNER):
+        return theirs["gradient"].norm().item()
+    ours = torch.cat([weight.grad.flatten().cpu() for weight in model.parameters(PLANNER)])
+    return ((ours - theirs["gradient"]).norm() / theirs["gradient"].norm()).item()
+
+
+def _write_to_the_end(bench: Workbench) -> None:
+    """A run stops a plan once the rest would go unread. Stock TRL cannot, so here neither does."""
+    sample = bench.engine.sample
+
+    def whole(adapter: str | None, drafts: Any) -> None:
+        for draft in drafts:
+            draft.enough = None
+        sample(adapter, drafts)
+
+    bench.engine.sample = whole
+
+
+def _count_flops(model: Model) -> list[int]:
+    """Of the frozen weights' multiplications, forward and back. Attention and the adapter are not counted."""
+    flops: list[int] = []
+
+    layers = model.base.get_decoder().named_modules()
+    body = sum(
+        m.weight.numel() for name, m in layers if isinstance(m, torch.nn.Linear) and "lora_" not in name
+    )
+
+    def note(weights: int, rows: int) -> None:
+        flops.append(2 * weights * rows * (1 + torch.is_grad_enabled()))
+
+    model.base.get_input_embeddings().register_forward_pre_hook(lambda _, x: note(body, x[0].numel()))
+    model.head.register_forward_pre_hook(lambda head, x: note(head.weight.numel(), len(x[0])))
+    return flops
