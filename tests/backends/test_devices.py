@@ -51,6 +51,7 @@ def test_training_and_sampling_match_transformers(tmp_path, device, dtype, toler
     name = write_tiny_model(tmp_path, architecture, head_dim=32, initializer_range=0.1)
     model, texts = load_tiny(name, device=device, dtype=dtype, activation_checkpointing=True), sequences(3)
     assert (model.uses_tree, model.uses_flex) == (True, device == "cuda")
+    Sampler(model).sample("planner", drafts := [Draft(text, 6, 1.0, str(n)) for n, text in enumerate(texts)])
     parameters = model.parameters("planner")
 
     def flat_gradient(logprobs):
@@ -64,7 +65,6 @@ def test_training_and_sampling_match_transformers(tmp_path, device, dtype, toler
     assert (found - expected).abs().max() < tolerance
     assert (gradient - reference).norm() < tolerance * reference.norm()
 
-    Sampler(model).sample("planner", drafts := [Draft(text, 6, 1.0, str(n)) for n, text in enumerate(texts)])
     for draft in drafts:
         own = plain(model, draft.prompt + draft.ids, len(draft.prompt))
         assert draft.logprobs == pytest.approx(own.tolist(), abs=tolerance)

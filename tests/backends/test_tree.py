@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from misstep.backends import attention
+from misstep.backends import attention, packed
 from misstep.backends.drafts import Draft
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Sampler
@@ -61,6 +61,17 @@ def test_a_model_that_cannot_take_the_tree_falls_back_and_says_so(tmp_path, capl
         found = token_logprobs(model, [sequence], [range(len(draft.prompt), len(sequence))])
     assert draft.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     torch.testing.assert_close(found, expected)
+
+
+def test_intels_and_other_cpus_multiplications_give_one_gradient(tmp_path, monkeypatch):
+    model, [sequence, *_] = load_tiny(write_tiny_model(tmp_path, "Qwen2")), branching()
+    parameters, found = [parameter.requires_grad_() for parameter in model.parameters("planner")], []
+    for is_intel in (True, False):
+        monkeypatch.setattr(packed, "_is_intel", lambda is_intel=is_intel: is_intel)
+        with model.using("planner"):
+            logprobs = token_logprobs(model, [sequence], [range(15, len(sequence))])
+            found.append(torch.autograd.grad(logprobs.sum(), parameters))
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 def test_an_adapter_on_the_output_head_is_used_and_trained(tiny):

@@ -163,3 +163,11 @@ def test_control_characters_never_reach_the_terminal(project, capsys):
     (project.parent / "tasks.jsonl").write_text(json.dumps({"goal": "g", "\x1b[2J": 1}))
     assert main(["check", str(project)]) == 1
     assert "\\x1b[2J" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_where_nothing_can_be_split_names_the_settings(cli, project, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", refuse)
+    assert "Out of memory. Lower" in cli("train", project, f"output_dir={project.parent}/run")["error"]
