@@ -21,7 +21,7 @@ from misstep.backends.flex import TreeMask
 from misstep.backends.saving import not_keeping
 
 NAME = "misstep_tree"
-BLOCK_SIZES = (1, 4, 16, 64)
+BLOCK_SIZES = (1, 4, 8, 16, 32, 64)
 GATHER_COST = 8
 """Copying a key into a block costs about as much as attending to it from this many queries."""
 CPU_BAND_KEYS, GPU_BAND_KEYS = 2048, 2**17
@@ -134,21 +134,34 @@ def tree_attention(
         return tree_layout.attend(query, key, value, scaling), None
     # The whole tree is one row of the batch: [1, heads, tokens, width] becomes [tokens, heads, width].
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    if tree_layout.store:
-        key, value = tree_layout.store.update(module.layer_idx, tree_layout.nodes, key, value)
-    (blocks, size), (heads, width), key_heads = tree_layout.queries.shape, query.shape[1:], key.shape[1]
+    output = attend(query, key, value, tree_layout, module, scaling, checkpointed)
+    return output.unsqueeze(0), None
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    module: Any,
+    scaling: float | None,
+    checkpointed: bool = False,
+) -> Tensor:
+    """All are [tokens, heads, width], as is the output."""
+    if layout.store:
+        key, value = layout.store.update(module.layer_idx, layout.nodes, key, value)
+    (blocks, size), (heads, width), key_heads = layout.queries.shape, query.shape[1:], key.shape[1]
     # Heads that share a key head are folded into the queries, so that keys are never repeated.
-    query = query.index_select(0, tree_layout.queries.flatten())
+    query = query.index_select(0, layout.queries.flatten())
     query = query.reshape(blocks, size, key_heads, -1, width).transpose(1, 2).flatten(2, 3)
     outputs = []
-    bands = tree_layout.bands
-    for band, own in zip(bands, query.split([len(band.keys) for band in bands]), strict=True):
+    for band, own in zip(layout.bands, query.split([len(band.keys) for band in layout.bands]), strict=True):
         keys, values, bias = band.gather(key), band.gather(value), band.bias(heads // key_heads, own.dtype)
         recipes = (keys, partial(band.gather, key)), (values, partial(band.gather, value))
         with not_keeping(*recipes) if not checkpointed else nullcontext():
             outputs.append(functional.scaled_dot_product_attention(own, keys, values, bias, scale=scaling))
     output = torch.cat(outputs).unflatten(2, (size, -1)).transpose(1, 2).reshape(blocks * size, heads, -1)
-    return output.index_select(0, tree_layout.places).unsqueeze(0), None
+    return output.index_select(0, layout.places)
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,12 @@ from torch import Tensor, nn
 from misstep.backends.attention import KeyStore, Layout, decode
 from misstep.backends.chat import Chat
 from misstep.backends.flex import TreeMask
+from misstep.backends.fused import fusable
 from misstep.backends.hardware import choose_hardware
-from misstep.backends.packed import PackedLinear, UnpackedLinear, can_pack, standing_in
-from misstep.backends.recompute import gates, whole_layers
+from misstep.backends.packed import standing_in
+from misstep.backends.stand_ins import StandIns
 from misstep.backends.tree import Tree
-from misstep.backends.trials import try_flex, try_tree
+from misstep.backends.trials import try_flex, try_fused, try_tree
 from misstep.config.schema import Lora, Runtime
 from misstep.core.errors import UserError, is_out_of_memory
 from misstep.core.keys import digest
@@ -45,16 +45,14 @@ class Model:
         self.chat = Chat(tokenizer, stop_ids if isinstance(stop_ids, list) else [])
         self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
         self.peft: Any = None
-        self._for_sampling = self._frozen_as(PackedLinear)
-        is_fp32 = self.hardware.dtype == torch.float32
-        self._for_training = self._frozen_as(UnpackedLinear) if is_fp32 else self._for_sampling
-        self._recomputing = (whole_layers if runtime.activation_checkpointing else gates)(self.base)
-        self._merged: dict[str, dict[nn.Module, PackedLinear]] = {}
         self.uses_tree = runtime.prefix_tree and self._passes(
             try_tree(self.base, self.context), "the prefix tree"
         )
         may_flex = self.uses_tree and runtime.flex_attention and self.hardware.device.type == "cuda"
         self.uses_flex = may_flex and self._passes(try_flex(self.base), "FlexAttention")
+        fused = fusable(self.base) if self.uses_tree else []
+        fused = fused if fused and self._passes(try_fused(self.base), "fused layers") else []
+        self._stand_ins = StandIns(self.base, self.uses_tree, fused, runtime.activation_checkpointing)
         self.tree_tokens = runtime.tree_tokens
         """Lowered whenever a training pass runs out of memory."""
 
@@ -110,34 +108,19 @@ class Model:
 
     def drop_merged(self) -> None:
         """Free sampling's copies of the weights. Needed whenever an adapter's weights change."""
-        self._merged.clear()
-        if self._for_sampling is not self._for_training:
-            self._for_sampling = {module: own.afresh() for module, own in self._for_sampling.items()}
+        self._stand_ins.drop_merged()
 
     @contextmanager
     def using(self, adapter: str | None, sampling: bool = False) -> Iterator[None]:
-        """Run with one adapter. Run backward inside the block too.
-
-        For `sampling` it is merged into the weights, but only in fp32: lower precision rounds it away.
-        """
-        frozen = self._for_sampling if sampling else self._for_training
-        forwards: dict[nn.Module, Any] = dict(frozen) if self.uses_tree else {}
-        if adapter and sampling and forwards and self.hardware.dtype == torch.float32:
-            with standing_in(forwards | self._merge(adapter)):
-                yield
-            return
-        if adapter and self.uses_tree:
-            forwards |= {layer: partial(_adapted, layer, adapter) for layer in self.layers(adapter)}
-        if not sampling:
-            forwards |= self._recomputing
-        if adapter and adapter != self.peft.active_adapter:
+        """Run with one adapter. Run backward inside the block too."""
+        if adapter and adapter != self.peft.active_adapter and not self._stand_ins.merges(adapter, sampling):
             with self._keeping_frozen():
                 self.peft.set_adapter(adapter)
         with ExitStack() as held:
             if self.peft and not adapter:
                 held.enter_context(self._keeping_frozen())
                 held.enter_context(self.peft.disable_adapter())
-            held.enter_context(standing_in(forwards))
+            held.enter_context(standing_in(self._stand_ins.forwards(adapter, sampling)))
             yield
 
     def hidden(self, tree: Tree) -> Tensor:
@@ -170,13 +153,6 @@ class Model:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(hidden).float()
 
-    def _frozen_as(self, kind: type[PackedLinear]) -> dict[nn.Module, PackedLinear]:
-        return {
-            module: kind(partial(getattr, module, "weight"), module.bias)
-            for module in self.base.modules()
-            if type(module) is nn.Linear and can_pack(module.weight)
-        }
-
     def _attach(self, name: str, config: LoraConfig) -> None:
         with self._keeping_frozen():
             if self.peft is None:
@@ -201,35 +177,10 @@ class Model:
             for parameter, trainable in before:
                 parameter.requires_grad_(trainable)
 
-    def _merge(self, adapter: str) -> dict[nn.Module, PackedLinear]:
-        def merged(layer: Any) -> Tensor:
-            if adapter not in layer.lora_A:  # Only another adapter is on this layer.
-                return layer.base_layer.weight
-            down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-            return torch.addmm(layer.base_layer.weight, up, down, alpha=layer.scaling[adapter])
-
-        if adapter not in self._merged:
-            if len(self._merged) >= 2:  # Each is a whole copy of the weights, and only two roles run at once.
-                del self._merged[next(iter(self._merged))]
-            self._merged[adapter] = {
-                layer: PackedLinear(partial(merged, layer), layer.base_layer.bias)
-                for layer in self.base.modules()
-                if isinstance(layer, LoraLayer)
-            }
-        return self._merged[adapter]
-
     def _passes(self, problem: str, path: str) -> bool:
         if problem:
             log.warning("%s cannot use %s (%s), so the slower plain path is used.", self.name, path, problem)
         return not problem
-
-
-def _adapted(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
-    """What a LoRA layer computes, but added in place, which saves two passes over the output each way."""
-    rows = inputs.flatten(0, -2)
-    down, up = (half[adapter].weight.to(rows.dtype) for half in (layer.lora_A, layer.lora_B))
-    output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling[adapter])
-    return output.unflatten(0, inputs.shape[:-1])
 
 
 def _load(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any]:

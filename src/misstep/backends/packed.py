@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -49,14 +49,22 @@ class PackedLinear:
 class UnpackedLinear(PackedLinear):
     """For fp32 training. Over many rows, packing gains a tenth or two, and costs two copies of the weights.
 
-    torch's own multiplication is MKL's, which is the faster one only on Intel's CPUs.
+    torch's own multiplication is MKL's, which leaves AVX-512 unused on CPUs that are not Intel's.
     """
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return (functional.linear if _is_intel() else _multiply)(inputs, self._weight(), self._bias)
+        return (functional.linear if _prefers_mkl() else _multiply)(inputs, self._weight(), self._bias)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return (functional.linear if _is_intel() else _multiply)(gradient, self._weight().t(), None)
+        return (functional.linear if _prefers_mkl() else _multiply)(gradient, self._weight().t(), None)
+
+
+def frozen_as(kind: type[PackedLinear], base: nn.Module) -> dict[nn.Module, PackedLinear]:
+    return {
+        module: kind(partial(getattr, module, "weight"), module.bias)
+        for module in base.modules()
+        if type(module) is nn.Linear and can_pack(module.weight)
+    }
 
 
 @contextmanager
@@ -91,6 +99,7 @@ def _multiply(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @cache
-def _is_intel() -> bool:
-    name = str(torch.cpu.get_capabilities().get("cpu_name"))
-    return any(word in name for word in ("Intel", "Xeon", "Core"))
+def _prefers_mkl() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    is_intel = any(word in str(capabilities.get("cpu_name")) for word in ("Intel", "Xeon", "Core"))
+    return is_intel or bool(capabilities.get("avx2") and not capabilities.get("avx512_f"))

@@ -1,6 +1,6 @@
 """Trying each fast path on a small input before it is trusted. A trial returns what went wrong, if any."""
 
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from misstep.backends import attention
 from misstep.backends.attention import Layout, tree_attention
 from misstep.backends.flex import BLOCK, TreeMask
+from misstep.backends.fused import FusedLayer, fusable
+from misstep.backends.packed import UnpackedLinear, frozen_as, standing_in
+from misstep.backends.projection import Projection
 from misstep.backends.tree import Tree
 from misstep.core.errors import is_out_of_memory
 
@@ -28,12 +31,29 @@ def try_tree(base: Any, context: int) -> str:
         return "it limits attention to a window"
     if not any(type(module) is nn.Linear for module in decoder.modules()):
         return "it has no linear layers"
+    return _try_with(base, dict)
+
+
+@torch.no_grad()
+def try_fused(base: Any) -> str:
+    """It relies on how transformers calls a layer, and on what that layer computes."""
+    frozen = frozen_as(UnpackedLinear, base)
+
+    def projection(layer: nn.Module) -> Projection:
+        return Projection(frozen[layer])
+
+    return _try_with(base, lambda: {layer: FusedLayer(layer, projection) for layer in fusable(base)})
+
+
+def _try_with(base: Any, forwards: Callable[[], Mapping[nn.Module, Any]]) -> str:
     tree = Tree()
     tree.add([5, 6, 7, 8])
     nodes = tree.add([5, 9, 10])
     try:
         layout = Layout.of(tree.paths(range(len(tree))), base.device)
-        ours = base.get_output_embeddings()(attention.decode(base, tree.tokens, tree.depths, layout)[nodes])
+        with standing_in(forwards()):
+            hidden = attention.decode(base, tree.tokens, tree.depths, layout)
+        ours = base.get_output_embeddings()(hidden[nodes])
         return _compare(ours, base(torch.tensor([[5, 9, 10]], device=base.device)).logits[0])
     except Exception as error:
         if is_out_of_memory(error):
@@ -55,7 +75,7 @@ def try_flex(base: Any) -> str:
 
     def through(layout: Layout | TreeMask) -> Tensor:
         query, key, value = states
-        output, _ = tree_attention(SimpleNamespace(), query, key, value, None, tree_layout=layout)
+        output, _ = tree_attention(None, query, key, value, None, tree_layout=layout)
         slopes = torch.autograd.grad(output.float().square().sum(), states)
         return torch.cat([part.flatten() for part in (output.detach(), *slopes)])
 

@@ -21,7 +21,7 @@ class Runtime(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     prefix_tree: bool = True
-    tree_tokens: PositiveInt = 768
+    tree_tokens: PositiveInt = 1024
     activation_checkpointing: bool = False
     flex_attention: bool = True
     cache_mb: PositiveInt = 900

@@ -1,0 +1,148 @@
+"""The decoder layer of Llama and Qwen in fewer passes over memory, for CPUs.
+
+transformers' own layer makes a new tensor at each small step, and autograd keeps most of them. This one works
+in place, and its backward pass is written out, so that it keeps only what is dear to make again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from misstep.backends.attention import Layout, attend
+from misstep.backends.packed import can_pack
+from misstep.backends.projection import Projection
+
+LAYERS = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
+
+
+def fusable(base: Any) -> list[nn.Module]:
+    fits = getattr(base.config, "hidden_act", "") == "silu" and can_pack(next(base.parameters()))
+    return [module for module in base.modules() if fits and type(module).__name__ in LAYERS]
+
+
+class FusedLayer:
+    """Stands in for a decoder layer's forward over a tree. Only LoRA weights get a gradient."""
+
+    def __init__(self, layer: Any, projection: Callable[[nn.Module], Projection]) -> None:
+        self._attention = attention = layer.self_attn
+        self.norms = layer.input_layernorm, layer.post_attention_layernorm
+        self.before = [projection(own) for own in (attention.q_proj, attention.k_proj, attention.v_proj)]
+        mlp = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
+        self.after = [projection(own) for own in (attention.o_proj, *mlp)]
+
+    def __call__(
+        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], tree_layout: Layout, **_: Any
+    ) -> Tensor:
+        attention, rows = self._attention, hidden[0]
+        states = _run(_BeforeAttention, self, self.before, rows)
+        query, key, value = (own.view(len(rows), -1, attention.head_dim) for own in states)
+        if hasattr(attention, "q_norm"):
+            query, key = attention.q_norm(query), attention.k_norm(key)
+        cos, sin = (angles.transpose(0, 1) for angles in position_embeddings)
+        rotate = _Rotation.apply if torch.is_grad_enabled() else _rotate
+        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        attended = attend(query, key, value, tree_layout, attention, attention.scaling)
+        return _run(_AfterAttention, self, self.after, rows, attended.flatten(1)).unsqueeze(0)
+
+
+def _run(half: Any, layer: FusedLayer, projections: list[Projection], *inputs: Tensor) -> Any:
+    if not torch.is_grad_enabled():
+        return half.forward(None, layer, *inputs)
+    return half.apply(layer, *inputs, *(weight for own in projections for weight in own.lora))
+
+
+class _BeforeAttention(torch.autograd.Function):
+    """From the layer's input to queries, keys and values."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: FusedLayer, hidden: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+        normed = _normalise(layer.norms[0], hidden)
+        outputs, narrows = zip(*(own.forward(normed) for own in layer.before), strict=True)
+        if ctx:
+            ctx.layer = layer
+            ctx.save_for_backward(hidden, *narrows)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        layer, (hidden, *narrows) = ctx.layer, ctx.saved_tensors
+        back, lora = _back_through(layer.norms[0], layer.before, gradients, hidden, narrows)
+        return None, back, *lora
+
+
+class _AfterAttention(torch.autograd.Function):
+    """From the layer's input and attention's output to the layer's output."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: FusedLayer, hidden: Tensor, attended: Tensor, *_: Tensor) -> Tensor:
+        out, gate, up, down = layer.after
+        middle, out_narrow = out.forward(attended)
+        normed = _normalise(layer.norms[1], middle.add_(hidden))
+        (gates, gate_narrow), (ups, up_narrow) = gate.forward(normed), up.forward(normed)
+        output, down_narrow = down.forward(functional.silu(gates, inplace=not ctx).mul_(ups))
+        if ctx:
+            ctx.layer = layer
+            narrows = out_narrow, gate_narrow, up_narrow, down_narrow
+            ctx.save_for_backward(attended, middle, gates, ups, *narrows)
+        return output.add_(middle)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        attended, middle, gates, ups, out_narrow, *narrows, down_narrow = ctx.saved_tensors
+        out, *halves, down = ctx.layer.after
+        opened = functional.silu(gates)
+        at_product, down_lora = down.backward(gradient, opened * ups, down_narrow)
+        at_ups = opened.mul_(at_product)
+        at_gates = torch.ops.aten.silu_backward(at_product.mul_(ups), gates, grad_input=at_product)
+        at_middle, lora = _back_through(ctx.layer.norms[1], halves, (at_gates, at_ups), middle, narrows)
+        at_attended, out_lora = out.backward(at_middle.add_(gradient), attended, out_narrow)
+        return None, at_middle, at_attended, *out_lora, *lora, *down_lora
+
+
+def _scale(norm: Any, hidden: Tensor) -> Tensor:
+    """What RMSNorm multiplies each row by, in fp32."""
+    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    return length.square_().div_(hidden.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
+
+
+def _normalise(norm: Any, hidden: Tensor) -> Tensor:
+    return (hidden * _scale(norm, hidden)).to(hidden.dtype).mul_(norm.weight)
+
+
+def _back_through(
+    norm: Any, projections: list[Projection], gradients: tuple[Tensor, ...], hidden: Tensor, narrows: Any
+) -> tuple[Tensor, list[Tensor]]:
+    """Back through projections that read one RMSNorm, to its input and their LoRA weights."""
+    scale = _scale(norm, hidden)
+    unit = hidden * scale
+    normed, total, lora = unit.to(hidden.dtype) * norm.weight, None, []
+    for projection, gradient, narrow in zip(projections, gradients, narrows, strict=True):
+        back, own = projection.backward(gradient, normed, narrow)
+        total, lora = back if total is None else total.add_(back), lora + own
+    assert total is not None
+    total = total.mul_(norm.weight).float()
+    along = (total.unsqueeze(1) @ unit.unsqueeze(2))[:, 0] / hidden.shape[-1]
+    return total.addcmul_(unit, along, value=-1).mul_(scale).to(hidden.dtype), lora
+
+
+def _rotate(states: Tensor, cos: Tensor, sin: Tensor, sign: int = 1) -> Tensor:
+    rotated, half = states * cos, states.shape[-1] // 2
+    sin = sin[..., :half]
+    rotated[..., :half].addcmul_(states[..., half:], sin, value=-sign)
+    rotated[..., half:].addcmul_(states[..., :half], sin, value=sign)
+    return rotated
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return _rotate(states, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.angles
+        return _rotate(gradient, cos, sin, -1), None, None

@@ -1,0 +1,85 @@
+"""The faster or leaner forwards that stand in for a model's own, and the copies of weights that they hold."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from misstep.backends.fused import FusedLayer
+from misstep.backends.packed import PackedLinear, UnpackedLinear, frozen_as
+from misstep.backends.projection import Projection
+from misstep.backends.recompute import gates, whole_layers
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+class StandIns:
+    def __init__(self, base: Any, uses_tree: bool, fused: list[nn.Module], checkpointing: bool) -> None:
+        self._base, self._uses_tree, self._fused, self._checkpointing = base, uses_tree, fused, checkpointing
+        self._is_fp32 = base.dtype == torch.float32
+        self._for_sampling = frozen_as(PackedLinear, base) if uses_tree else {}
+        unpacked = self._is_fp32 and uses_tree
+        self._for_training = frozen_as(UnpackedLinear, base) if unpacked else self._for_sampling
+        self._recomputing = (whole_layers if checkpointing else gates)(base)
+        self._merged: dict[str, dict[nn.Module, PackedLinear]] = {}
+
+    def merges(self, adapter: str | None, sampling: bool) -> bool:
+        """Whether the adapter is merged into the weights. Below fp32, that would round it away."""
+        return bool(adapter and sampling and self._for_sampling and self._is_fp32)
+
+    def forwards(self, adapter: str | None, sampling: bool) -> Forwards:
+        forwards: Forwards = {**self._for_sampling} if sampling else self._for_training | self._recomputing
+        if adapter and self.merges(adapter, sampling):
+            forwards |= self._merge(adapter)
+        elif adapter and self._uses_tree:
+            adapted = (layer for layer in self._lora_layers() if adapter in layer.lora_A)
+            forwards |= {layer: partial(_adapted, layer, adapter) for layer in adapted}
+        # With no adapter and no sampling, hooks are watching the model's own layers.
+        if sampling or (adapter and not self._checkpointing):
+            projection = partial(_projection, forwards, adapter)
+            forwards |= {layer: FusedLayer(layer, projection) for layer in self._fused}
+        return forwards
+
+    def drop_merged(self) -> None:
+        self._merged.clear()
+        if self._for_sampling is not self._for_training:
+            self._for_sampling = {module: own.afresh() for module, own in self._for_sampling.items()}
+
+    def _lora_layers(self) -> list[Any]:
+        return [module for module in self._base.modules() if isinstance(module, LoraLayer)]
+
+    def _merge(self, adapter: str) -> dict[nn.Module, PackedLinear]:
+        def merged(layer: Any) -> Tensor:
+            if adapter not in layer.lora_A:  # Only another adapter is on this layer.
+                return layer.base_layer.weight
+            down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+            return torch.addmm(layer.base_layer.weight, up, down, alpha=layer.scaling[adapter])
+
+        if adapter not in self._merged:
+            if len(self._merged) >= 2:  # Each is a whole copy of the weights, and only two roles run at once.
+                del self._merged[next(iter(self._merged))]
+            self._merged[adapter] = {
+                layer: PackedLinear(partial(merged, layer), layer.base_layer.bias)
+                for layer in self._lora_layers()
+            }
+        return self._merged[adapter]
+
+
+def _projection(forwards: Mapping[nn.Module, Any], adapter: str | None, layer: Any) -> Projection:
+    if isinstance(forwards.get(layer), PackedLinear):
+        return Projection(forwards[layer])
+    if adapter not in layer.lora_A:
+        return Projection(forwards[layer.base_layer])
+    lora = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    return Projection(forwards[layer.base_layer], lora, layer.scaling[adapter])
+
+
+def _adapted(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
+    """What a LoRA layer computes, but added in place, which saves two passes over the output each way."""
+    rows = inputs.flatten(0, -2)
+    down, up = (half[adapter].weight.to(rows.dtype) for half in (layer.lora_A, layer.lora_B))
+    output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling[adapter])
+    return output.unflatten(0, inputs.shape[:-1])
