@@ -13,7 +13,9 @@ from workloads import ROOT, Workload
 
 from misstep import plugins
 
-STEPS, TASKS = 1, 600
+TASKS = 600
+LENGTHS = (10, 20, 40)
+"""A peak can only rise, so it takes several lengths to show that memory levels off."""
 
 
 def main() -> None:
@@ -36,17 +38,13 @@ def main() -> None:
             for index in range(steps)
         ]
 
-    long = measure(10 * STEPS)
-    found = {
-        "baseline": long[STEPS - 1],
-        "steps": long[-1],
-        "batch": measure(STEPS, "train.tasks_per_step=60")[-1],
-    }
+    long = measure(max(LENGTHS))
+    found = {"baseline": long[0]} | {f"{steps}x steps": long[steps - 1] for steps in LENGTHS}
+    found["10x batch"] = measure(1, "train.tasks_per_step=60")[-1]
     with tempfile.TemporaryDirectory() as scratch:
-        found["tasks"] = measure(STEPS, f"tasks={more_tasks(Path(scratch))}")[-1]
+        found["10x tasks"] = measure(1, f"tasks={more_tasks(Path(scratch))}")[-1]
     for name, own in found.items():
-        title = name if name == "baseline" else f"10x {name}"
-        print(f"{title:<10} set-up {own['set_up']} s, steps {own['steps']} s, peak {own['peak_gib']} GiB")
+        print(f"{name:<10} set-up {own['set_up']} s, steps {own['steps']} s, peak {own['peak_gib']} GiB")
     print(json.dumps(found))
 
 
