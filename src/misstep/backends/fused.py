@@ -118,7 +118,8 @@ def _back_through(
     """Back through projections that read one RMSNorm, to its input and their LoRA weights."""
     scale = _scale(norm, hidden)
     unit = hidden * scale
-    normed, total, lora = unit.to(hidden.dtype) * norm.weight, None, []
+    normed, total = unit.to(hidden.dtype) * norm.weight, None
+    lora: list[Tensor] = []
     for projection, gradient, narrow in zip(projections, gradients, narrows, strict=True):
         back, own = projection.backward(gradient, normed, narrow)
         total, lora = back if total is None else total.add_(back), lora + own
