@@ -13,9 +13,10 @@ from workloads import ROOT, Workload
 
 from misstep import plugins
 
+LINE = "set-up {set_up} s, steps {steps} s, peak {peak_gib} GiB, held after {held_gib} GiB"
 TASKS = 600
 LENGTHS = (10, 20, 40)
-"""A peak can only rise, so it takes several lengths to show that memory levels off."""
+"""A peak rises with each batch that is the largest yet. A leak would show in what is held between steps."""
 
 
 def main() -> None:
@@ -34,6 +35,7 @@ def main() -> None:
                 "set_up": round(side.set_up["seconds"], 1),
                 "steps": round(sum(step["step"] for step in taken[: index + 1]), 1),
                 "peak_gib": round(taken[index]["peak_gib"], 2),
+                "held_gib": round(taken[index]["held_gib"], 2),
             }
             for index in range(steps)
         ]
@@ -44,8 +46,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         found["10x tasks"] = measure(1, f"tasks={more_tasks(Path(scratch))}")[-1]
     for name, own in found.items():
-        print(f"{name:<10} set-up {own['set_up']} s, steps {own['steps']} s, peak {own['peak_gib']} GiB")
-    print(json.dumps(found))
+        print(f"{name:<10}", LINE.format(**own))
+    print(json.dumps(found | {"each_step": long}))
 
 
 def more_tasks(folder: Path) -> Path:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 
@@ -35,7 +36,8 @@ class Gate:
         self._start = now()
 
     def done(self, **found: Any) -> None:
-        self.ready(**{"step": now() - self._start, "peak_gib": _peak_bytes() / 2**30, **found})
+        memory = {"peak_gib": _peak_bytes() / 2**30, "held_gib": psutil.Process().memory_info().rss / 2**30}
+        self.ready(**{"step": now() - self._start, **memory, **found})
 
 
 class Side:
