@@ -20,6 +20,7 @@ from turns import Side, apart, now
 from workloads import CONFIGS, Workload
 
 from misstep.backends.hardware import Hardware, choose_hardware
+from misstep.backends.packed import PackedLinear, can_pack
 from misstep.config.schema import Runtime
 from misstep.core.errors import UserError
 
@@ -116,13 +117,19 @@ def spread(seconds: list[float]) -> dict[str, float]:
 
 
 def matmul_peak(hardware: Hardware) -> float:
-    """Operations a second, in the best of a second's square multiplications."""
+    """Operations a second, in the best of a second's square multiplications.
+
+    Packed weights are tried too, since torch's own fp32 multiplication is slow on CPUs that are not Intel's.
+    """
     size = 1536 if hardware.device.type == "cpu" else 8192
     matrix = torch.randn(size, size, dtype=hardware.dtype, device=hardware.device)
+    ways = [matrix.mm, PackedLinear(lambda: matrix, None)] if can_pack(matrix) else [matrix.mm]
     end, times = time.perf_counter() + 1, []
-    while (start := now()) < end:
-        torch.mm(matrix, matrix)
-        times.append(now() - start)
+    while now() < end:
+        for multiply in ways:
+            start = now()
+            multiply(matrix)
+            times.append(now() - start)
     return 2 * size**3 / min(times)
 
 
