@@ -36,8 +36,12 @@ class Gate:
         self._start = now()
 
     def done(self, **found: Any) -> None:
-        memory = {"peak_gib": _peak_bytes() / 2**30, "held_gib": psutil.Process().memory_info().rss / 2**30}
-        self.ready(**{"step": now() - self._start, **memory, **found})
+        self.ready(
+            step=now() - self._start,
+            peak_gib=_peak_bytes() / 2**30,
+            held_gib=psutil.Process().memory_info().rss / 2**30,
+            **found,
+        )
 
 
 class Side:
