@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
+from misstep.core import sources
 from misstep.core.episode import Earlier, Messages, Status, Step
 from misstep.core.matches import lined_up
 from misstep.core.plan import Call
@@ -35,6 +36,7 @@ class AgentSettings(BaseModel):
     tool_timeout: PositiveFloat = 30.0
     tool_detail: Detail = "summaries"
     checklist_first: bool = True
+    trace_values: bool = False
     critic_persona: str = PERSONA
     critic_criteria: list[str] = []
 
@@ -52,8 +54,9 @@ def planner_prompts(
     if reflection is None and not log:
         yield _messages(system, [goal])
         return
+    notes = sources.mismatches(goal, log) if settings.trace_values else []
     for lines in _logs(log, settings.max_result_chars):
-        yield _messages(system, [goal, *lines, *([_advice(reflection)] if reflection else [])])
+        yield _messages(system, [goal, *lines, *notes, *([_advice(reflection)] if reflection else [])])
 
 
 def checklist_prompts(settings: AgentSettings, goal: str) -> Iterator[Messages]:
@@ -65,6 +68,8 @@ def critic_prompts(
     settings: AgentSettings, goal: str, log: Sequence[Step], checklist: str = ""
 ) -> Iterator[Messages]:
     needs = lined_up(checklist, log)
+    if settings.trace_values:
+        needs = sources.mismatches(goal, log) + (needs or sources.drafts(goal, log))
     for lines in _logs(log, settings.max_result_chars):
         yield _messages(_persona(settings), [goal, *lines, *needs])
 
