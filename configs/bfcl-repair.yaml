@@ -12,6 +12,7 @@ agent:
   max_plan_tokens: 192
   max_reflection_tokens: 128
   checklist_first: false
+  trace_values: true
 
 warm_start:
   learning_rate: 1.0e-3
@@ -20,12 +21,16 @@ warm_start:
   checklist_examples: 0
 
 train:
-  max_steps: 12
-  tasks_per_step: 8
+  max_steps: 16
+  tasks_per_step: 12
+  num_generations: 2
   resamples: 0
   critic_steps: 1
-  failure_lessons: 8
+  critic_groups: 6
+  failure_lessons: 12
+  broken_share: 0.75
   learning_rate: 3.0e-4
+  critic_learning_rate: 6.0e-4
 
 eval:
   max_tasks: 160

@@ -39,6 +39,19 @@ def test_reflections_branch_from_one_failed_and_one_solved_attempt_and_repairs_f
     assert len(planner.prompts) == 4
 
 
+def test_a_broken_solution_is_forked_where_the_planner_made_no_mistake_of_its_own():
+    assert all(e.attempts[0].success for e in step(shop(*SMALL), Scripted(RIGHT)).branches)
+    rollouts = step(shop(*SMALL, "train.broken_share=1"), Scripted(RIGHT), critic=Scripted(failed()))
+    broken = [episode for episode in rollouts.branches if not episode.attempts[0].success]
+    assert len(broken) == 2
+    assert broken[0].turns[0].text == broken[1].turns[0].text != RIGHT
+    assert len({episode.id for episode in rollouts.branches}) == 4
+    # The planner is credited for its first plans and its repairs, and never for the broken plan.
+    assert [[member.turn.text for member in group] for group in rollouts.groups["planner"]] == [
+        [RIGHT] * 2
+    ] * 2
+
+
 def test_first_plans_meet_no_faults_and_every_fork_meets_the_same_ones():
     rollouts = step(shop(*SMALL, "faults.transient=0.6"), Scripted(RIGHT))
     assert all(episode.success for episode in rollouts.first)

@@ -51,6 +51,16 @@ def test_a_failure_teaches_the_critic_its_review_and_the_planner_its_repair():
     assert [example.text for example in found.examples["planner"]] == [RIGHT, OPEN + '3. ship($1, "Rome")']
 
 
+def test_a_broken_solution_teaches_a_review_and_a_repair_where_every_sample_was_right():
+    found = lessons([RIGHT, RIGHT], Scripted(), overrides=["train.broken_share=1"])
+    assert {parse_reflection(example.text).verdict for example in found.examples["critic"]} == {
+        "solved",
+        "failed",
+    }
+    [repair] = found.examples["planner"]
+    assert " -> " in repair.prompt[1]["content"]
+
+
 def test_the_critic_is_taught_every_task_that_it_should_give_up_on():
     found = lessons([RIGHT], Scripted(RIGHT), shop_task(shipped=True), ["train.failure_lessons=0"])
     assert [parse_reflection(example.text).next for example in found.examples["critic"]] == ["give_up"]

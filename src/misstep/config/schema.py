@@ -81,6 +81,7 @@ class Train(Section):
     critic_generations: int = Field(default=4, ge=2)
     lesson_weight: float = Field(default=3.0, ge=0, allow_inf_nan=False)
     failure_lessons: NonNegativeInt = 4
+    broken_share: Rate = 0.0
     learning_rate: Positive = 1e-3
     critic_learning_rate: Positive = 2e-4
     temperature: Positive = 1.0

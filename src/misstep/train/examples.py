@@ -88,6 +88,13 @@ class Examples:
         found = broken_attempt(self.suite, self._breaker, task, key)
         return found.episode if found else None
 
+    def planted(self, task: Task, key: str) -> Episode | None:
+        """For `train.broken_share` of keys, a broken solution for RL to use in place of a real failure."""
+        if not task.solution or keyed_random(key, "plant").random() >= self.suite.config.train.broken_share:
+            return None
+        found = broken_attempt(self.suite, self._breaker, task, key)
+        return found.episode.model_copy(update={"id": f"{key}/broken"}) if found else None
+
     def solved_by(self, task: Task, episodes: Sequence[Episode]) -> Task | None:
         """The task with a solution that the checker passes, made of these episodes' useful steps."""
         ways, hint = met_by(episodes), self.hint(task)

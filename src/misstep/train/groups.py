@@ -127,7 +127,10 @@ def _to_review(plans: list[list[Episode]], make: Examples, key: str) -> list[Epi
     for group in rng.sample(plans, len(plans)):
         # A solution made of the group's own steps stands in for a missing one, so that causes can be derived.
         known = group and (group[0].task if group[0].task.solution else make.solved_by(group[0].task, group))
-        for episode in {episode.success: episode for episode in reversed(group)}.values():
+        by_outcome = {episode.success: episode for episode in reversed(group)}
+        if known and (planted := make.planted(known, group[0].id)):
+            by_outcome[False] = planted
+        for episode in by_outcome.values():
             jobs.append(Job.after(episode, task=known or episode.task, faults=key, max_turns=1))
     waiting = [
         episode

@@ -56,7 +56,8 @@ def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, 
         # A checklist costs a fifth of a review, and every verdict rests on one.
         if CRITIC in make.suite.roles:
             critic += make.checklist(task)
-        if room and (failed := make.first_failure(solved or task, group)):
+        planted = make.planted(solved, f"{key}/{index}") if room and solved else None
+        if room and (failed := planted or make.first_failure(solved or task, group)):
             room -= 1
             if solved and room % FAULTED_EVERY == 0:
                 failed = faulted_attempt(make.suite, solved, f"{key}/{index}") or failed
