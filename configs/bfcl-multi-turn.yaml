@@ -8,6 +8,7 @@ checker: ../rewards/bfcl_turns_checker.py:check
 strategy: plan_solve
 
 agent:
+  align_arguments: false  # BFCL grades arguments as they were written.
   tool_detail: signatures
   max_attempts: 2
   max_result_chars: 120

@@ -7,6 +7,7 @@ eval_tasks: ../rollouts/bfcl.py:test
 checker: ../rewards/bfcl_checker.py:check
 
 agent:
+  align_arguments: false  # BFCL grades arguments as they were written.
   max_attempts: 2
   tool_detail: signatures
   max_plan_tokens: 192

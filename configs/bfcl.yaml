@@ -10,6 +10,7 @@ checker: ../rewards/bfcl_checker.py:check
 strategy: plan_solve
 
 agent:
+  align_arguments: false  # BFCL grades arguments as they were written.
   max_attempts: 1
   tool_detail: signatures
   max_plan_tokens: 192

@@ -53,7 +53,10 @@ class Scripted:
         return [turn(r.role, text, r.prompt) for r, text in zip(requests, texts, strict=True)]
 
     def fits(self, prompt, max_tokens):
-        return sum(len(message["content"]) for message in prompt) <= self.context
+        return self.length(prompt) <= self.context
+
+    def length(self, prompt):
+        return sum(len(message["content"]) for message in prompt)
 
 
 PLAIN = ["agent.checklist_first=false", "agent.max_attempts=3"]

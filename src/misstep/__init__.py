@@ -1,12 +1,13 @@
 """Train a small planner and critic to plan tool calls, find the step that went wrong, and repair it.
 
-The names below are the public Python interface: what tools, checkers and rewards are written against.
+The names below are the public Python interface, for users' tools, checkers, rewards and strategies.
 """
 
 from misstep.core.cost import record_usage
 from misstep.core.episode import Attempt, Episode, Score, read_episodes
 from misstep.core.task import Cannot, Task
 from misstep.core.tools import tool
+from misstep.rollouts.agent import Agent
 
 __version__ = "0.1.0"
-__all__ = ["Attempt", "Cannot", "Episode", "Score", "Task", "read_episodes", "record_usage", "tool"]
+__all__ = ["Agent", "Attempt", "Cannot", "Episode", "Score", "Task", "read_episodes", "record_usage", "tool"]

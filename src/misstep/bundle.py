@@ -1,7 +1,7 @@
 """A bundle: one adapter folder for each role, and a manifest with all else that inference needs."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -10,11 +10,13 @@ from misstep.config.schema import Config
 from misstep.core import prompts
 from misstep.core.calibration import Calibration
 from misstep.core.errors import UserError
-from misstep.core.files import new_folder, read_versioned
+from misstep.core.files import new_folder, read_versioned, write_text
+from misstep.core.routing import Routing
+from misstep.core.settings import AgentSettings
 from misstep.core.tools import Tool
 
 VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, MEMORY = "manifest.json", "memory.sqlite"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 SLOPE, BIAS = "confidence_slope", "confidence_bias"
 
@@ -25,10 +27,11 @@ class Manifest(BaseModel):
     revision: str | None
     prompt_format: int = prompts.VERSION
     strategy: str
-    agent: prompts.AgentSettings
+    agent: AgentSettings
     roles: list[str]
     tools: list[Tool]
     thresholds: dict[str, float] = {}
+    routing: Routing | None = None
     step: int
     """The RL step that the adapters come from."""
 
@@ -41,11 +44,18 @@ class Manifest(BaseModel):
         return Config(model=self.model, revision=self.revision, env="", tasks="", agent=self.agent)
 
 
-def write_bundle(folder: Path, manifest: Manifest, adapters: Mapping[str, Path]) -> None:
+def write_bundle(folder: Path, manifest: Manifest, source: Path) -> None:
+    """`source` is a checkpoint or another bundle."""
     with new_folder(folder) as partial:
         for role in manifest.roles:
-            shutil.copytree(adapters[role], partial / role)
-        (partial / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+            shutil.copytree(source / role, partial / role)
+        if (source / MEMORY).exists():
+            shutil.copyfile(source / MEMORY, partial / MEMORY)
+        write_manifest(partial, manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_text(folder / MANIFEST, manifest.model_dump_json(indent=1))
 
 
 def find_bundle(path: Path) -> Path:
@@ -69,3 +79,11 @@ def read_manifest(folder: Path) -> Manifest:
         if not file.is_file():
             raise UserError(f"{file}: missing, so the bundle is incomplete. Export or copy it again.")
     return manifest
+
+
+def check_roles(folder: Path, manifest: Manifest, needed: Iterable[str]) -> None:
+    for role in needed:
+        if role not in manifest.roles:
+            raise UserError(
+                f"{folder} has no {role}. Give `roles.{role}` an endpoint, or set a `strategy` with none."
+            )

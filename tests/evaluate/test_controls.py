@@ -39,9 +39,10 @@ def test_shuffled_advice_has_true_verdicts_and_another_tasks_advice():
 
 def test_controls_that_could_not_differ_are_not_run():
     everything = "eval.controls=[blind_retry, shuffled_advice, supervised_only]"
-    assert that_apply(shop(everything).config, ["planner"]) == ["blind_retry", "supervised_only"]
+    alone = shop(everything, "strategy=plan_solve")
+    assert that_apply(alone.config, alone.loop.strategy) == ["blind_retry", "supervised_only"]
     once = shop(everything, "agent.max_attempts=1")
-    assert that_apply(once.config, once.roles) == ["supervised_only"]
+    assert that_apply(once.config, once.loop.strategy) == ["supervised_only"]
 
 
 def test_broken_plans_really_fail_and_the_true_reflection_names_the_broken_step():

@@ -5,8 +5,8 @@ import pytest
 
 from misstep import Cannot, Episode, Task, tool
 from misstep.core.episode import Observation, Stop
-from misstep.core.prompts import AgentSettings
 from misstep.core.protocols import Paused
+from misstep.core.settings import AgentSettings
 from misstep.core.tools import Tool
 from misstep.evaluate.rescore import rescore
 from misstep.rollouts.job import Job
@@ -173,3 +173,12 @@ def test_plan_solve_replans_from_the_raw_error_and_never_asks_a_critic():
     assert planner.prompts[1].endswith('2. add($1, "mug") -> error: locked; unlock first')
     # It forgot the city, and nothing tells it so.
     assert (episode.stop, episode.success, episode.reflections) == (Stop.FINISHED, False, [])
+
+
+def test_past_a_token_budget_older_attempts_are_summarised_and_the_last_is_kept_whole():
+    planner = Scripted("\n".join(f"read({page})" for page in range(6)) + "\nfail()", "read(9)", "answer(1)")
+    suite = suite_for(Wordy, "agent.max_prompt_tokens=650")
+    run(planner, Scripted(failed()), Task(goal="g", answer=1), suite)
+    summary, last, _ = planner.prompts[2].split("\n")[-3:]
+    assert summary.startswith("(earlier: 1. read, 2. read,") and "7. fail -> error: no" in summary
+    assert last.count("page 9") == 30

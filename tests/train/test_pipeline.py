@@ -142,4 +142,4 @@ def test_a_strategy_with_no_critic_trains_and_bundles_the_planner_alone(cli, pro
     cli("train", project, f"output_dir={run}", "strategy=plan_solve", "train.max_steps=1")
     assert {path.name for path in (run / "bundle").iterdir()} == {"planner", "manifest.json"}
     assert cli("eval", run)["arms"]["trained"]["n"] == 4
-    assert "Set strategy=plan_solve" in cli("rollout", project, "--bundle", run)["error"]
+    assert "has no critic. Give `roles.critic`" in cli("rollout", project, "--bundle", run)["error"]

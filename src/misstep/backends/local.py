@@ -28,7 +28,7 @@ class LocalPolicy:
                 r.temperature,
                 r.key,
                 r.enough,
-                r.pattern if self.constrained else "",
+                r.pattern if self.constrained or r.strict else "",
             )
             for r in requests
         ]
@@ -49,7 +49,10 @@ class LocalPolicy:
         ]
 
     def fits(self, prompt: Messages, max_tokens: int) -> bool:
-        return len(self.sampler.model.chat.encode(prompt)) + max_tokens <= self.sampler.model.context
+        return self.length(prompt) + max_tokens <= self.sampler.model.context
+
+    def length(self, prompt: Messages) -> int:
+        return len(self.sampler.model.chat.encode(prompt))
 
 
 def local_policies(sampler: Engine, adapters: Mapping[str, str | None]) -> dict[str, Policy]:

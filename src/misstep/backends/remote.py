@@ -9,13 +9,14 @@ from misstep.config.schema import Endpoint, Server
 from misstep.core.episode import Messages
 from misstep.core.errors import UserError
 from misstep.core.protocols import Unavailable
-from misstep.core.values import one_line, shorten
+from misstep.core.values import as_data, one_line, shorten
 
 
 class Reply(NamedTuple):
     text: str
     prompt_tokens: int
     completion_tokens: int
+    cut: bool = False
 
 
 class Remote:
@@ -27,14 +28,18 @@ class Remote:
         self._client, self._key = connect(endpoint, section, endpoint.timeout, endpoint.retries)
         self._threads = ThreadPoolExecutor(endpoint.concurrency)
 
-    async def ask(self, prompt: Messages) -> Reply:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, prompt)
+    async def ask(self, prompt: Messages, **options: float) -> Reply:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, prompt, options)
 
-    def _ask(self, prompt: Messages) -> Reply:
+    def _ask(self, prompt: Messages, options: dict[str, float]) -> Reply:
         try:
-            reply = self._client.chat.completions.create(model=self._endpoint.model, messages=prompt)
-            usage = (getattr(reply.usage, name, None) or 0 for name in Reply._fields[1:])
-            return Reply(reply.choices[0].message.content or "", *usage)
+            reply = self._client.chat.completions.create(
+                model=self._endpoint.model, messages=prompt, **options
+            )
+            read, written = (int(getattr(reply.usage, name, None) or 0) for name in Reply._fields[1:3])
+            [choice, *_] = reply.choices
+            text = as_data(choice.message.content or "").strip()
+            return Reply(text, read, written, choice.finish_reason == "length")
         except Exception as error:  # Besides the client's own errors, a server may send any shape of reply.
             raise Unavailable(f"{self._endpoint.model} did not answer ({quoted(error, self._key)})") from None
 

@@ -1,23 +1,23 @@
 """One function for each command. Those that need a model import torch late, after their input is checked."""
 
-import asyncio
 import json
+import math
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from misstep import plugins
-from misstep.bundle import find_bundle, read_manifest
-from misstep.cli import terminal
+from misstep.bundle import check_roles, find_bundle, read_manifest
+from misstep.cli import solving, terminal
 from misstep.cli.starter import write_starter
 from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
-from misstep.core.episode import Episode, read_episodes, write_episodes
+from misstep.core.episode import LARGE, PLANNER, Episode, read_episodes, write_episodes
 from misstep.core.errors import UserError
+from misstep.core.routing import LARGE_ROUTE
 from misstep.core.task import Cannot, Task
-from misstep.envs.plain import Environments
 from misstep.envs.tasks import first_few
 from misstep.evaluate import checks, summary
 from misstep.evaluate.audit import audit
@@ -28,8 +28,8 @@ from misstep.evaluate.run_folder import RunFolder
 from misstep.evaluate.suite import Suite
 from misstep.export.adapters import export_adapters
 from misstep.rollouts.job import Job
-from misstep.rollouts.loop import Loop
-from misstep.train.claims import choose_folder
+from misstep.rollouts.strategies import STRATEGIES
+from misstep.train.claims import RUNS, choose_folder
 
 
 class Result(NamedTuple):
@@ -71,12 +71,47 @@ def train(arguments: Namespace) -> Result | None:
     """Warm start, RL, evaluation, report and bundle."""
     suite = Suite(read_config(arguments.config, arguments.overrides))
     folder = choose_folder(suite.config, arguments.config.stem, arguments.resume)
-    findings = checks.check(suite)
-    findings.warnings += audit(suite).problems
+    findings = _ready_to_train(suite)
     from misstep.train import pipeline
 
     finished = pipeline.train(suite, findings, folder)
     return _results(*finished) if finished else None
+
+
+def compare(arguments: Namespace) -> Result | None:
+    """Train each strategy for the same time, and test them on the same tasks."""
+    if not 0 < arguments.minutes < math.inf:
+        raise UserError("--minutes must be above 0.")
+    out, entrants = arguments.out or RUNS / f"{arguments.config.stem}-strategies", {}
+    for strategy in dict.fromkeys(arguments.strategies.split(",") if arguments.strategies else STRATEGIES):
+        name = strategy.strip().rpartition(":")[2]
+        if name in entrants:
+            raise UserError(f"--strategies names two that are called `{name}`. Rename one.")
+        own = [f"strategy={strategy.strip()}", f"output_dir={out / name}"]
+        suite = Suite(read_config(arguments.config, [*arguments.overrides, *own]))
+        folder = choose_folder(suite.config, name, arguments.resume)
+        entrants[name] = suite, _ready_to_train(suite), folder
+    from misstep.train import contest
+
+    if not (results := contest.compare(entrants, 60 * arguments.minutes, out)):
+        return None
+    lines = [
+        terminal.table(summary.STRATEGY_COLUMNS, summary.strategy_rows(results)),
+        "",
+        *map(summary.sentence, results["comparisons"]),
+        f"Report: {out / 'report.html'}",
+    ]
+    return Result({"report": str(out / "report.html")} | results, "\n".join(lines))
+
+
+def _ready_to_train(suite: Suite) -> checks.Findings:
+    if not suite.local:
+        raise UserError("Every role has an endpoint in `roles`, so there is nothing to train. Remove one.")
+    for path in suite.config.warm_start.episodes:
+        deque(read_episodes(path), maxlen=0)  # A bad file should fail before the run's folder is made.
+    findings = checks.check(suite)
+    findings.warnings += audit(suite).problems
+    return findings
 
 
 def evaluate(arguments: Namespace) -> Result:
@@ -118,17 +153,21 @@ def rollout(arguments: Namespace) -> Result:
     if bundle and (trained_on := read_manifest(bundle).model) != config.model:
         raise UserError(f"{bundle} was trained on {trained_on}, not {config.model}. Set model={trained_on}.")
     suite = Suite(config)
-    if bundle and not set(suite.roles) <= set((manifest := read_manifest(bundle)).roles):
-        raise UserError(f"{bundle} has only a {manifest.roles[0]}. Set strategy={manifest.strategy}.")
+    if bundle:
+        check_roles(bundle, read_manifest(bundle), suite.local)
+    if arguments.large and LARGE[PLANNER] not in config.roles:
+        raise UserError(f"--large needs a large model. Give `roles.{LARGE[PLANNER]}` a `url` and a `model`.")
     checks.check(suite)
     from misstep.train.workbench import Workbench
 
     bench = Workbench(suite)
-    for role in suite.roles if bundle else ():
-        bench.model.load_adapter(role, Path(bundle or "") / role)
+    if bundle:
+        bench.load(bundle)
+        bench.recall(bundle)
+    route = LARGE_ROUTE if arguments.large else ""
     temperature = config.train.temperature if arguments.samples > 1 else 0.0
     jobs = [
-        Job(task, f"{config.seed}/{task.id}/{sample}", temperature, faults=str(config.seed))
+        Job(task, f"{config.seed}/{task.id}/{sample}", temperature, faults=str(config.seed), route=route)
         for task in first_few(getattr(suite.splits, arguments.split), config.eval.max_tasks)
         for sample in range(arguments.samples)
     ]
@@ -159,25 +198,18 @@ def score(arguments: Namespace) -> Result:
 def run(arguments: Namespace) -> Result:
     """Solve one goal with a bundle, showing each step."""
     bundle = find_bundle(arguments.bundle)
-    manifest = read_manifest(bundle)
-    config = override(manifest.as_config(), arguments.overrides)
+    config = solving.settings_for(read_manifest(bundle), arguments.config, arguments.overrides)
+    config.env = arguments.env
     if not arguments.goal.strip():
         raise UserError("The goal is empty. Say what the agent should do.")
-    task = Task(goal=arguments.goal, setup=_json_object(arguments.setup), place="--setup")
-    environments = Environments(plugins.load(arguments.env, "--env"), config.agent.tool_timeout)
-    environments.studied = {tool.name: tool for tool in manifest.tools}
-
-    async def solve() -> Episode:
-        async with environments.open(task) as env:
-            from misstep.backends.local import load_policies
-
-            policies = load_policies(config, {role: bundle / role for role in manifest.roles})
-            job = Job(task, calibration=manifest.calibration)
-            return await Loop(manifest.strategy, config.agent).run(job, env, policies)
-
-    episode = asyncio.run(solve())
-    extras = {"answer": episode.answer, "declined": isinstance(episode.answer, Cannot)}
-    return Result(episode.model_dump(mode="json") | extras, terminal.trace(episode))
+    task = Task(goal=arguments.goal, setup=_json_object(arguments.setup), tags=arguments.tag, place="--setup")
+    episode = solving.solve(bundle, config, task, arguments.ask)
+    said = {
+        "answer": episode.answer,
+        "declined": isinstance(episode.answer, Cannot),
+        "status": episode.status,
+    }
+    return Result(episode.model_dump(mode="json") | said, terminal.trace(episode))
 
 
 def _json_object(text: str) -> dict[str, Any]:

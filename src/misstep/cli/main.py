@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return _fail(OUT_OF_MEMORY, arguments.json)
     except KeyboardInterrupt:
-        hint = " Run the same command with --resume to go on." if arguments.command is commands.train else ""
+        hint = " Run the same command with --resume to go on." if hasattr(arguments, "resume") else ""
         print(f"Interrupted.{hint}", file=sys.stderr)
         return 130
     if isinstance(sys.stdout, io.TextIOWrapper):  # It may not be able to encode every character.
@@ -84,11 +84,17 @@ def _parser() -> argparse.ArgumentParser:
     add("check", commands.check, "config")
     train = add("train", commands.train, "config")
     train.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    compare = add("compare", commands.compare, "config")
+    compare.add_argument("--strategies", metavar="A,B", help="names or path.py:name (default: all built in)")
+    compare.add_argument("--minutes", type=float, default=10, help="of training for each (default: 10)")
+    compare.add_argument("--out", type=Path, help="folder to write (default: under checkpoints/)")
+    compare.add_argument("--resume", action="store_true", help="keep what was trained before")
     rollout = add("rollout", commands.rollout, "config")
     rollout.add_argument("--out", type=Path, help="file to write (default: a new episodes*.jsonl here)")
     rollout.add_argument("--bundle", type=Path, help="a run or bundle to use (default: the bare base model)")
     rollout.add_argument("--split", choices=["train", "dev", "test"], default="train")
     rollout.add_argument("--samples", type=int, default=1, help="episodes for each task; 1 is greedy")
+    rollout.add_argument("--large", action="store_true", help="give every task to the large model")
     score = add("score", commands.score, "episodes")
     score.add_argument("--config", type=Path, help="replay and grade with this config (default: the run's)")
     score.add_argument("--out", type=Path, help="write the scored episodes to this file")
@@ -99,5 +105,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("goal")
     run.add_argument("--env", required=True, metavar="path.py:name", help="the environment's class")
     run.add_argument("--setup", default="{}", metavar="JSON", help="arguments for its reset")
-    run.add_argument("overrides", nargs="*", metavar="key=value", help="agent.* and runtime.* overrides")
+    run.add_argument("--config", type=Path, help="take roles, hierarchy and memory from this config")
+    run.add_argument("--tag", action="append", default=[], help="a tag of the task, such as low_value")
+    run.add_argument("--ask", action="store_true", help="when stuck, read advice from standard input")
+    run.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
     return parser

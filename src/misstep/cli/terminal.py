@@ -33,13 +33,18 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def trace(episode: Episode) -> str:
     lines = []
     for attempt in episode.attempts:
-        lines.append(f"Attempt {attempt.index + 1}")
+        turn = episode.turns[attempt.turn] if attempt.turn is not None else None
+        by = f" by {turn.model}" if turn and turn.model else ""
+        lines.append(
+            f"Attempt {attempt.index + 1}{by}" + (f": {attempt.milestone}" if attempt.milestone else "")
+        )
         lines += [f"  {log_line(step, 200)}" for step in episode.steps_of(attempt)] or ["  (no steps)"]
         if reflection := episode.reflection_on(attempt):
             lines += [f"    {line}" for line in str(reflection).split("\n")]
     lines.append(
         f"Stopped: {episode.stop}" + (f" ({why})" if (why := episode.excluded or episode.reason) else "")
     )
+    lines.append(f"Status: {episode.status}")
     if isinstance(episode.answer, Cannot):
         lines.append(f"Declined: {episode.answer}")
     elif episode.answer is not None:

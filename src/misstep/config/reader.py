@@ -8,7 +8,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from misstep.config.schema import Config
+from misstep.config.schema import NO_TOOLS, Config, RemoteRole
 from misstep.core.errors import UserError, suggest
 from misstep.core.files import read_text
 
@@ -41,15 +41,22 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
         return _anchor(value, key[-1], [Path(), path.parent] if overridden else [path.parent])
 
     for name in ("model", "env", "tasks", "dev_tasks", "eval_tasks", "checker", "strategy"):
-        if value := getattr(config, name):
+        if (value := getattr(config, name)) and (name, value) != ("env", NO_TOOLS):
             setattr(config, name, anchored(value, name))
     for name, reward in config.rewards.items():
         if reward.function:
             reward.function = anchored(reward.function, "rewards", name, "function")
-    for name, field in (("judge", "cache"), ("vllm", "adapter_dir")):
+    executors = config.hierarchy.executors
+    executors |= {name: anchored(spec, "hierarchy", "executors", name) for name, spec in executors.items()}
+
+    def absolute(value: str, *key: str) -> str:
+        folder = Path() if places.get(key, "").startswith("override") else path.parent
+        return str((folder / Path(value).expanduser()).resolve())
+
+    for name, field in (("judge", "cache"), ("vllm", "adapter_dir"), ("memory", "path")):
         if value := getattr(section := getattr(config, name), field, None):
-            folder = Path() if places.get((name, field), "").startswith("override") else path.parent
-            setattr(section, field, str((folder / Path(value).expanduser()).resolve()))
+            setattr(section, field, absolute(value, name, field))
+    config.warm_start.episodes = [absolute(v, "warm_start", "episodes") for v in config.warm_start.episodes]
     return config
 
 
@@ -137,6 +144,10 @@ def _explain(problem: Any, places: dict[Key, str], path: Path) -> str:
     inside = [place for k, place in places.items() if k[: len(key)] == key]
     around = [places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in places]
     place, dotted = (inside or around or [str(path)])[0], ".".join(key)
+    if key[-1] == "[key]":
+        known = list(get_args(RemoteRole))
+        hint = suggest(key[-2], known) or f" The roles are {', '.join(known)}."
+        return f"{place}: `{'.'.join(key[:-1])}` is not a role.{hint}"
     if problem["type"] == "missing":
         return f"{path}: `{dotted}` is missing. Add a line `{dotted}: ...`."
     if problem["type"] == "extra_forbidden":

@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from misstep.core.prompts import AgentSettings
+from misstep.core.settings import AgentSettings, Price
 
+NO_TOOLS = "none"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Control = Literal[
     "first_attempt", "blind_retry", "no_critic", "untrained_critic", "shuffled_advice", "supervised_only"
 ]
+RemoteRole = Literal["planner", "critic", "solver", "router", "final_critic", "large_planner", "large_critic"]
 Rate = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -65,6 +67,7 @@ class WarmStart(Section):
     critic_examples: NonNegativeInt = 200
     checklist_examples: NonNegativeInt = 320
     deciding_weight: Positive = 5.0
+    episodes: list[str] = []
 
 
 class Train(Section):
@@ -117,6 +120,33 @@ class Endpoint(Server):
     concurrency: PositiveInt = 8
 
 
+class RoleEndpoint(Endpoint):
+    input_price: Price = 0.0
+    output_price: Price = 0.0
+    context: PositiveInt = 32_000
+    trained: bool = False
+
+
+class Hierarchy(Section):
+    target: Rate | None = None
+    budget: Positive | None = None
+    router: bool = False
+    executors: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _one_aim(self) -> "Hierarchy":
+        if self.target is not None and self.budget is not None:
+            raise ValueError("give a `target` or a `budget`, not both")
+        if taken := {"direct", "small", "large"} & self.executors.keys():
+            raise ValueError(f"`{min(taken)}` is a built-in route, so give that executor another name")
+        return self
+
+
+class Memory(Section):
+    path: str | None = None
+    share_test_lessons: bool = False
+
+
 class JudgeSettings(Endpoint):
     criteria: list[str] = []
     cache: str | None = None
@@ -151,6 +181,9 @@ class Config(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     output_dir: str | None = None
     agent: AgentSettings = AgentSettings()
+    roles: dict[RemoteRole, RoleEndpoint] = {}
+    hierarchy: Hierarchy = Hierarchy()
+    memory: Memory = Memory()
     faults: Faults = Faults()
     rewards: dict[str, Reward] = {}
     lora: Lora = Lora()

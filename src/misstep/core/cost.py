@@ -5,11 +5,23 @@ from contextvars import ContextVar
 from pydantic import BaseModel
 
 
+def price_of(prompt_tokens: int, completion_tokens: int, input_price: float, output_price: float) -> float:
+    """Prices are for a million tokens."""
+    return (prompt_tokens * input_price + completion_tokens * output_price) / 1e6
+
+
 class Cost(BaseModel):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     model_calls: int = 0
     tool_calls: int = 0
+    remote_calls: int = 0
+    """Of the model calls, those that a role made to an endpoint."""
+    money: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
 
     def add_call(self, prompt_tokens: int, completion_tokens: int) -> None:
         self.prompt_tokens += prompt_tokens

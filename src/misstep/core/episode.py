@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,10 @@ from misstep.core.tools import ANSWER, CANNOT
 VERSION = 1
 PLANNER, CRITIC = "planner", "critic"
 ROLES = (PLANNER, CRITIC)
+"""Those that can have an adapter."""
+SOLVER, ROUTER, FINAL_CRITIC, PERSON = "solver", "router", "final_critic", "person"
+LARGE = {PLANNER: "large_planner", CRITIC: "large_critic"}
+"""Who takes over each role after an escalation."""
 Messages = list[dict[str, str]]
 
 
@@ -65,6 +70,7 @@ class Stop(StrEnum):
     GAVE_UP = "gave_up"
     ESCALATED = "escalated"
     OUT_OF_ATTEMPTS = "out_of_attempts"
+    OUT_OF_BUDGET = "out_of_budget"
     LOOPING = "looping"
     OUT_OF_CONTEXT = "out_of_context"
     PAUSED = "paused"
@@ -99,7 +105,10 @@ class Observation(BaseModel):
 class Step(Observation):
     number: int
     attempt: int
+    turn: int | None = None
+    """The turn that wrote it, where that is not its attempt's first."""
     line: int = 0
+    tries: int = 1
     call: str
     """As the planner wrote it, with references."""
     tool: str
@@ -142,6 +151,18 @@ class Turn(BaseModel):
     """It stopped at the token limit."""
     ended: bool = True
     """The model chose to stop: its last token is end-of-text."""
+    stepwise: bool = False
+    """It holds one decision: a call, or none to stop."""
+    continues: bool = False
+    """It goes on with the attempt that an earlier turn began."""
+    model: str = ""
+    """Of the endpoint that wrote it. Such a turn has no `ids`, only a count of `remote_tokens`."""
+    remote_tokens: int = 0
+    price: float = 0.0
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.ids) or self.remote_tokens
 
 
 class Attempt(BaseModel):
@@ -151,6 +172,8 @@ class Attempt(BaseModel):
     turn: int | None = None
     """The planner's turn, or None when the last plan was retried."""
     critic_turn: int | None = None
+    milestone: str = ""
+    """The part of the goal that it was for, if the goal was split and later parts remain."""
     success: bool | None = None
     milestones: dict[str, bool] = {}
     state: str = ""
@@ -172,6 +195,11 @@ class Episode(BaseModel):
     turns: list[Turn] = []
     checklist: Turn | None = None
     """What the critic read off the goal before it saw any log."""
+    asides: list[Turn] = []
+    """Other model calls that belong to no attempt, such as the router's."""
+    lessons: list[str] | None = None
+    """Recalled from other episodes, for a strategy that remembers."""
+    route: str = ""
     steps: list[Step] = []
     attempts: list[Attempt] = []
     reflections: list[Reflection] = []
@@ -179,6 +207,8 @@ class Episode(BaseModel):
     cost: Cost = Field(default_factory=Cost)
     stop: Stop = Stop.PAUSED
     reason: str = ""
+    best: int | None = None
+    """At a limit, the attempt whose answer is returned."""
     success: bool | None = None
     judged: bool = False
     """The judge graded it, for want of a checker."""
@@ -189,14 +219,33 @@ class Episode(BaseModel):
         return [step for step in self.steps if step.attempt == attempt.index]
 
     def reflection_on(self, attempt: Attempt) -> Reflection | None:
-        return self.reflections[attempt.index] if attempt.index < len(self.reflections) else None
+        earlier = sum(before.critic_turn is not None for before in self.attempts[: attempt.index])
+        return self.reflections[earlier] if attempt.critic_turn is not None else None
+
+    def turns_of(self, attempt: Attempt) -> dict[int, Turn]:
+        """Those that wrote its steps, by their place in `turns`. A retry has none."""
+        if attempt.turn is None:
+            return {}
+        more = takewhile(lambda turn: turn.continues, self.turns[attempt.turn + 1 :])
+        return dict(enumerate([self.turns[attempt.turn], *more], attempt.turn))
 
     @property
     def answer(self) -> Any:
         """What the agent told the user: a value, a `Cannot`, or None."""
         if self.stop is Stop.GAVE_UP:
             return Cannot(self.reason)
-        return answer_in(self.steps_of(self.attempts[-1])) if self.attempts else None
+        if not self.attempts:
+            return None
+        return answer_in(self.steps_of(self.attempts[-1 if self.best is None else self.best]))
+
+    @property
+    def status(self) -> str:
+        """What the user is told. It is the agent's own claim, and no grade."""
+        if self.stop in (Stop.PAUSED, Stop.BROKEN):
+            return str(self.stop)
+        if self.stop not in (Stop.FINISHED, Stop.GAVE_UP):
+            return "partially completed"
+        return "cannot complete" if isinstance(self.answer, Cannot) else "completed"
 
 
 def answer_in(steps: list[Step]) -> Any:

@@ -8,6 +8,9 @@ from misstep.core.plan import Call, Plan
 from misstep.core.protocols import Environment, Watcher
 from misstep.core.tools import ENDINGS
 
+PASSING = (Status.ERROR, Status.TIMEOUT, Status.DOWN)
+"""Failures that a second try may not meet."""
+
 
 @dataclass
 class Executor:
@@ -17,16 +20,31 @@ class Executor:
     log: list[Step] = field(default_factory=list)
     watcher: Watcher | None = None
     tool_calls: int = 0
+    retries: int = 0
+    """How often a call that fails is made again at once, if it is safe to repeat."""
 
     @property
     def next_number(self) -> int:
         return self.log[-1].number + 1 if self.log else 1
 
     async def run(self, plan: Plan, attempt: int = 0) -> Plan:
-        """Run the plan, and return the calls that failed or were never tried."""
+        """Run the plan as a whole attempt, and return the calls that failed or were never tried."""
+        await self.begin()
+        unfinished = await self.extend(plan, attempt)
+        await self.end()
+        return unfinished
+
+    async def begin(self) -> None:
         await self.env.begin_attempt()
         if self.watcher:
             await self.watcher.attempt_began()
+
+    async def end(self) -> None:
+        if self.watcher:
+            await self.watcher.attempt_ended()
+
+    async def extend(self, plan: Plan, attempt: int) -> Plan:
+        """Like `run`, within an attempt that has begun."""
         first = len(self.log)
         reads: list[Step] = []
         skipped: set[int] = set()
@@ -48,8 +66,6 @@ class Executor:
             else:
                 await self._run_batch([step])
         await self._run_batch(reads)
-        if self.watcher:
-            await self.watcher.attempt_ended()
         done = {step.number for step in self.log[first:] if step.ok}
         return [call for call in plan if call.number not in done]
 
@@ -93,13 +109,19 @@ class Executor:
         return happened[restated] if restated < len(happened) else None
 
     async def _run_batch(self, steps: list[Step]) -> None:
-        if steps:
-            observations = await self.env.run([(step.tool, step.arguments) for step in steps])
-            self.tool_calls += len(steps)
-            for step, observation in zip(steps, observations, strict=True):
+        waiting = list(steps)
+        for tries in range(1, 2 + self.retries):
+            if not waiting:
+                break
+            observations = await self.env.run([(step.tool, step.arguments) for step in waiting])
+            self.tool_calls += len(waiting)
+            for step, observation in zip(waiting, observations, strict=True):
                 _observe(step, observation)
-                await self._record(step)
-            steps.clear()
+                step.tries = tries
+            waiting = [s for s in waiting if s.status in PASSING and self.env.tools[s.tool].repeatable]
+        for step in steps:
+            await self._record(step)
+        steps.clear()
 
     async def _record(self, step: Step) -> None:
         self.log.append(step)

@@ -3,42 +3,29 @@
 Prompts use only system and user messages: chat templates may drop `tools=` and tool messages silently.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from misstep.core import sources
 from misstep.core.episode import Earlier, Messages, Status, Step
 from misstep.core.matches import lined_up
 from misstep.core.plan import Call
 from misstep.core.reflection import Reflection
-from misstep.core.tools import Detail, Tool
+from misstep.core.settings import AgentSettings
+from misstep.core.tools import Tool
 from misstep.core.values import as_json, one_line, shorten
 
 VERSION = 1
 INSTRUCTIONS = (
     "Reply with numbered calls. $1.id uses a result. You may end with answer(value) or cannot(reason)."
 )
-PERSONA = "Check the log against the goal. Give evidence, verdict, step, cause, next and advice."
+STEPWISE = (
+    "Reply with a thought, then one call. $1.id uses a result. "
+    "End with answer(value), cannot(reason) or no call."
+)
+SOLVING = "Reply with answer(value) from the results, or cannot(reason), or nothing if no answer is needed."
+THOUGHT = "thought:"
 COMPACT_CHARS = 40
-
-
-class AgentSettings(BaseModel):
-    """Budgets and prompt settings. A bundle keeps them, so that it runs as it was trained."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    max_attempts: PositiveInt = 3
-    max_plan_steps: PositiveInt = 12
-    max_plan_tokens: PositiveInt = 256
-    max_reflection_tokens: PositiveInt = 160
-    max_result_chars: PositiveInt = 400
-    tool_timeout: PositiveFloat = 30.0
-    tool_detail: Detail = "summaries"
-    checklist_first: bool = True
-    trace_values: bool = False
-    critic_persona: str = PERSONA
-    critic_criteria: list[str] = []
 
 
 def planner_prompts(
@@ -47,16 +34,34 @@ def planner_prompts(
     goal: str,
     log: Sequence[Step] = (),
     reflection: Reflection | None = None,
+    lessons: Sequence[str] = (),
+    instructions: str = INSTRUCTIONS,
 ) -> Iterator[Messages]:
     """The prompt in full, then ever more compact forms of it. The tools and the goal are never cut."""
     # What all tasks have in common comes first, where the prefix tree computes it once.
-    system = "\n".join([INSTRUCTIONS, "Tools:", *(tool.signature(settings.tool_detail) for tool in tools)])
-    if reflection is None and not log:
-        yield _messages(system, [goal])
-        return
-    notes = sources.mismatches(goal, log) if settings.trace_values else []
-    for lines in _logs(log, settings.max_result_chars):
-        yield _messages(system, [goal, *lines, *notes, *([_advice(reflection)] if reflection else [])])
+    system = "\n".join([instructions, "Tools:", *(tool.signature(settings.tool_detail) for tool in tools)])
+    logs: Iterator[list[str]] = iter([[]])
+    if reflection or log:
+        notes = sources.mismatches(goal, log) if settings.trace_values else []
+        notes += [advice_line(reflection)] if reflection else []
+        logs = ([*lines, *notes] for lines in _logs(log, settings))
+    for index, lines in enumerate(logs):
+        if lessons and not index:  # They are the first thing to be cut.
+            yield _messages(system, [*(f"lesson: {one_line(lesson)}" for lesson in lessons), goal, *lines])
+        yield _messages(system, [goal, *lines])
+
+
+def solver_prompts(settings: AgentSettings, goal: str, log: Sequence[Step]) -> Iterator[Messages]:
+    """The evidence, without the tools."""
+    for lines in _logs(log, settings):
+        yield _messages(SOLVING, [goal, *lines])
+
+
+def router_prompts(goal: str, routes: Mapping[str, str]) -> Iterator[Messages]:
+    listed = (f"{name}: {one_line(about)}" for name, about in routes.items())
+    yield _messages(
+        "\n".join(["Reply with only the cheapest route that will solve the goal.", *listed]), [goal]
+    )
 
 
 def checklist_prompts(settings: AgentSettings, goal: str) -> Iterator[Messages]:
@@ -65,12 +70,14 @@ def checklist_prompts(settings: AgentSettings, goal: str) -> Iterator[Messages]:
 
 
 def critic_prompts(
-    settings: AgentSettings, goal: str, log: Sequence[Step], checklist: str = ""
+    settings: AgentSettings, goal: str, log: Sequence[Step], checklist: str = "", partial: bool = False
 ) -> Iterator[Messages]:
+    """`partial` says that the checklist holds only the milestones so far."""
     needs = lined_up(checklist, log)
     if settings.trace_values:
         needs = sources.mismatches(goal, log) + (needs or sources.drafts(goal, log))
-    for lines in _logs(log, settings.max_result_chars):
+    needs = [f"for now only: {one_line(checklist)}", *needs] if partial else needs
+    for lines in _logs(log, settings):
         yield _messages(_persona(settings), [goal, *lines, *needs])
 
 
@@ -105,22 +112,37 @@ def _seen(step: Step, limit: int) -> str:
     return seen + note
 
 
-def _advice(reflection: Reflection) -> str:
+def advice_line(reflection: Reflection) -> str:
     where = f" at {reflection.step}" if reflection.step else ""
     return f"{reflection.cause or 'failed'}{where}: {reflection.advice}".strip()
 
 
-def _logs(log: Sequence[Step], limit: int) -> Iterator[list[str]]:
+def _logs(log: Sequence[Step], settings: AgentSettings) -> Iterator[list[str]]:
     if not log:
         yield ["(no steps)"]
         return
+    limit = settings.max_result_chars
     yield [log_line(step, limit) for step in log]
     short = min(limit, COMPACT_CHARS)
-    yield [log_line(step, limit if step.attempt == log[-1].attempt else short) for step in log]
+    last = [step for step in log if step.attempt == log[-1].attempt]
+    older, whole = log[: -len(last)], [log_line(step, limit) for step in last]
     lines = [log_line(step, short) for step in log]
+    yield [*lines[: len(older)], *whole]
+    if older and settings.max_prompt_tokens:
+        summaries = [_summary(list(own)) for _, own in groupby(older, lambda step: step.attempt)]
+        yield [*summaries, *whole]
+        yield [*summaries, *lines[len(older) :]]
     yield lines
     for dropped in range(1, len(lines) + 1):
         yield [f"({dropped} earlier steps left out)", *lines[dropped:]]
+
+
+def _summary(attempt: Sequence[Step]) -> str:
+    """An attempt on one line, with each step's number so that its result can still be used."""
+    failed = next((step for step in attempt if not step.ok), None)
+    done = ", ".join(f"{step.number}. {step.tool}" for step in attempt if step.ok) or "nothing"
+    ending = f"; {failed.number}. {failed.tool} -> {_seen(failed, COMPACT_CHARS)}" if failed else ""
+    return f"(earlier: {done}{ending})"
 
 
 def _persona(settings: AgentSettings) -> str:

@@ -1,10 +1,11 @@
 """What the agent loop needs from a model, from tools, and from whoever grades it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from misstep.core.episode import Earlier, Messages, Observation, Step, Turn
+from misstep.core.episode import Earlier, Messages, Observation, Step, Stop, Turn
 from misstep.core.tools import Tool
 
 Invocation = tuple[str, dict[str, Any]]
@@ -23,6 +24,8 @@ class Request:
     """Asked at the end of each line whether the rest would go unread. A policy may ignore it."""
     pattern: str = ""
     """A regular expression for the format. A policy may ignore this too."""
+    strict: bool = False
+    """Hold the reply to the pattern, where the policy can."""
 
 
 class Policy(Protocol):
@@ -30,6 +33,10 @@ class Policy(Protocol):
 
     def fits(self, prompt: Messages, max_tokens: int) -> bool:
         """Whether the prompt and that many new tokens fit in the context."""
+        ...
+
+    def length(self, prompt: Messages) -> int:
+        """In tokens."""
         ...
 
 
@@ -44,6 +51,10 @@ class Environment(Protocol):
 
     async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
         """Run one batch: a single call, or several independent read-only ones. May raise `Paused`."""
+        ...
+
+    def copy(self) -> AbstractAsyncContextManager["Environment"]:
+        """As it stands now, for a search to try things on. Raises UserError if it cannot be copied."""
         ...
 
 
@@ -73,3 +84,11 @@ class Paused(Exception):
 
 class Unavailable(Exception):
     """A backend, environment or checker broke. The episode is left out, never scored 0."""
+
+
+class Halt(Exception):
+    """A budget or a breaker stopped the strategy."""
+
+    def __init__(self, stop: Stop, reason: str) -> None:
+        super().__init__(reason)
+        self.stop = stop

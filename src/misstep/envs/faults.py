@@ -45,6 +45,10 @@ class Faulty:
             for call, fault, refusal in zip(calls, faults, refused, strict=True)
         ]
 
+    def copy(self) -> AbstractAsyncContextManager[Environment]:
+        """Without faults, or a search would foresee them."""
+        return self._env.copy()
+
     def _next_fault(self, tool: str) -> Fault | None:
         count = self._calls[tool]
         self._calls[tool] += 1

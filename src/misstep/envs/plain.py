@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from misstep import plugins
+from misstep.config.schema import NO_TOOLS, Config
 from misstep.core.episode import Earlier, Observation, Status
 from misstep.core.errors import UserError, describe, suggest
 from misstep.core.executor import Executor
@@ -16,6 +18,7 @@ from misstep.core.protocols import Invocation, Unavailable
 from misstep.core.task import Task
 from misstep.core.tools import ENDINGS, Tool
 from misstep.core.values import as_data, as_json, public_attributes, shorten
+from misstep.envs.alignment import aligned, check_arguments
 from misstep.envs.schema import Method
 from misstep.envs.worker import Worker
 
@@ -28,10 +31,10 @@ log = logging.getLogger(__name__)
 class Environments:
     """Opens a fresh instance of the user's class for each episode."""
 
-    def __init__(self, factory: Callable[[], Any], timeout: float) -> None:
+    def __init__(self, factory: Callable[[], Any], timeout: float, align: bool = True) -> None:
         self.name = getattr(factory, "__name__", "the environment")
         self.factory = factory
-        self.timeout = timeout
+        self.timeout, self.align = timeout, align
         self.studied: dict[str, Tool] = {}
         """The tools as a check or a bundle knows them, with what solutions have shown of each."""
         self._methods: dict[type, dict[str, Method]] = {}
@@ -56,6 +59,12 @@ class Environments:
                 if callable(value) or isinstance(value, classmethod)
             }
         return self._methods[kind]
+
+
+def load_environments(config: Config, key: str = "env") -> Environments:
+    """`env: none` is for tasks that need no tools."""
+    factory = object if config.env == NO_TOOLS else plugins.load(config.env, key)
+    return Environments(factory, config.agent.tool_timeout, config.agent.align_arguments)
 
 
 class PlainEnvironment:
@@ -114,6 +123,22 @@ class PlainEnvironment:
         runs = (self._run_one(*call, spare=index > 0) for index, call in enumerate(calls))
         return list(await asyncio.gather(*runs))
 
+    @asynccontextmanager
+    async def copy(self) -> AsyncIterator["PlainEnvironment"]:
+        """It shares this one's thread, on which `__deepcopy__` may have opened a connection."""
+        twin = copy.copy(self)
+        try:
+            twin._instance = await self._required("copying", lambda: copy.deepcopy(self._instance))
+        except Unavailable as error:
+            raise UserError(
+                f"{self._source.name} cannot be copied, and this strategy searches on copies ({error}). Give "
+                "it a `__deepcopy__` whose copy changes nothing real, or choose another `strategy`."
+            ) from None
+        try:
+            yield twin
+        finally:
+            await twin._close_instance()
+
     async def state(self) -> Any:
         return await self.inspect(lambda instance: as_data(public_attributes(instance)))
 
@@ -122,11 +147,15 @@ class PlainEnvironment:
 
     async def close(self) -> None:
         try:
+            await self._close_instance()
+        finally:
+            self._worker.stop()
+
+    async def _close_instance(self) -> None:
+        try:
             await self._hook("close")
         except Unavailable as error:
             log.warning("%s", error)
-        finally:
-            self._worker.stop()
 
     async def _run_one(self, name: str, arguments: dict[str, Any], spare: bool) -> Observation:
         tool = self.tools[name]
@@ -140,7 +169,7 @@ class PlainEnvironment:
             async with asyncio.timeout(seconds):
                 result = as_data(await worker.call(call))
         except TimeoutError:
-            self._replace(worker)
+            worker.abandon()
             return Observation.timed_out(tool.repeatable)
         except ConnectionError as error:
             return Observation(status=Status.DOWN, error=_message(error))
@@ -157,16 +186,14 @@ class PlainEnvironment:
         )
 
     def _bound(self, name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
+        if self._source.align:
+            arguments = aligned(arguments, self.tools[name].parameters | {"type": "object"})
         if name not in self._methods:
+            if self._source.align:
+                check_arguments(self.tools[name], arguments)
             return lambda: self._instance.call_tool(name, arguments)
         converted = self._methods[name].convert(arguments)
         return lambda: getattr(self._instance, name)(**converted)
-
-    def _replace(self, worker: Worker) -> None:
-        """Leave a thread that may never come back."""
-        if worker is self._worker:
-            worker.stop()
-            self._worker = Worker()
 
     async def _hook(self, hook: str, /, **arguments: Any) -> None:
         if method := getattr(self._instance, hook, None):
@@ -179,7 +206,7 @@ class PlainEnvironment:
                 return await self._worker.call(function)
         except Exception as error:
             if isinstance(error, TimeoutError):
-                self._replace(self._worker)
+                self._worker.abandon()
             raise Unavailable(f"{what} raised {describe(error)}") from error
 
 

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+Jobs = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+
 
 class Worker:
     """Unlike a thread pool's, its thread is a daemon, so a tool that hangs cannot keep the process alive."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, daemon=True).start()
+        self._jobs = _started()
 
     async def call(self, function: Callable[[], Any]) -> Any:
         """What `function` returns, awaited if it is async."""
@@ -28,13 +29,25 @@ class Worker:
     def stop(self) -> None:
         self._jobs.put(None)
 
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            future, function = job
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except (SystemExit, StopIteration) as error:  # Neither may cross into the event loop.
-                    future.set_exception(RuntimeError(f"{type(error).__name__} {error}"))
-                except BaseException as error:
-                    future.set_exception(error)
+    def abandon(self) -> None:
+        """Leave a thread that may never come back, and go on with a new one."""
+        self.stop()
+        self._jobs = _started()
+
+
+def _started() -> Jobs:
+    jobs: Jobs = queue.SimpleQueue()
+    threading.Thread(target=_work, args=[jobs], daemon=True).start()
+    return jobs
+
+
+def _work(jobs: Jobs) -> None:
+    while job := jobs.get():
+        future, function = job
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except (SystemExit, StopIteration) as error:  # Neither may cross into the event loop.
+                future.set_exception(RuntimeError(f"{type(error).__name__} {error}"))
+            except BaseException as error:
+                future.set_exception(error)

@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
+from misstep.config.schema import NO_TOOLS
+from misstep.core.episode import CRITIC, FINAL_CRITIC, LARGE, PLANNER, SOLVER
 from misstep.core.errors import UserError, suggest
 from misstep.core.executor import Executor
 from misstep.core.plan import parse_plan, solution_plan
@@ -15,6 +17,8 @@ from misstep.evaluate.suite import Suite
 from misstep.rewards.grader import Grader
 
 MAX_PROBLEMS = 10
+COPIES = 5
+MANY_TOOLS = 64
 
 
 @dataclass
@@ -35,11 +39,18 @@ async def _check(suite: Suite) -> Findings:
     splits, findings = suite.splits, Findings()
     if suite.judge:
         await suite.judge.check()
+    _check_roles(suite)
+    for policy in suite.remote.values():
+        await policy.check()
+    if any(strategy.searches for strategy in (suite.loop.strategy, *suite.loop.executors.values())):
+        await _check_copies(suite)
     problems: list[str] = []
-    study = Study()
+    study, most_tools = Study(), 0
     for number, task in enumerate([*splits.train, *splits.dev, *splits.test]):
         try:
-            findings.tools |= await _check_task(suite, task, study if number < len(splits.train) else Study())
+            tools = await _check_task(suite, task, study if number < len(splits.train) else Study())
+            findings.tools |= tools
+            most_tools = max(most_tools, len(tools))
         except Unavailable as error:
             problems.append(f"{task.place}: {error}. Fix that, or this task's `setup`.")
         except UserError as error:
@@ -51,8 +62,41 @@ async def _check(suite: Suite) -> Findings:
         raise UserError("\n".join(dict.fromkeys(problems)))
     findings.tools = {name: study.applied_to(tool) for name, tool in findings.tools.items()}
     suite.environments.studied = findings.tools
-    findings.warnings = _warnings(suite)
+    findings.warnings = _warnings(suite, most_tools)
     return findings
+
+
+def _check_roles(suite: Suite) -> None:
+    config = suite.config
+    roles, aims = config.roles, config.hierarchy
+    if LARGE[CRITIC] in roles and LARGE[PLANNER] not in roles:
+        raise UserError(
+            f"`roles.{LARGE[CRITIC]}` reviews the work of `roles.{LARGE[PLANNER]}`. Add that, or use "
+            f"`roles.{CRITIC}` or `roles.{FINAL_CRITIC}` to review the small planner's."
+        )
+    prices = [config.agent.input_price, config.agent.output_price]
+    prices += [own.input_price + own.output_price for own in roles.values()]
+    for key, value in (("agent.max_cost", config.agent.max_cost), ("hierarchy.budget", aims.budget)):
+        if value and not any(prices):
+            raise UserError(
+                f"`{key}` is money, but nothing has a price. Set `input_price` and `output_price`."
+            )
+    if (aims.target is not None or aims.budget or aims.router or aims.executors) and not suite.splits.dev:
+        raise UserError("`hierarchy` is fitted on dev tasks, and there are none. Set `dev_tasks`.")
+
+
+async def _check_copies(suite: Suite) -> None:
+    """A copy that shares state with its original would let a search change the real thing."""
+    for task in [task for task in suite.splits.train if task.solution][:COPIES] or suite.splits.train[:1]:
+        async with suite.environments.open(task) as env:
+            before = await env.state()
+            async with env.copy() as twin:
+                await Executor(twin).run(solution_plan(task))
+            if await env.state() != before:
+                raise UserError(
+                    f"{task.place}: calls on a copy of {suite.environments.name} changed the original. "
+                    "Give it a `__deepcopy__` that shares no state, or choose another `strategy`."
+                )
 
 
 async def _check_task(suite: Suite, task: Task, study: Study) -> dict[str, Tool]:
@@ -60,7 +104,7 @@ async def _check_task(suite: Suite, task: Task, study: Study) -> dict[str, Tool]
     if task.followups and task.solution is None and any(turn.solution for turn in task.followups):
         raise UserError(f"{task.place}: only a later turn has a solution. Add one here too.")
     async with suite.environments.open(task) as env:
-        if not env.tools and task.tools is None:
+        if not env.tools and task.tools is None and suite.config.env != NO_TOOLS:
             raise UserError(f"`env`: {name} has no tools. Give it a public method for each one.")
         await _check_gradable(suite, task, env)
         plan = solution_plan(task)
@@ -107,7 +151,7 @@ async def _check_gradable(suite: Suite, task: Task, env: Inspectable) -> None:
         )
 
 
-def _warnings(suite: Suite) -> list[str]:
+def _warnings(suite: Suite, most_tools: int) -> list[str]:
     splits, warnings = suite.splits, []
     seen: dict[str, Task] = {}
     copies = [(t, seen[t.fingerprint]) for t in splits.train if seen.setdefault(t.fingerprint, t) is not t]
@@ -125,6 +169,15 @@ def _warnings(suite: Suite) -> list[str]:
         warnings.append(f"{len(reused)} ids name more than one task; the first is `{reused[0]}`.")
     if not any(task.solution for task in splits.train):
         warnings.append("No training task has a solution, so the planner gets no warm start. Add a few.")
+    if most_tools > MANY_TOOLS and not suite.config.agent.max_tools:
+        warnings.append(
+            f"A prompt lists {most_tools} tools. Set `agent.max_tools` to show only the likely ones."
+        )
+    has_critic, config = CRITIC in suite.roles, suite.config
+    idle = {CRITIC: not has_critic, FINAL_CRITIC: not has_critic, SOLVER: config.strategy != "rewoo"}
+    warnings += [
+        f"`roles.{role}` is never asked by this strategy." for role in config.roles if idle.get(role)
+    ]
     if len(splits.test) < 30:
         warnings.append(f"Only {len(splits.test)} test tasks, so the results will have wide intervals.")
     return warnings

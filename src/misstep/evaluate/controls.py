@@ -4,37 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from misstep.config.schema import Config
-from misstep.core.episode import CRITIC, Episode, Messages, Stop, Turn
+from misstep.core.briefs import CRITIC_BRIEF, with_brief
+from misstep.core.episode import CRITIC, PLANNER, Episode, Messages, Stop, Turn
 from misstep.core.keys import keyed_random
 from misstep.core.protocols import Policy, Request
 from misstep.core.reflection import Next, Reflection, Verdict
 from misstep.rollouts.job import Job, Run
+from misstep.rollouts.strategies import Strategy
 
 NEED_A_CRITIC = {"no_critic", "untrained_critic", "shuffled_advice"}
-BRIEF = """
-Given only a goal, list what it needs on one line, like this:
-lend Dune; renew Emma
-Given a log too, reply like this when all of it was done:
-evidence: lend Dune: 2; renew Emma: 3
-verdict: solved
-next: finish
-and like this when it was not:
-evidence: lend Dune: 2; renew Emma: missing
-verdict: failed
-step: 3
-cause: wrong_argument
-next: replan
-advice: renew Emma, undo renew Dune"""
 BRIEFED_TOKENS = 128
 
 
-def that_apply(config: Config, roles: Sequence[str]) -> list[str]:
-    """Those that the config asks for, less any that could not differ from the trained arm."""
+def that_apply(config: Config, strategy: Strategy) -> list[str]:
+    """Those that the config asks for, less any that could not differ from the trained arm.
+
+    A retry writes whole plans, which would be unfair to a planner that was trained for less at a time.
+    """
     return [
         name
         for name in dict.fromkeys(config.eval.controls)
-        if config.agent.max_attempts > 1 or name == "supervised_only"
-        if CRITIC in roles or name not in NEED_A_CRITIC
+        if (config.agent.max_attempts > 1 and strategy.whole_plans) or name == "supervised_only"
+        if CRITIC in strategy.roles or name not in NEED_A_CRITIC
+        if PLANNER not in config.roles or name != "no_critic"
     ]
 
 
@@ -54,6 +46,9 @@ class Briefed:
 
     def fits(self, prompt: Messages, max_tokens: int) -> bool:
         return self.policy.fits(_briefed(prompt), max(max_tokens, BRIEFED_TOKENS))
+
+    def length(self, prompt: Messages) -> int:
+        return self.policy.length(_briefed(prompt))
 
 
 def shuffled_advice(jobs: Sequence[Job], trained: Sequence[Episode], run_planner: Run) -> list[Episode]:
@@ -83,4 +78,4 @@ def shuffled_advice(jobs: Sequence[Job], trained: Sequence[Episode], run_planner
 
 
 def _briefed(prompt: Messages) -> Messages:
-    return [prompt[0] | {"content": prompt[0]["content"] + BRIEF}, *prompt[1:]]
+    return with_brief(prompt, CRITIC_BRIEF)

@@ -72,7 +72,7 @@ class Judge:
         if not found:
             raise Unavailable(f"the judge gave no verdict: {shorten(one_line(reply.text), 80)!r}")
         if not known:
-            self._query("INSERT OR IGNORE INTO replies_v1 VALUES (?, ?, ?, ?)", key, *reply)
+            self._query("INSERT OR IGNORE INTO replies_v1 VALUES (?, ?, ?, ?)", key, *reply[:3])
         return found[-1].lower()
 
     def _query(self, statement: str, *values: object) -> list[Any]:

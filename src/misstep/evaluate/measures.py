@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from misstep.core.episode import Episode, Stop
+from misstep.core.episode import LARGE, Episode, Stop
 from misstep.evaluate.rates import rate, share
 from misstep.evaluate.reviews import measure_reviews, reviews_in
 
@@ -55,12 +55,23 @@ def _costs(episodes: list[Episode]) -> dict[str, float | None]:
     """All that was spent, on failures too."""
     solved = sum(bool(episode.success) for episode in episodes)
     spent = {
-        "tokens": sum(e.cost.prompt_tokens + e.cost.completion_tokens for e in episodes),
+        "tokens": sum(e.cost.tokens for e in episodes),
         "model_calls": sum(e.cost.model_calls for e in episodes),
         "tool_calls": sum(e.cost.tool_calls for e in episodes),
     }
     each = {f"{name}_per_solved": total / solved if solved else None for name, total in spent.items()}
-    return {"tokens_per_task": spent["tokens"] / max(1, len(episodes)), **each}
+    totals = {
+        "tokens": spent["tokens"],
+        "prompt_tokens": sum(e.cost.prompt_tokens for e in episodes),
+        "model_calls": spent["model_calls"],
+        "large_calls": sum(map(large_calls, episodes)),
+        "cost": sum(e.cost.money for e in episodes),
+    }
+    return {f"{name}_per_task": total / max(1, len(episodes)) for name, total in totals.items()} | each
+
+
+def large_calls(episode: Episode) -> int:
+    return sum(turn.role in LARGE.values() for turn in [*episode.turns, *episode.asides])
 
 
 def mean_rewards(episodes: Sequence[Episode]) -> dict[str, float]:

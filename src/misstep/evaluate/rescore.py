@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from misstep.config.schema import Config
 from misstep.core.episode import Episode, Stop
+from misstep.core.tools import Tool
 from misstep.evaluate.suite import Suite
 from misstep.rewards.rubric import Rubric
 from misstep.rollouts.job import Job
@@ -15,8 +16,14 @@ def rescore(episodes: Sequence[Episode], config: Config, replay: bool) -> list[E
     stored grades stand, and only the rewards are computed again."""
     if not replay:
         return asyncio.run(_score(episodes, Rubric(config.rewards)))
-    jobs = [Job.after(episode, max_turns=len(episode.turns)) for episode in episodes]
-    replayed = Suite(config).run(jobs, {})
+    jobs = [Job.after(episode) for episode in episodes]
+    suite = Suite(config)
+    # Which tools are routine was learnt from the run's solutions, and a replay reads no tasks.
+    routine = {step.tool for episode in episodes for step in episode.steps if step.routine}
+    suite.environments.studied = {name: Tool(name=name, routine=True) for name in routine}
+    replayed = suite.run(jobs, {})
+    for old, new in zip(episodes, replayed, strict=True) if suite.loop.strategy.searches else ():
+        new.cost = old.cost  # The search is not on record, but it was paid for.
     # An episode that broke off has no ending to replay.
     return [old if old.stop is Stop.BROKEN else new for old, new in zip(episodes, replayed, strict=True)]
 

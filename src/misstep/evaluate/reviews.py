@@ -20,8 +20,9 @@ class Review(NamedTuple):
 
 
 def reviews_in(episodes: Sequence[Episode]) -> list[Review]:
-    kept = (episode for episode in episodes if not episode.excluded)
-    return [Review(e, a, said) for e in kept for a in e.attempts if (said := e.reflection_on(a))]
+    """Not those of a milestone, since the grade is of the whole goal."""
+    attempts = ((e, a) for e in episodes if not e.excluded for a in e.attempts if not a.milestone)
+    return [Review(e, a, said) for e, a in attempts if (said := e.reflection_on(a))]
 
 
 def scores_in(reviews: Sequence[Review]) -> list[tuple[float, bool]]:

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from misstep import plugins
+from misstep.backends.endpoints import RemotePolicy, remote_policies
 from misstep.config.schema import Config
 from misstep.core.cost import current_cost
 from misstep.core.episode import Episode, Status, Step, Stop
@@ -14,7 +16,7 @@ from misstep.core.plan import parse_plan, solution_plan
 from misstep.core.protocols import Environment, Inspectable, Policy, Unavailable
 from misstep.core.task import Task
 from misstep.envs.faults import Faulty
-from misstep.envs.plain import Environments
+from misstep.envs.plain import load_environments
 from misstep.envs.tasks import Splits, load_splits
 from misstep.evaluate.judge import Judge
 from misstep.rewards.grader import Grader, Mark
@@ -25,17 +27,20 @@ from misstep.rewards.truth import true_reflection
 from misstep.rollouts.batching import collect
 from misstep.rollouts.job import Job
 from misstep.rollouts.loop import Loop
-from misstep.rollouts.strategies import find_strategy
+from misstep.rollouts.memory import Memory
 
 REMEMBERED = 4096
 
 
 class Suite:
     def __init__(self, config: Config) -> None:
-        self.roles = find_strategy(config.strategy).roles
         self.config = config
-        self.loop = Loop(config.strategy, config.agent)
-        self.environments = Environments(plugins.load(config.env, "env"), config.agent.tool_timeout)
+        self.loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
+        self.roles = self.loop.strategy.roles
+        self.local = tuple(role for role in self.roles if role not in config.roles)
+        """The roles that have adapters."""
+        self.memory = Memory() if self.loop.strategy.remembers else None
+        self.environments = load_environments(config)
         self.checker = plugins.load(config.checker, "checker") if config.checker else None
         self.judge = Judge(config.judge) if config.judge else None
         self.rubric = Rubric(config.rewards)
@@ -44,6 +49,10 @@ class Suite:
     @cached_property
     def splits(self) -> Splits:
         return load_splits(self.config)
+
+    @cached_property
+    def remote(self) -> dict[str, RemotePolicy]:
+        return remote_policies(self.config)
 
     def run(
         self, jobs: Sequence[Job], policies: Mapping[str, Policy], on_done: Callable[[], None] = lambda: None
@@ -55,6 +64,9 @@ class Suite:
         task = job.task
         episode = Episode(id=job.key, task=task, strategy=self.config.strategy)
         current_cost.set(None)
+        if self.memory is not None and job.lessons is None:
+            settings = self.config.agent
+            job = replace(job, lessons=self.memory.recall(task, settings.max_lessons, settings.lesson_window))
         try:
             solution = await self.solution(task)
             async with self.environments.open(task) as env:

@@ -11,6 +11,17 @@ COLUMNS = (
     "silent mistakes caught",
     "tasks",
 )
+STRATEGY_COLUMNS = (
+    "strategy",
+    "solved",
+    "95% interval",
+    "model calls",
+    "prompt tokens",
+    "all tokens",
+    "seconds",
+    "plan length",
+    "training",
+)
 SHARES = (
     "first_revision_gain",
     "rescue_rate",
@@ -55,6 +66,23 @@ def rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
     ]
 
 
+def strategy_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
+    return [
+        (
+            name,
+            percent(own["success"]),
+            f"{own['ci95'][0]:.0%} to {own['ci95'][1]:.0%}",
+            f"{own['model_calls_per_task']:.1f}",
+            f"{own['prompt_tokens_per_task']:.0f}",
+            f"{own['tokens_per_task']:.0f}",
+            f"{own['seconds_per_task']:.2f}",
+            "-" if own["plan_length"] is None else f"{own['plan_length']:.2f}",
+            f"{own['training_seconds'] / 60:.1f}",
+        )
+        for name, own in results["strategies"].items()
+    ]
+
+
 def details(results: dict[str, Any]) -> list[list[str]]:
     """A row for each measure that some arm has."""
     arms = [_details(arm) for arm in results["arms"].values()]
@@ -78,6 +106,8 @@ def remarks(results: dict[str, Any]) -> list[str]:
         said.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
     if gain := results.get("repair_gain"):
         said.append(f"Repair@1 on broken plans, trained against warm_start: {_gap(gain)}.")
+    if found := results.get("hierarchy"):
+        said += _of_hierarchy(found)
     if judge := results.get("judge"):
         prefers = judge["prefers"]
         said.append(
@@ -95,6 +125,25 @@ def remarks(results: dict[str, Any]) -> list[str]:
 def conclusions(results: dict[str, Any]) -> list[str]:
     plain = (f"{answer.question} {answer.word}. {answer.reason}" for answer in answers(results))
     return [*map(sentence, results["comparisons"]), *remarks(results), "", *plain]
+
+
+def _of_hierarchy(found: dict[str, Any]) -> list[str]:
+    routes = "; ".join(f"{route}: {count}" for route, count in found["routes"].items())
+    said = [
+        f"The hierarchy escalates below a confidence of {found['threshold']:.3g}. Tasks by route: {routes}."
+    ]
+    if not found["dev"]["met"]:
+        nearest = f"{percent(found['dev']['success'])} solved, at {found['dev']['cost'] or 0:.3g} a task"
+        said.append(f"No routing met your target or budget on dev tasks. The nearest was taken: {nearest}.")
+    if found.get("recovered") is not None:
+        said.append(
+            f"It recovered {found['recovered']:.0%} of the large model's lead of {100 * found['gap']:.1f} "
+            f"points, with {found['large_calls']:.2f} large-model calls a task. Random escalation needs "
+            f"{found['random_calls']:.2f} for as much of it."
+        )
+    elif "gap" in found:
+        said.append("The large model alone did no better than the small one.")
+    return said
 
 
 def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:

@@ -16,5 +16,5 @@ def export_adapters(source: Path, out: Path, overrides: Sequence[str] = ()) -> M
     manifest.model, manifest.revision, manifest.agent = config.model, config.revision, config.agent
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give a new folder.")
-    write_bundle(out.resolve(), manifest, {role: bundle / role for role in manifest.roles})
+    write_bundle(out.resolve(), manifest, bundle)
     return manifest

@@ -37,6 +37,8 @@ class Decision:
     action: str
     score: float | None
     line: int | None
+    turn: int | None = None
+    """Where it is not its attempt's first."""
 
 
 def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
@@ -58,17 +60,24 @@ def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[C
 
     credited = []
     for (episode, attempt), outcome, own in zip(members, outcomes, decisions, strict=True):
-        by_line = {
-            d.line: outcome + rubric.parts[STEPS].weight * (best[d.state, d.action] - baseline[d.state])
+        worth = {
+            (d.turn, d.line): outcome
+            + rubric.parts[STEPS].weight * (best[d.state, d.action] - baseline[d.state])
             if d.score is not None
             else 0.0
             for d in own
         }
-        for step in episode.steps_of(attempt):
-            step.credit = _tidy(by_line.get(step.line, 0.0))
-        assert attempt.turn is not None
-        turn = episode.turns[attempt.turn]
-        credited.append(Credited(turn, [_tidy(by_line.get(line, 0.0)) for line in _plan_lines(turn)]))
+        steps = episode.steps_of(attempt)
+        for step in steps:
+            step.credit = _tidy(worth.get((step.turn, step.line), 0.0))
+        for number, turn in episode.turns_of(attempt).items():
+            if turn.stepwise:  # It had read every step before it, so it shares the outcome even after a slip.
+                place = number if turn.continues else None
+                made = next(((place, step.line) for step in steps if step.turn == place), (None, None))
+                advantages = [worth.get(made, outcome)] * len(turn.ids)
+            else:
+                advantages = [worth.get((None, line), 0.0) for line in _plan_lines(turn)]
+            credited.append(Credited(turn, [*map(_tidy, advantages)]))
     return credited
 
 
@@ -76,11 +85,12 @@ def credit_outcomes(group: Sequence[Episode], index: int, rubric: Rubric) -> lis
     """Plain GRPO: every token of an attempt gets its total reward, less the group's mean."""
     attempts = [episode.attempts[index] for episode in group]
     outcomes = _centred([rubric.total(attempt.rewards[PLANNER]) for attempt in attempts])
-    for episode, attempt, outcome in zip(group, attempts, outcomes, strict=True):
+    credited = []
+    for episode, attempt, outcome in zip(group, attempts, map(_tidy, outcomes), strict=True):
         for step in episode.steps_of(attempt):
-            step.credit = _tidy(outcome)
-    turns = [e.turns[a.turn] for e, a in zip(group, attempts, strict=True) if a.turn is not None]
-    return [Credited(turn, [_tidy(own)] * len(turn.ids)) for turn, own in zip(turns, outcomes, strict=True)]
+            step.credit = outcome
+        credited += [Credited(turn, [outcome] * len(turn.ids)) for turn in episode.turns_of(attempt).values()]
+    return credited
 
 
 def credit_reflections(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
@@ -136,11 +146,13 @@ def _decisions(episode: Episode, attempt: Attempt) -> list[Decision]:
     *scores, stop_score = step_scores(episode, attempt)
     decisions = []
     for step, score in zip(episode.steps_of(attempt), scores, strict=True):
-        decisions.append(Decision(step.state, step.action, score, step.line))
+        decisions.append(Decision(step.state, step.action, score, step.line, step.turn))
         if score is None or (step.outcome and step.outcome.is_wrong) or step.tool in ENDINGS:
             return decisions
-    assert attempt.turn is not None
-    if episode.turns[attempt.turn].ended:
+    *_, (number, last) = episode.turns_of(attempt).items()
+    place = number if last.continues else None
+    made_a_call = last.stepwise and any(step.turn == place for step in episode.steps_of(attempt))
+    if last.ended and not made_a_call:
         decisions.append(Decision(attempt.state, STOP, stop_score, None))
     return decisions
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
+from misstep.core.keys import digest
 from misstep.rewards.credit import Credited
 
 
@@ -19,7 +20,10 @@ def at_forks(group: Sequence[Credited]) -> list[Credited]:
     made then counts in full, where the plain gradient would all but ignore it.
     """
     advantages = [[0.0] * len(member.advantages) for member in group]
-    together = [(0, list(range(len(group))))]
+    starts: dict[str, list[int]] = defaultdict(list)
+    for member, credited in enumerate(group):  # Later turns of attempts meet only if all before was alike.
+        starts[digest(credited.turn.prompt) if credited.turn.continues else ""].append(member)
+    together = [(0, members) for members in starts.values()]
     while together:
         position, members = together.pop()
         choices: dict[int, list[int]] = defaultdict(list)

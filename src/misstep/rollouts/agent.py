@@ -1,217 +1,223 @@
-"""The moves that a strategy can make, with budgets, prompts and the trace kept out of its sight.
+"""The moves that a strategy can make, with budgets, prompts and the trace kept out of its sight."""
 
-An episode's record is the agent's whole state. To fork or resume, the strategy is run again from the
-top with the recorded turns as a script, and it goes on from wherever the script ends.
-"""
-
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import copy
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
 
 from misstep.core import prompts
-from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Messages, Step, Stop, Turn
-from misstep.core.executor import Executor
-from misstep.core.keys import digest
+from misstep.core.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Status, Step, Stop, Turn
+from misstep.core.patterns import plan_pattern
 from misstep.core.plan import Plan, parse_plan, render_plan, renumber
-from misstep.core.protocols import Environment, Paused, Policy, Request, Watcher
-from misstep.core.reflection import CHECKLIST_PATTERN, PATTERN, Reflection, field_spans, parse_reflection
-from misstep.core.task import Task
-from misstep.rollouts.job import Job
+from misstep.core.protocols import Halt
+from misstep.core.reflection import PATTERN, Cause, Next, Reflection, parse_reflection
+from misstep.core.tools import ENDINGS
+from misstep.rollouts import replies
+from misstep.rollouts.stage import Stage
+from misstep.rollouts.transcript import Question
 
-REDRAWS = (1.0, 1.0, 1.0, 1.2, 1.2, 1.4, 1.4, 1.6)
-"""The temperatures at which a plan that has not been tried is looked for."""
-
-
-class Halt(Exception):
-    """A budget ended the episode."""
-
-    def __init__(self, stop: Stop, reason: str) -> None:
-        super().__init__(reason)
-        self.stop = stop
+SAME_STEPS = 3
 
 
 class Agent:
-    def __init__(
-        self,
-        job: Job,
-        env: Environment,
-        policies: Mapping[str, Policy],
-        settings: prompts.AgentSettings,
-        watcher: Watcher | None = None,
-    ) -> None:
-        # A strategy holds the agent, so the agent holds nothing of the task but its goal.
-        self.episode = Episode(
-            id=job.key, task=Task(goal=job.task.goal), faults=job.faults, earlier=env.earlier
-        )
-        self._key, self._temperature = job.key, job.temperature
-        self._script, self._max_turns, self._hint = job.script, job.max_turns, job.hint
-        self._policies, self._calibration = policies, job.calibration
-        self._settings = settings
-        self._executor = Executor(env, self.episode.steps, watcher)
+    """What a strategy is given. Any move may end the episode, at a budget, by raising: do not catch that."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
         self._planned_in: int | None = None
         self._plan: Plan = []
         self._unfinished: Plan = []
-        if job.checklist:
-            self._keep_checklist(job.checklist)
 
     async def plan(self) -> Plan:
-        return await self._ask_planner(self._hint)
+        """A whole plan for the goal."""
+        return await self._ask_plan(self._stage.round.advice, self._opening_log())
 
     async def replan(self, reflection: Reflection | None = None) -> Plan:
         """A plan for what remains, given the log so far and the critic's reason, if there is one."""
-        self._check_budget()
-        return await self._ask_planner(reflection)
-
-    async def plan_afresh(self) -> Plan:
-        """A plan from the goal alone that has not been tried yet."""
-        self._check_attempts()
-        tried = {_wording(turn.text) for turn in self.episode.turns}
-        return await self._ask_planner(None, log=(), accept=lambda turn: _wording(turn.text) not in tried)
+        self._stage.check_progress()
+        self._widen(reflection)
+        return await self._ask_plan(reflection, self._stage.episode.steps)
 
     def retry(self, step: int | None = None) -> Plan:
         """The calls of the last plan that failed or never ran, with no new turn. Empty if there are none.
 
         `step` is run again too if it only reads, since a bad result need not be an error.
         """
-        self._check_budget()
-        reread = any(known.number == step and known.read_only for known in self.episode.steps)
+        self._stage.check_progress()
+        reread = any(known.number == step and known.read_only for known in self._stage.episode.steps)
         again = [call for call in self._plan if call in self._unfinished or (reread and call.number == step)]
-        return renumber(again if self._unfinished else [], self._executor.next_number)
+        return renumber(again if self._unfinished else [], self._stage.executor.next_number)
 
     async def execute(self, plan: Plan) -> bool:
-        """Whether every call ran without an error."""
-        attempt = Attempt(index=len(self.episode.attempts), turn=self._planned_in)
-        self.episode.attempts.append(attempt)
+        """Run the plan as one attempt, and say whether every call ran without an error."""
+        await self._stage.begin_attempt(self._planned_in)
         self._plan, self._planned_in = plan, None
-        try:
-            self._unfinished = await self._executor.run(plan, attempt.index)
-        finally:
-            self.episode.cost.tool_calls = self._executor.tool_calls
+        self._unfinished = await self._stage.run(plan)
         return not self._unfinished
 
     async def critique(self) -> Reflection:
-        checklist = await self._checklist()
-        forms = self._forms(
-            lambda goal: prompts.critic_prompts(self._settings, goal, self.episode.steps, checklist)
-        )
-        turn = await self._ask(CRITIC, forms, self._settings.max_reflection_tokens, _reflection_is_over)
-        reflection = parse_reflection(turn.text)
-        reflection.confidence = self._calibration.confidence(_confidence(turn), reflection.is_solved)
-        self.episode.attempts[-1].critic_turn = len(self.episode.turns) - 1
-        self.episode.reflections.append(reflection)
+        """The critic's review of the log. It takes the place of any earlier one of the same attempt."""
+        stage = self._stage
+        reflection = await self._review(stage.playing(CRITIC))
+        is_last = reflection.next in (Next.FINISH, Next.GIVE_UP) and not stage.round.is_partial
+        if is_last and not stage.round.cast and stage.transcript.offers(FINAL_CRITIC):
+            return await self._review(FINAL_CRITIC)
         return reflection
 
-    async def _checklist(self) -> str:
-        """Written once, greedily, so that forks of an episode agree on it. A replayed turn needs none."""
-        episode, limit = self.episode, self._settings.max_reflection_tokens
-        is_live = len(self._script) <= len(episode.turns) < (self._max_turns or math.inf)
-        critic = self._policies.get(CRITIC)
-        if critic and self._settings.checklist_first and is_live and episode.checklist is None:
-            forms = self._forms(lambda goal: prompts.checklist_prompts(self._settings, goal))
-            if prompt := next((form for form in forms if critic.fits(form, limit)), None):
-                request = Request(
-                    CRITIC, prompt, limit, 0.0, digest(self._key, "checklist"), bool, CHECKLIST_PATTERN
-                )
-                [turn] = await critic.complete([request])
-                self._keep_checklist(turn)
-        return episode.checklist.text if episode.checklist else ""
-
-    def _keep_checklist(self, turn: Turn) -> None:
-        self.episode.checklist = turn
-        self.episode.cost.add_call(turn.prompt_tokens, len(turn.ids))
-
-    def _forms(self, of_goal: Callable[[str], Iterator[Messages]]) -> Iterator[Messages]:
-        return prompts.in_conversation(self._settings, self.episode.task.goal, self.episode.earlier, of_goal)
-
-    async def _ask_planner(
-        self,
-        reflection: Reflection | None,
-        log: Sequence[Step] | None = None,
-        accept: Callable[[Turn], bool] | None = None,
-    ) -> Plan:
-        tools, limit = self._executor.env.tools, self._settings.max_plan_steps
-        shown = self.episode.steps if log is None else log
-        forms = self._forms(
-            lambda goal: prompts.planner_prompts(self._settings, tools.values(), goal, shown, reflection)
-        )
-
-        def is_over(text: str) -> bool:
-            plan = parse_plan(text)
-            # After an ending, or a line that names no tool, nothing that has an effect would be run.
-            return bool(plan) and (len(plan) >= limit or plan[-1].tool not in tools)
-
-        turn = await self._ask(PLANNER, forms, self._settings.max_plan_tokens, is_over, accept)
-        self._planned_in = len(self.episode.turns) - 1
-        return parse_plan(turn.text, self._executor.next_number, turn.cut)[:limit]
-
-    async def _ask(
-        self,
-        role: str,
-        forms: Iterator[Messages],
-        max_tokens: int,
-        enough: Callable[[str], bool],
-        accept: Callable[[Turn], bool] | None = None,
-    ) -> Turn:
-        index = len(self.episode.turns)
-        if self._max_turns is not None and index >= self._max_turns:
-            raise Paused
-        scripted = self._script[index] if index < len(self._script) else None
-        if scripted and scripted.role != role:
-            raise Paused(f"turn {index + 1} was recorded for the {scripted.role}, not the {role}")
-        policy = self._policies.get(role)
-        prompt = next((form for form in forms if not policy or policy.fits(form, max_tokens)), None)
-        if prompt is None:
-            raise Halt(Stop.OUT_OF_CONTEXT, f"the {role}'s prompt does not fit in the model's context")
-        if scripted:
-            turn = scripted.model_copy(update={"prompt": scripted.prompt or prompt})
-        elif policy:
-            key, pattern = digest(self._key, index), PATTERN if role == CRITIC else ""
-            request = Request(role, prompt, max_tokens, self._temperature, key, enough, pattern)
-            [turn] = (
-                [await self._redraw(policy, request, accept)] if accept else await policy.complete([request])
-            )
+    async def _review(self, role: str) -> Reflection:
+        stage, episode, settings = self._stage, self._stage.episode, self._stage.settings
+        if not episode.attempts:
+            raise ValueError("critique() needs an attempt to review, so call execute() first")
+        if stage.round.is_partial:
+            checklist = "; ".join(stage.round.milestones)
         else:
-            raise Paused(f"it is the {role}'s turn")
-        self.episode.turns.append(turn)
-        self.episode.cost.add_call(turn.prompt_tokens, len(turn.ids))
-        return turn
-
-    async def _redraw(self, policy: Policy, request: Request, accept: Callable[[Turn], bool]) -> Turn:
-        """Sample ever more freely until a reply is accepted. The others still count in the cost."""
-        for draw, temperature in enumerate(REDRAWS):
-            [turn] = await policy.complete(
-                [replace(request, temperature=temperature, key=digest(request.key, draw))]
+            checklist = await stage.checklist(role) if settings.checklist_first else ""
+        forms = stage.forms(
+            lambda goal: prompts.critic_prompts(
+                settings, goal, episode.steps, checklist, stage.round.is_partial
             )
-            if accept(turn):
-                return turn
-            self.episode.cost.add_call(turn.prompt_tokens, len(turn.ids))
-        raise Halt(Stop.LOOPING, f"{len(REDRAWS)} samples gave no new plan")
+        )
+        turn = await stage.ask(
+            Question(role, forms, settings.max_reflection_tokens, replies.reflection_is_over, PATTERN)
+        )
+        reflection = parse_reflection(turn.text)
+        reflection.confidence = replies.confidence(turn)
+        if role == CRITIC:
+            reflection.confidence = stage.calibration.confidence(reflection.confidence, reflection.is_solved)
+        if episode.attempts[-1].critic_turn is not None:
+            episode.reflections.pop()
+        episode.attempts[-1].critic_turn = len(episode.turns) - 1
+        episode.reflections.append(reflection)
+        return reflection
 
-    def _check_attempts(self) -> None:
-        if (made := len(self.episode.attempts)) >= self._settings.max_attempts:
-            raise Halt(Stop.OUT_OF_ATTEMPTS, f"not solved in {made} attempts")
+    def _opening_log(self) -> list[Step]:
+        """A milestone's prompt is kept short: it has only the results that could not be looked up again."""
+        stage = self._stage
+        if stage.round.milestones and not stage.attempts:
+            return [s for s in stage.episode.steps if s.result not in (None, "ok") and not s.read_only]
+        return stage.episode.steps
 
-    def _check_budget(self) -> None:
-        self._check_attempts()
-        attempts = self.episode.attempts
-        if len(attempts) >= 2:
-            before, last = (self.episode.steps_of(attempt) for attempt in attempts[-2:])
-            # A retry is meant to repeat itself; a new plan is not.
-            same = [(s.action, s.error) for s in before] == [(s.action, s.error) for s in last]
-            if same and attempts[-1].turn is not None:
-                raise Halt(Stop.LOOPING, "two attempts in a row made the same calls")
+    def _widen(self, reflection: Reflection | None) -> None:
+        stage = self._stage
+        steps = stage.episode.steps_of(stage.attempts[-1]) if stage.attempts else []
+        known = stage.shelf.tools.keys() | ENDINGS.keys()
+        invented = [step.tool for step in steps if step.status is Status.INVALID and step.tool not in known]
+        if any(invented) or (reflection and reflection.cause is Cause.WRONG_TOOL):
+            stage.shelf = stage.shelf.widened(" ".join([*invented, reflection.advice if reflection else ""]))
+
+    async def _ask_plan(
+        self, advice: Reflection | None, log: Sequence[Step], accept: Callable[[Turn], bool] | None = None
+    ) -> Plan:
+        stage, limit = self._stage, self._stage.settings.max_plan_steps
+        enough = partial(replies.plan_is_over, stage.shelf.tools, limit)
+        self._written_plan()
+        turn = await stage.ask(self._question(advice, log, enough, accept=accept))
+        self._planned_in = len(stage.episode.turns) - 1
+        return parse_plan(turn.text, stage.executor.next_number, turn.cut)[:limit]
+
+    def _written_plan(self) -> Plan | None:
+        """A script's plan is to be learned, so the tools that it calls must be on show."""
+        stage = self._stage
+        if (text := stage.transcript.written_plan()) is None:
+            return None
+        plan = parse_plan(text, stage.executor.next_number)
+        stage.shelf = stage.shelf.keeping(call.tool for call in plan)
+        return plan
+
+    def _question(
+        self,
+        advice: Reflection | None,
+        log: Sequence[Step],
+        enough: Callable[[str], bool],
+        stepwise: bool = False,
+        continues: bool = False,
+        accept: Callable[[Turn], bool] | None = None,
+    ) -> Question:
+        stage, tools = self._stage, self._stage.shelf.shown()
+        lessons, earlier = stage.episode.lessons, stage.episode.reflections[:-1]
+        own = [prompts.advice_line(r) for r in earlier if not r.is_solved] if lessons is not None else []
+        instructions = prompts.STEPWISE if stepwise else prompts.INSTRUCTIONS
+        forms = stage.forms(
+            lambda goal: prompts.planner_prompts(
+                stage.settings, tools, goal, log, advice, [*(lessons or ()), *own], instructions
+            )
+        )
+        pattern, limit = plan_pattern(tools, stepwise) if stage.strict else "", stage.settings.max_plan_tokens
+        role = stage.playing(PLANNER)
+        return Question(role, forms, limit, enough, pattern, stage.strict, stepwise, continues, accept)
 
 
-def _wording(text: str) -> str:
-    return render_plan(parse_plan(text))
+class FullAgent(Agent):
+    """With the moves that only built-in strategies make."""
+
+    @property
+    def stage(self) -> Stage:
+        return self._stage
+
+    @asynccontextmanager
+    async def fork(self, key: str, temperature: float) -> AsyncIterator["FullAgent"]:
+        async with self._stage.fork(key, temperature) as stage:
+            twin = copy.copy(self)
+            twin._stage = stage
+            yield twin
+
+    async def plan_afresh(self) -> Plan:
+        """A plan from the goal alone that has not been tried yet."""
+        self._stage.check_attempts()
+        tried = {replies.wording(turn.text) for turn in self._stage.episode.turns}
+        return await self._ask_plan(None, (), accept=lambda turn: replies.wording(turn.text) not in tried)
+
+    async def act(self) -> bool:
+        """One attempt, a call at a time, up to its first error. Whether the planner chose to stop."""
+        stage, episode = self._stage, self._stage.episode
+        stage.check_progress()
+        self._widen(None)
+        if (plan := self._written_plan()) is not None:
+            first, *rest = [*(render_plan([call]) for call in plan), ""]
+            stage.transcript.rewrite(first, PLANNER, rest)
+        advice, earlier = None if stage.attempts else stage.round.advice, len(episode.steps)
+        opening = list(self._opening_log())
+        for count in range(stage.settings.max_plan_steps):
+            log = [*opening, *episode.steps[earlier:]]
+            turn = await stage.ask(self._question(advice, log, _has_step, stepwise=True, continues=count > 0))
+            if not count:
+                await stage.begin_attempt(len(episode.turns) - 1)
+            step = replies.step_in(turn.text, stage.executor.next_number, turn.cut)
+            if await stage.run(step, len(episode.turns) - 1 if count else None):
+                return False
+            if not step or step[0].tool in ENDINGS:
+                return True
+            last = episode.steps[earlier:][-SAME_STEPS:]
+            is_same = [(s.action, s.result) for s in last] == [(last[0].action, last[0].result)] * SAME_STEPS
+            if is_same and stage.shelf.tools[last[0].tool].repeatable:
+                raise Halt(Stop.LOOPING, f"one call gave the same result {SAME_STEPS} times in a row")
+        return False
+
+    async def gather(self) -> bool:
+        """One attempt: a whole plan, whose failing calls are each retried. Answering is left to `solve`."""
+        stage = self._stage
+        if (written := self._written_plan()) is not None:
+            ending = [call for call in written[1:] if call.tool in ENDINGS]
+            calls = written[: len(written) - len(ending)]
+            stage.transcript.rewrite(render_plan(calls), SOLVER, ["".join(map(str, ending))])
+        plan = await self.plan()
+        stage.executor.retries = stage.settings.step_retries
+        try:
+            return await self.execute(plan)
+        finally:
+            stage.executor.retries = 0
+
+    async def solve(self) -> None:
+        """The solver ends the attempt from its results, unless the plan has."""
+        stage, episode = self._stage, self._stage.episode
+        if any(step.ok and step.tool in ENDINGS for step in episode.steps_of(episode.attempts[-1])):
+            return
+        forms = stage.forms(lambda goal: prompts.solver_prompts(stage.settings, goal, episode.steps))
+        limit = stage.settings.max_plan_tokens
+        turn = await stage.ask(Question(SOLVER, forms, limit, _has_step, stepwise=True, continues=True))
+        said = replies.step_in(turn.text, stage.executor.next_number, turn.cut)
+        await stage.run([call for call in said if call.tool in ENDINGS], len(episode.turns) - 1)
 
 
-def _reflection_is_over(text: str) -> bool:
-    fields = field_spans(text)
-    return "advice" in fields or len(fields) < sum(bool(line.strip()) for line in text.split("\n"))
-
-
-def _confidence(turn: Turn) -> float | None:
-    """The probability of the verdict's first token."""
-    start, _ = field_spans(turn.text).get("verdict", (len(turn.text), 0))
-    return next((math.exp(p) for p, end in zip(turn.logprobs, turn.ends, strict=False) if end > start), None)
+def _has_step(text: str) -> bool:
+    return bool(replies.step_in(text))

@@ -22,7 +22,11 @@ async def collect(
     waiting = iter(enumerate(jobs))
     episodes: dict[int, Episode] = {}
     barrier = _Barrier(running=min(concurrency, len(jobs)))
-    batched = {role: _Batched(policy, barrier) for role, policy in policies.items()}
+    # An endpoint batches for itself, and one call's failure there must not cost the other episodes theirs.
+    batched = {
+        role: _Batched(policy, barrier) if getattr(policy, "is_batched", True) else policy
+        for role, policy in policies.items()
+    }
 
     async def lane() -> None:
         for index, job in waiting:
@@ -88,3 +92,6 @@ class _Batched:
 
     def fits(self, prompt: Messages, max_tokens: int) -> bool:
         return self.policy.fits(prompt, max_tokens)
+
+    def length(self, prompt: Messages) -> int:
+        return self.policy.length(prompt)

@@ -8,6 +8,7 @@ from typing import Any
 from misstep.core.calibration import UNCALIBRATED, Calibration
 from misstep.core.episode import CRITIC, PLANNER, Episode, Turn
 from misstep.core.reflection import Reflection
+from misstep.core.routing import Routing
 from misstep.core.task import Task
 
 
@@ -22,9 +23,13 @@ class Job:
     script: Sequence[Turn] = ()
     """Turns to replay before any model is asked."""
     max_turns: int | None = None
-    """Pause rather than take a turn past this many, the script's included."""
+    """Pause rather than take a turn past this many. The script's count, and an attempt's count as one."""
     checklist: Turn | None = None
     """The recorded checklist that goes with the script."""
+    asides: Sequence[Turn] = ()
+    is_split: bool = False
+    """The script went milestone by milestone."""
+    lessons: Sequence[str] | None = None
     hint: Reflection | None = None
     """Advice for the first plan. Only training gives any."""
     faults: str = ""
@@ -32,6 +37,15 @@ class Job:
     strategy: str = ""
     """In place of the config's."""
     calibration: Calibration = UNCALIBRATED
+    routing: Routing | None = None
+    """Without it, the goal stays with the small model."""
+    route: str = ""
+    """In place of the router's choice."""
+
+    @property
+    def is_whole(self) -> bool:
+        """It runs to its end, as in production. Training stops after a few turns."""
+        return self.max_turns is None
 
     @classmethod
     def after(cls, episode: Episode, **changes: Any) -> "Job":
@@ -41,6 +55,10 @@ class Job:
             episode.id,
             script=episode.turns,
             checklist=episode.checklist,
+            asides=episode.asides,
+            is_split=any(attempt.milestone for attempt in episode.attempts),
+            lessons=episode.lessons,
+            route=episode.route,
             faults=episode.faults,
             strategy=episode.strategy,
         )

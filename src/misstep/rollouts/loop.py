@@ -1,68 +1,168 @@
-"""Running one episode. Training, evaluation and `misstep run` all come through here."""
+"""Running one episode. Training, evaluation and `misstep run` all come through here.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+route ─► the strategy, once or for each milestone ─► if unsure, the large model ─► if stuck, a person
+"""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from misstep.core import prompts
 from misstep.core.cost import current_cost
-from misstep.core.episode import Episode, Observation, Stop
-from misstep.core.keys import digest
-from misstep.core.prompts import AgentSettings
-from misstep.core.protocols import Environment, Invocation, Paused, Policy, Unavailable, Watcher
-from misstep.rollouts.agent import Agent, Halt
+from misstep.core.episode import CRITIC, LARGE, PERSON, PLANNER, ROUTER, Attempt, Episode, Stop, Turn
+from misstep.core.protocols import Environment, Halt, Paused, Policy, Unavailable, Watcher
+from misstep.core.reflection import Cause, Reflection
+from misstep.core.routing import DIRECT, LARGE_ROUTE, ROUTES, SMALL, Routing, confidence_in, words_of
+from misstep.core.settings import AgentSettings
+from misstep.core.task import Cannot
+from misstep.core.values import one_line
+from misstep.rollouts.agent import FullAgent
 from misstep.rollouts.job import Job
-from misstep.rollouts.strategies import CONTROLS, find_strategy
+from misstep.rollouts.recorded import Recorded
+from misstep.rollouts.stage import Round, Stage
+from misstep.rollouts.strategies import CONTROLS, STOPS, STRATEGIES, Strategy, find_strategy
+from misstep.rollouts.transcript import Question
+
+LOW_VALUE = "low_value"
+"""The tag of tasks that are worth neither a reflection nor the large model."""
+UNSURE = Reflection(cause=Cause.MISSING_STEP, advice="do whatever is still missing, if anything is")
+ROUTE_TOKENS = 16
 
 
-@dataclass(frozen=True)
 class Loop:
-    strategy: str
-    settings: AgentSettings
+    def __init__(self, strategy: str, settings: AgentSettings, executors: Mapping[str, str] | None = None):
+        """`executors` are strategies for a router to choose from, by the name of their route."""
+        self.name, self.strategy, self.settings = strategy, find_strategy(strategy), settings
+        self.executors = {
+            name: find_strategy(spec, f"hierarchy.executors.{name}")
+            for name, spec in (executors or {}).items()
+        }
 
     async def run(
         self, job: Job, env: Environment, policies: Mapping[str, Policy], watcher: Watcher | None = None
     ) -> Episode:
-        agent, strategy = Agent(job, env, policies, self.settings, watcher), job.strategy or self.strategy
-        episode = agent.episode
+        stage = Stage(job, env, policies, self.settings, watcher)
+        episode = stage.episode
+        episode.strategy = job.strategy or self.name
         current_cost.set(episode.cost)
         try:
-            episode.stop = await (CONTROLS.get(strategy) or find_strategy(strategy)).run(agent)
-            episode.reason = episode.reflections[-1].advice if episode.reflections else ""
-        except Halt as halt:
-            episode.stop, episode.reason = halt.stop, str(halt)
-        except Paused as pause:
-            episode.stop, episode.reason = Stop.PAUSED, str(pause)
+            try:
+                await self._solve(job, FullAgent(stage))
+            except Halt as halt:
+                episode.stop, episode.reason = halt.stop, str(halt)
+            except Paused as pause:
+                episode.stop, episode.reason = Stop.PAUSED, str(pause)
+            await stage.end_attempt()
         except Unavailable as error:
             episode.stop, episode.excluded = Stop.BROKEN, str(error)
-        episode.task, episode.strategy = job.task, strategy
+        if episode.stop not in (Stop.FINISHED, Stop.GAVE_UP, Stop.PAUSED) and episode.attempts:
+            episode.best = max(episode.attempts, key=lambda attempt: _promise(episode, attempt)).index
+        episode.task = job.task
         return episode
 
-    async def resume(self, episode: Episode, env: Environment, policies: Mapping[str, Policy]) -> Episode:
-        """Go on from a paused episode. Its turns and its steps are read from the record, not made again."""
-        return await self.run(Job.after(episode), _Recorded(env, episode), policies)
+    async def resume(
+        self, episode: Episode, env: Environment, policies: Mapping[str, Policy], reply: str = ""
+    ) -> Episode:
+        """Go on from a paused episode, or with a person's reply from one that was stuck.
+
+        Its turns and its steps are read from the record, not made again.
+        """
+        script = [*episode.turns, *([Turn(role=PERSON, text=reply)] if reply else [])]
+        return await self.run(Job.after(episode, script=script), Recorded(env, episode), policies)
+
+    async def _solve(self, job: Job, agent: FullAgent) -> None:
+        stage, episode = agent.stage, agent.stage.episode
+        is_cheap = LOW_VALUE in job.task.tags and job.is_whole
+        episode.route = job.route or (await self._route(stage, job.routing) if job.routing else "")
+        if is_cheap and not job.route:
+            episode.route = SMALL if episode.route == LARGE_ROUTE else episode.route
+        if is_cheap and not job.strategy and CRITIC in self.strategy.roles:
+            episode.strategy = "plan_solve"
+        strategy = self._strategy_of(episode)
+        if episode.route == LARGE_ROUTE:
+            strategy = await _escalate(agent)
+        else:
+            splits = self.settings.milestones and job.is_whole and strategy is self.strategy
+            await _by_milestones(agent, strategy, job.is_split if job.script else splits)
+            is_unsure = job.routing and not is_cheap and confidence_in(episode) < job.routing.threshold
+            may_spend = episode.stop is not Stop.OUT_OF_BUDGET and stage.transcript.offers(LARGE[PLANNER])
+            if stage.transcript.is_scripted(*LARGE.values()) or (is_unsure and may_spend):
+                strategy = await _escalate(agent)
+        while episode.stop in (Stop.LOOPING, Stop.ESCALATED) and (reply := await _ask_person(stage)):
+            advice = Reflection(advice=reply)
+            await _play(agent, strategy, Round(len(episode.attempts), advice, cast=stage.round.cast))
+
+    def _strategy_of(self, episode: Episode) -> Strategy:
+        """Code is never loaded from a path that a stored episode names."""
+        by_route = self.executors | {DIRECT: CONTROLS["first_attempt"]}
+        return by_route.get(episode.route) or (CONTROLS | STRATEGIES).get(episode.strategy, self.strategy)
+
+    async def _route(self, stage: Stage, routing: Routing) -> str:
+        routes = ROUTES | {name: own.run.__doc__ or name for name, own in self.executors.items()}
+        if not stage.transcript.has(LARGE[PLANNER]):
+            del routes[LARGE_ROUTE]
+        question = Question(ROUTER, prompts.router_prompts(stage.goal, routes), ROUTE_TOKENS)
+        if turn := await stage.transcript.ask_aside(question, ROUTER):
+            stage.episode.asides.append(turn)
+            return next((route for route in routes if words_of(route) == words_of(turn.text)), SMALL)
+        return routing.router.choose(stage.goal, list(routes)) if routing.router else SMALL
 
 
-class _Recorded:
-    """Answers the calls that an episode has already made from its record, and passes the rest on."""
+async def _play(agent: FullAgent, strategy: Strategy, new: Round) -> None:
+    episode, agent.stage.round = agent.stage.episode, new
+    try:
+        episode.stop = await strategy.run(agent)
+        episode.reason = episode.reflections[-1].advice if episode.reflections else ""
+        if episode.stop is Stop.FINISHED and isinstance(episode.answer, Cannot):
+            episode.reason = str(episode.answer)
+    except Halt as halt:
+        episode.stop, episode.reason = halt.stop, str(halt)
 
-    def __init__(self, env: Environment, episode: Episode) -> None:
-        self.tools, self.earlier = env.tools, env.earlier
-        self._env = env
-        self._steps = list(episode.steps)
-        self._begun = len(episode.attempts)
-        self._attempt = -1
 
-    async def begin_attempt(self) -> None:
-        self._attempt += 1
-        if self._attempt >= self._begun:
-            await self._env.begin_attempt()
+async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -> None:
+    """Training takes a goal whole: a milestone is planned like a hinted plan, and checked like any other."""
+    stage, episode = agent.stage, agent.stage.episode
+    listed = await stage.checklist(CRITIC if CRITIC in strategy.roles else PLANNER) if is_split else ""
+    items = list(dict.fromkeys(filter(None, map(one_line, listed.split(";")))))
+    if len(items) < 2:
+        await _play(agent, strategy, stage.round)
+        return
+    for count, item in enumerate(items, 1):
+        stage.shelf = replace(stage.shelf, size=stage.settings.max_tools, wanted=(item,), kept=frozenset())
+        advice = Reflection(cause=Cause.MISSING_STEP, advice=item)
+        own = Round(len(episode.attempts), advice, tuple(items[:count]), is_partial=count < len(items))
+        await _play(agent, strategy, own)
+        if episode.stop is not Stop.FINISHED or isinstance(episode.answer, Cannot):
+            break
+    stage.shelf = replace(stage.shelf, wanted=(stage.goal,))
 
-    async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
-        # A batch is recorded whole or not at all.
-        recorded = [self._take(call) for call in calls]
-        return [seen for seen in recorded if seen] or await self._env.run(calls)
 
-    def _take(self, call: Invocation) -> Observation | None:
-        for index, step in enumerate(self._steps):
-            if step.attempt == self._attempt and digest(step.tool, step.arguments) == digest(*call):
-                return self._steps.pop(index)
-        return None
+async def _escalate(agent: FullAgent) -> Strategy:
+    """The large model goes on from the log and the last reflection. Returns the strategy that it follows."""
+    stage, episode = agent.stage, agent.stage.episode
+    has_critic = stage.transcript.has(LARGE[CRITIC])
+    strategy = STRATEGIES["reflect" if has_critic else "plan_solve"]
+    stage.round = Round(len(episode.attempts), cast=LARGE)
+    said = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
+    if has_critic and episode.attempts and episode.stop in (Stop.FINISHED, Stop.GAVE_UP):
+        said = await agent.critique()  # What is in doubt is the verdict, and it may have been right.
+        if STOPS.get(said.next) in (Stop.FINISHED, Stop.GAVE_UP):
+            episode.stop, episode.reason = STOPS[said.next], said.advice
+            return strategy
+    await _play(agent, strategy, replace(stage.round, advice=UNSURE if said and said.is_solved else said))
+    return strategy
+
+
+async def _ask_person(stage: Stage) -> str:
+    if not stage.transcript.offers(PERSON):
+        return ""
+    episode = stage.episode
+    log = [prompts.log_line(step, stage.settings.max_result_chars) for step in episode.steps]
+    text = "\n".join([stage.goal, *log, f"Stuck: {episode.reason or episode.stop}. What should be done?"])
+    turn = await stage.transcript.ask(Question(PERSON, [[{"role": "user", "content": text}]], 1))
+    return one_line(turn.text)
+
+
+def _promise(episode: Episode, attempt: Attempt) -> tuple[bool, float, bool, int]:
+    """How good an attempt looks without a grade: by its scope, its review, its errors, then the later one."""
+    said, ran = episode.reflection_on(attempt), all(step.ok for step in episode.steps_of(attempt))
+    return not attempt.milestone, said.score if said else 0.0, ran, attempt.index

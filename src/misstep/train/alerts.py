@@ -94,7 +94,8 @@ def _most(hits: Sequence[object]) -> bool | None:
 
 def _is_endless(episode: Episode, max_steps: int) -> bool:
     turn = episode.turns[0]
-    return not episode.success and (turn.cut or (not turn.ended and turn.text.count("\n") >= max_steps))
+    written = len(episode.steps) if turn.stepwise else 0 if turn.ended else turn.text.count("\n")
+    return not episode.success and (turn.cut or written >= max_steps)
 
 
 def _is_constant(branches: Sequence[Episode]) -> bool | None:

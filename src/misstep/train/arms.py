@@ -1,17 +1,18 @@
 """Evaluating a run: the same test tasks and faults, greedily, with each arm's adapters."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from misstep.bundle import read_manifest
+from misstep.bundle import check_roles, read_manifest, write_manifest
 from misstep.core.episode import CRITIC, PLANNER, Episode, write_episodes
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
 from misstep.envs.tasks import first_few
-from misstep.evaluate import controls, conversations, repairs
+from misstep.evaluate import controls, conversations, hierarchy, repairs
+from misstep.evaluate.fitting import fit
 from misstep.evaluate.judge import second_opinion
 from misstep.evaluate.measures import measure
 from misstep.evaluate.rates import paired
@@ -31,11 +32,13 @@ ADAPTERS: dict[str, Mapping[str, str | None]] = {
 }
 STAGES = ("base", "warm_start", "trained")
 RIVALS = (rivals.NO_CRITIC, rivals.SUPERVISED_ONLY)
+SHARED_AFTER = 16
+"""With `memory.share_test_lessons`, the tasks that are run at once, and so cannot learn from each other."""
 
 
 def evaluate(bench: Workbench, run: RunFolder) -> dict[str, Any]:
     """Writes eval.json, each arm's episodes and the report, and returns what eval.json holds."""
-    wanted = controls.that_apply(bench.config, bench.suite.roles)
+    wanted = controls.that_apply(bench.config, bench.suite.loop.strategy)
     others = {name: rivals.trained_rival(bench, run, name) for name in wanted if name in RIVALS}
     arms = _Arms(bench, run)
     for arm in (*STAGES, *bench.config.eval.extra_arms):
@@ -44,12 +47,15 @@ def evaluate(bench: Workbench, run: RunFolder) -> dict[str, Any]:
         if name not in others:
             arms.play_control(name)
     probed = arms.probe()
+    if hierarchy.applies(bench.config):
+        arms.play_hierarchy()
     for name, folder in others.items():  # Last, since each takes the trained adapters' place.
         arms.play_rival(name, folder)
     played = arms.played
     pairs = [
         ("warm_start", "base"),
         *((arm, "warm_start") for arm in ("trained", *bench.config.eval.extra_arms)),
+        *((hierarchy.WHOLE, arm) for arm in (hierarchy.SMALL_ALONE, hierarchy.LARGE_ALONE) if arm in played),
     ]
     results: dict[str, Any] = {
         "version": VERSION,
@@ -86,9 +92,9 @@ class _Arms:
             CURRENT[CRITIC]: manifest.calibration,
             WARM[CRITIC]: read_state(run.checkpoint(0)).calibration_at(0),
         }
-        for role in bench.suite.roles:
-            bench.model.load_adapter(CURRENT[role], run.bundle / role)
-            bench.model.load_adapter(WARM[role], run.checkpoint(0) / role)
+        check_roles(run.bundle, manifest, bench.suite.local)
+        bench.load(run.bundle)
+        bench.load(run.checkpoint(0), WARM)
         self.tasks = first_few(bench.suite.splits.test, bench.config.eval.max_tasks)
         self.jobs = [Job(task, f"test/{task.id}", faults="test") for task in self.tasks]
         self.played: dict[str, list[Episode]] = {}
@@ -103,11 +109,27 @@ class _Arms:
             jobs = [replace(job, calibration=calibration) for job in jobs]
         self._keep(arm, self._runner(arm, f"test: {arm}")(jobs))
 
+    def play_hierarchy(self) -> None:
+        """Fit the routing on dev tasks, keep it in the bundle, and test it beside each model alone."""
+        bench, bundle = self.bench, self.folder.bundle
+        calibration, played = self.calibrations[CURRENT[CRITIC]], self.played
+        fitted = fit(bench.suite, self._runner("trained", "dev: routes"), calibration)
+        manifest = read_manifest(bundle).model_copy(update={"routing": fitted.routing})
+        bench.ranks.on_main(lambda: write_manifest(bundle, manifest))
+        played[hierarchy.SMALL_ALONE] = played["trained"]
+        for arm, jobs in hierarchy.jobs(bench.config, played["trained"], self.jobs, fitted.routing).items():
+            own = [replace(job, calibration=calibration) for job in jobs]
+            self._keep(arm, self._runner("trained", f"test: {arm}")(own))
+        self.extras["hierarchy"] = hierarchy.summarise(played, fitted)
+
     def play_control(self, name: str) -> None:
-        """It starts from the trained planner's own first plans."""
+        """It starts from the trained planner's own first plans, unless a search or a split chose those."""
         bench, title = self.bench, f"test: {name}"
+        bench.recall(self.folder.bundle)
+        plain = not (bench.suite.loop.strategy.searches or bench.config.agent.milestones)
         jobs = [
-            replace(j, script=e.turns[:1]) for j, e in zip(self.jobs, self.played["trained"], strict=True)
+            replace(job, script=episode.turns[:1] if plain else (), lessons=episode.lessons)
+            for job, episode in zip(self.jobs, self.played["trained"], strict=True)
         ]
         if name == "untrained_critic":
             episodes = bench.run(jobs, CURRENT | {CRITIC: None}, title, untrained=CRITIC)
@@ -122,8 +144,11 @@ class _Arms:
         manifest = read_manifest(folder.bundle)
         for role in manifest.roles:
             self.bench.model.load_adapter(CURRENT[role], folder.bundle / role)
+        self.bench.recall(folder.bundle)
+        lessons = () if name == rivals.NO_CRITIC and self.bench.suite.memory is not None else None
         jobs = [
-            replace(job, strategy=manifest.strategy, calibration=manifest.calibration) for job in self.jobs
+            replace(job, strategy=manifest.strategy, calibration=manifest.calibration, lessons=lessons)
+            for job in self.jobs
         ]
         self._keep(name, self.bench.run(jobs, title=f"test: {name}"))
 
@@ -147,7 +172,19 @@ class _Arms:
         return self.bench.config.eval.max_base_tasks if arm == "base" else None
 
     def _runner(self, arm: str, title: str) -> Run:
-        return partial(self.bench.run, adapters=ADAPTERS[arm], title=title)
+        bench, shares = self.bench, self.bench.config.memory.share_test_lessons
+
+        def run(jobs: Sequence[Job]) -> list[Episode]:
+            bench.recall(self.folder.checkpoint(0) if arm in STAGES[:2] else self.folder.bundle)
+            if bench.suite.memory is None or not shares:
+                return bench.run(jobs, ADAPTERS[arm], title)
+            episodes: list[Episode] = []
+            for start in range(0, len(jobs), SHARED_AFTER):
+                episodes += bench.run(jobs[start : start + SHARED_AFTER], ADAPTERS[arm])
+                bench.suite.memory.remember(episodes[start:])
+            return episodes
+
+        return run
 
     def _keep(self, arm: str, episodes: list[Episode]) -> None:
         if episodes and all(episode.excluded for episode in episodes):

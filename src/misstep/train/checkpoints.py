@@ -2,7 +2,6 @@
 
 import io
 import pickle
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
 from misstep.backends.model import Model
-from misstep.bundle import BIAS, SLOPE, Manifest, write_bundle
+from misstep.bundle import BIAS, MEMORY, SLOPE, Manifest, write_bundle
 from misstep.core.calibration import UNCALIBRATED, Calibration
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
@@ -51,11 +50,13 @@ class State(BaseModel):
 
 
 def save_checkpoint(
-    folder: Path, model: Model, roles: Sequence[str], state: State, optimiser: Optimizer | None
+    folder: Path, model: Model, suite: Suite, state: State, optimiser: Optimizer | None
 ) -> None:
     with new_folder(folder) as partial:
-        for role in roles:
+        for role in suite.local:
             model.save_adapter(role, partial / role)
+        if suite.memory is not None:
+            suite.memory.save(partial / MEMORY)
         if optimiser:
             torch.save(optimiser.state_dict()["state"], moments := io.BytesIO())
             (partial / OPTIMISER).write_bytes(moments.getbuffer())  # So that a full disk is an OSError.
@@ -70,12 +71,12 @@ def publish(model: Model, suite: Suite, run: RunFolder, state: State, tools: lis
         revision=model.revision,
         strategy=suite.config.strategy,
         agent=suite.config.agent,
-        roles=list(suite.roles),
+        roles=list(suite.local),
         tools=tools,
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
         step=step,
     )
-    write_bundle(run.bundle, manifest, {role: run.checkpoint(step) / role for role in suite.roles})
+    write_bundle(run.bundle, manifest, run.checkpoint(step))
 
 
 def read_state(folder: Path) -> State:

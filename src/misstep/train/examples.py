@@ -1,6 +1,6 @@
 """Supervised examples from one task. Each is really executed and graded, through the production loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -39,6 +39,14 @@ class Examples:
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
         """A plan that declines at once, in the user's own words if a solution has them."""
 
+    def solved_in(self, episodes: Iterable[Episode]) -> list[Task]:
+        """The training tasks that have no solution, but get one from these episodes."""
+        by_task: dict[str, list[Episode]] = {}
+        for episode in (episode for episode in episodes if episode.success and not episode.excluded):
+            by_task.setdefault(episode.task.fingerprint, []).append(episode)
+        wanting = (t for t in self.suite.splits.train if not t.solution and t.fingerprint in by_task)
+        return [solved for task in wanting if (solved := self.solved_by(task, by_task[task.fingerprint]))]
+
     def plan(self, task: Task) -> Unit:
         return _last_plan(self._play(task, _solution(task)))
 
@@ -58,13 +66,14 @@ class Examples:
         [episode] = self.suite.run([replace(scripted(task, plan), hint=hinting_at(hint, names))], {})
         if episode.excluded or not all(episode.attempts[-1].milestones.get(name) for name in names):
             return []
-        return [Example(episode.turns[-1].prompt, plan)]
+        return _last_attempt(episode)
 
     def repair(self, task: Task, failed: Episode | None) -> Unit:
         return _last_plan(self._repaired(task, failed))
 
     def checklist(self, task: Task) -> Unit:
-        if not (needs := self._needs(task)) or not (idle := self._doing_nothing(task)):
+        is_wanted = self.settings.checklist_first or self.settings.milestones
+        if not (needs := self._needs(task) if is_wanted else "") or not (idle := self._doing_nothing(task)):
             return []
         forms = partial(prompts.checklist_prompts, self.settings)
         return [Example(next(prompts.in_conversation(self.settings, task.goal, idle.earlier, forms)), needs)]
@@ -114,9 +123,7 @@ class Examples:
         if not failed:
             return None
         chosen = min(failed, key=lambda episode: not all(step.ok for step in episode.steps))
-        [episode] = self.suite.run(
-            [Job(task, script=chosen.turns[:1], max_turns=1, faults=chosen.faults)], {}
-        )
+        [episode] = self.suite.run([Job(task, script=chosen.turns, max_turns=1, faults=chosen.faults)], {})
         return None if episode.excluded else episode
 
     def _repaired(self, task: Task, failed: Episode | None) -> Episode | None:
@@ -124,7 +131,7 @@ class Examples:
         truth = failed.attempts[0].truth if failed else None
         if not failed or not truth or truth.next is Next.GIVE_UP or self.settings.max_attempts < 2:
             return None
-        script = [failed.turns[0].text, self._review(failed, failed.attempts[0]).text]
+        script = [_first_plan(failed), self._review(failed, failed.attempts[0]).text]
         script = script[: len(self.suite.roles)]
         play = partial(self._play, task, *script, faults=failed.faults)
         if truth.next is Next.RETRY and CRITIC in self.suite.roles:
@@ -137,10 +144,11 @@ class Examples:
         return first
 
     def _review(self, episode: Episode, attempt: Attempt) -> Example:
-        return true_review(episode, attempt, self.settings, self._needs(episode.task))
+        checklist = self._needs(episode.task) if self.settings.checklist_first else ""
+        return true_review(episode, attempt, self.settings, checklist)
 
     def _needs(self, task: Task) -> str:
-        hint = self.hint(task) if self.settings.checklist_first else None
+        hint = self.hint(task)
         return "; ".join(entry.label for entry in hint.evidence) if hint else ""
 
     def _doing_nothing(self, task: Task) -> Episode | None:
@@ -165,8 +173,26 @@ def _solution(task: Task) -> str:
     return render_plan(solution_plan(task))
 
 
+def _first_plan(episode: Episode) -> str:
+    if not episode.turns[0].stepwise:
+        return episode.turns[0].text
+    return "\n".join(f"{step.number}. {step.call}" for step in episode.steps_of(episode.attempts[0]))
+
+
 def _last_plan(episode: Episode | None) -> Unit:
-    if not episode or not episode.success or episode.turns[-1].role != PLANNER:
-        return []
-    turn = episode.turns[-1]
-    return [Example(turn.prompt, turn.text)]
+    return _last_attempt(episode) if episode and episode.success and episode.turns[-1].role != CRITIC else []
+
+
+def _last_attempt(episode: Episode) -> Unit:
+    """Its turns. A call that is written on its own gets a thought: the milestone that it works towards."""
+    attempt = episode.attempts[-1]
+    meetings = sorted((e.step, e.label) for e in attempt.truth.evidence if e.step) if attempt.truth else []
+    steps, examples = iter(episode.steps_of(attempt)), []
+    for turn in episode.turns_of(attempt).values():
+        lines = [turn.text]
+        if turn.stepwise and turn.role == PLANNER:
+            step = next(steps, None)
+            aim = next((label for number, label in meetings if step and number >= step.number), "finish")
+            lines = [f"{prompts.THOUGHT} {aim}", *filter(None, lines)]
+        examples.append(Example(turn.prompt, "\n".join(lines)))
+    return examples

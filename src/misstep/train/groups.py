@@ -45,8 +45,10 @@ def roll_out(
     """`agree` gives every rank one answer, since tools may answer each differently."""
     suite, settings = make.suite, make.suite.config.train
     rollouts = _first_attempts(step, pool, curriculum, suite, run)
-    rollouts.groups[PLANNER] += [_credit(suite, group, 0) for group in rollouts.by_task if len(group) > 1]
-    if (step - 1) % settings.critic_steps or not settings.critic_groups:
+    trains_planner = PLANNER in suite.local
+    if trains_planner:
+        rollouts.groups[PLANNER] += [_credit(suite, group, 0) for group in rollouts.by_task if len(group) > 1]
+    if (trains_planner and (step - 1) % settings.critic_steps) or not settings.critic_groups:
         return rollouts
     turns = 1 + len(suite.roles)
     parents = agree(lambda: _to_review(rollouts.by_task, make, digest(suite.config.seed, step)))
@@ -58,10 +60,13 @@ def roll_out(
         ]
     )
     for group in _grouped(rollouts.branches, settings.critic_generations):
-        if len(reviewed := [episode for episode in group if episode.reflections]) > 1:
+        if (
+            CRITIC in suite.local
+            and len(reviewed := [episode for episode in group if episode.reflections]) > 1
+        ):
             rollouts.groups[CRITIC].append(at_forks(credit_reflections(reviewed, 0, suite.rubric)))
         # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
-        if len(repaired := [episode for episode in group if _is_repair(episode)]) > 1:
+        if trains_planner and len(repaired := [episode for episode in group if _is_repair(episode)]) > 1:
             rollouts.groups[PLANNER].append(_credit(suite, repaired, 1))
     return rollouts
 
@@ -74,7 +79,7 @@ def _first_attempts(
     size, groups = settings.num_generations, rollouts.by_task
     tasks = curriculum.take(pool, settings.tasks_per_step, seed)
     slots = list(range(len(tasks)))
-    for number in range(1 + settings.resamples):
+    for number in range(1 + (settings.resamples if PLANNER in suite.local else 0)):
         if number:
             flat = [
                 slot for slot in slots if len(groups[slot]) > 1 and is_flat(_credit(suite, groups[slot], 0))

@@ -51,8 +51,8 @@ def lessons_for(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, 
     room = make.suite.config.train.failure_lessons
     for index, (task, solved, group) in enumerate(zip(tasks, found, groups, strict=True)):
         if solved:
-            written = {episode.turns[0].text for episode in group}
-            planner += [example for example in make.plan(solved) if written != {example.text}]
+            mastered = set.intersection(*({turn.text for turn in episode.turns} for episode in group))
+            planner += [example for example in make.plan(solved) if example.text not in mastered]
         # A checklist costs a fifth of a review, and every verdict rests on one.
         if CRITIC in make.suite.roles:
             critic += make.checklist(task)

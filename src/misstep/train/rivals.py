@@ -49,8 +49,8 @@ def trained_rival(bench: Workbench, run: RunFolder, name: str) -> RunFolder:
     )
     state, tracker = State(), Tracker(own, name, config, bench.ranks, bench.progress, keep=0)
     rl, start = Reinforcement(bench, own, tracker, state), time.perf_counter()
-    for role in suite.roles:
-        bench.model.load_adapter(role, run.checkpoint(0) / role)
+    bench.load(run.checkpoint(0))
+    bench.recall(run.checkpoint(0))
     if name == NO_CRITIC:
         bench.model.reset_adapter(PLANNER, config.seed)
         warm_start(bench, tracker)
@@ -77,7 +77,7 @@ def _drill(bench: Workbench, tracker: Tracker, state: State, seconds: float) -> 
 
     def gradient(inputs: dict[str, Any]) -> float:
         examples, losses = bench.ranks.on_main(lambda: _examples(bench, inputs["step"])), {}
-        for role in bench.suite.roles:
+        for role in bench.suite.local:
             rows = [encode(e, model.chat, bench.config.warm_start.deciding_weight) for e in examples[role]]
             if rows := [row for row in rows if len(row.tokens) <= model.context]:
                 losses[f"{role}/loss"] = gradients.supervised(trainer, role, rows)

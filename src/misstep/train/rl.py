@@ -79,7 +79,7 @@ class Reinforcement:
             self._measure(bench.run([Job(t, f"dev/{t.id}", faults="dev") for t in tasks], title="dev tasks"))
         state.metric_lines = self.tracker.lines
         folder = self.run.checkpoint(state.step)
-        bench.ranks.on_main(lambda: save_checkpoint(folder, bench.model, bench.suite.roles, state, optimiser))
+        bench.ranks.on_main(lambda: save_checkpoint(folder, bench.model, bench.suite, state, optimiser))
 
     def _measure(self, episodes: list[Episode]) -> None:
         state, found = self.state, measure(episodes)
@@ -107,8 +107,8 @@ class Reinforcement:
         bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         release_memory()
         tokens = 0
-        for role in bench.suite.roles:
-            rows = [self._row(member) for group in rollouts.groups[role] for member in group]
+        for role in bench.suite.local:
+            rows = [self._row(m) for group in rollouts.groups[role] for m in group if not m.turn.model]
             tokens += sum(len(row.ids) for row in rows)
             taught = self._taught(lessons.examples[role])
             found = self.gradients.reinforced(trainer, role, rows + taught, WARM[role])
@@ -120,6 +120,8 @@ class Reinforcement:
                 if seldom_sampled or step % self.settings.kl_steps == 0 or step == self.settings.max_steps:
                     found["kl"] = self._kl(role, rows[: 2 * self.settings.num_generations])
             metrics |= {f"{role}/{name}": value for name, value in (found | {"lessons": len(taught)}).items()}
+        if bench.suite.memory is not None:
+            bench.suite.memory.remember(rollouts.branches)
         metrics["seconds"] = time.perf_counter() - start
         metrics["tokens_per_second"] = tokens / metrics["seconds"]
         self._watch(step, rollouts, metrics)

@@ -5,6 +5,7 @@ from itertools import chain, cycle, islice
 
 from misstep.core.episode import CRITIC, PLANNER
 from misstep.core.keys import keyed_random
+from misstep.core.reflection import Reflection
 from misstep.core.task import Task
 from misstep.rollouts.job import Job, Run
 from misstep.train.examples import Examples, Unit
@@ -13,14 +14,23 @@ PAIRS_PER_SOLUTION = 2
 """More than this and the critic learns the solutions by heart instead of reading the log."""
 ATTEMPT_TEMPERATURE = 0.8
 HINTED_PLANS = 48
+SPLITS = 160
+FIRST_LESSONS = 64
 TYPICAL = 24
 
 
 class Syllabus:
-    def __init__(self, examples: Examples) -> None:
-        self.examples, self.solved = examples, examples.solved
-        self.tasks = examples.suite.splits.train
-        self.unsolved = [task for task in self.tasks if not task.solution]
+    def __init__(self, examples: Examples, found: Sequence[Task] = ()) -> None:
+        """`found` holds training tasks with solutions that the user did not write."""
+        self.examples, self.solved = examples, [*examples.solved, *found]
+        self.tasks, known = examples.suite.splits.train, {task.fingerprint for task in found}
+        self.unsolved = [task for task in self.tasks if not task.solution and task.fingerprint not in known]
+
+    def lessons(self) -> list[tuple[Task, Reflection]]:
+        """True reflections on broken solutions, so that the planner learns to plan with lessons in view."""
+        tasks = self._shuffled_tasks(self.solved, "lessons")[:FIRST_LESSONS]
+        broken = filter(None, (self.examples.broken(task, "lesson") for task in tasks))
+        return [(episode.task, truth) for episode in broken if (truth := episode.attempts[0].truth)]
 
     def for_planner(self, epochs: int, repair_count: int) -> list[Unit]:
         make = self.examples
@@ -34,9 +44,11 @@ class Syllabus:
         tasks = enumerate(self._in_turn(self.solved, 4 * repair_count, "repairs"))
         fixes = (make.repair(task, make.broken(task, f"repair {index}")) for index, task in tasks)
         once = list(islice(filter(None, fixes), repair_count))
-        if self.unsolved:  # RL will ask this planner to solve those from a hint.
+        if self.unsolved or make.settings.milestones:  # RL gives hints for those, and a milestone is one.
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
             once += [make.hinted_plan(task, f"hint {index}") for index, task in tasks]
+        if make.settings.milestones and CRITIC not in make.suite.roles:  # It must split goals itself.
+            once += [make.checklist(task) for task in self._in_turn(self.tasks, SPLITS, "splits")]
         passes = (self._shuffled(plans + once[epoch::epochs], f"planner {epoch}") for epoch in range(epochs))
         return list(chain.from_iterable(passes))
 

@@ -8,6 +8,7 @@ from misstep.backends.chat import Chat
 from misstep.core import prompts
 from misstep.core.episode import Attempt, Episode, Messages
 from misstep.core.reflection import Cause, field_spans
+from misstep.core.settings import AgentSettings
 from misstep.train.trl_trainers import Row
 
 CHOICES = ("verdict", "step", "cause", "next")
@@ -23,9 +24,7 @@ class Example:
     """Spans that hold a guess, only to keep the format whole. They are not trained."""
 
 
-def true_review(
-    episode: Episode, attempt: Attempt, settings: prompts.AgentSettings, checklist: str
-) -> Example:
+def true_review(episode: Episode, attempt: Attempt, settings: AgentSettings, checklist: str) -> Example:
     """What the critic should say of a graded attempt."""
     truth = attempt.truth
     assert truth

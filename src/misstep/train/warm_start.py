@@ -4,11 +4,12 @@ import math
 import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from datasets import Dataset
 
-from misstep.core.episode import CRITIC, PLANNER
+from misstep.core.episode import CRITIC, PLANNER, read_episodes
 from misstep.train.examples import Unit
 from misstep.train.gradients import Gradients
 from misstep.train.horizon import Horizon
@@ -24,25 +25,32 @@ PLANS_SEEN = 96
 
 
 def warm_start(bench: Workbench, tracker: Tracker) -> None:
-    settings, syllabus = bench.config.warm_start, Syllabus(bench.examples)
+    settings, local = bench.config.warm_start, bench.suite.local
+    episodes = chain.from_iterable(map(read_episodes, settings.episodes))
+    found = bench.ranks.on_main(lambda: bench.examples.solved_in(episodes))
+    if settings.episodes:
+        bench.progress.say(
+            f"`warm_start.episodes` gave solutions to {len(found)} training tasks that had none."
+        )
+    syllabus = Syllabus(bench.examples, found)
+    if bench.suite.memory is not None:
+        bench.suite.memory.add(bench.ranks.on_main(syllabus.lessons))
     epochs = settings.epochs
     if epochs is None:
         epochs = min(8, max(2, math.ceil(PLANS_SEEN / max(1, len(syllabus.solved)))))
     for weight, whitener in bench.whiten.items():  # Random in the coordinates that it is trained in.
         weight.data.copy_(whitener(weight.data))
-    teach(
-        bench,
-        tracker,
-        PLANNER,
-        bench.ranks.on_main(lambda: syllabus.for_planner(epochs, settings.repair_examples)),
-    )
-    if CRITIC not in bench.suite.roles:
+    if PLANNER in local:
+        plans = bench.ranks.on_main(lambda: syllabus.for_planner(epochs, settings.repair_examples))
+        teach(bench, tracker, PLANNER, plans)
+    if CRITIC not in local:
         return
     units = syllabus.for_critic(
         settings.critic_examples, settings.checklist_examples, partial(bench.run, title="planner's attempts")
     )
     # Both roles must read the same requests off a goal, so the critic starts from what the planner knows.
-    bench.model.copy_adapter(PLANNER, CRITIC)
+    if PLANNER in local:
+        bench.model.copy_adapter(PLANNER, CRITIC)
     teach(bench, tracker, CRITIC, bench.ranks.on_main(lambda: units))
 
 

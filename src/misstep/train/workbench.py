@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
+from pathlib import Path
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
 from misstep.backends.vllm import VllmEngine
 from misstep.backends.vllm_client import Client
+from misstep.bundle import MEMORY
 from misstep.config.schema import Config
 from misstep.core.episode import CRITIC, PLANNER, ROLES, Episode
 from misstep.evaluate.controls import Briefed
@@ -46,10 +48,20 @@ class Workbench:
         if isinstance(engine := self.engine, VllmEngine):
             engine.served = self.ranks.on_main(lambda: engine.publish(adapters))
 
+    def load(self, folder: Path, names: Mapping[str, str] = CURRENT) -> None:
+        """The adapters of a checkpoint or a bundle, under these names."""
+        for role in self.suite.local:
+            self.model.load_adapter(names[role], folder / role)
+
+    def recall(self, folder: Path) -> None:
+        """The lessons of a checkpoint or a bundle, for a strategy that remembers."""
+        if self.suite.memory is not None and (folder / MEMORY).exists():
+            self.suite.memory.load(folder / MEMORY)
+
     @property
     def rl_rates(self) -> dict[str, float]:
         rates = {PLANNER: self.config.train.learning_rate, CRITIC: self.config.train.critic_learning_rate}
-        return {role: rates[role] for role in self.suite.roles}
+        return {role: rates[role] for role in self.suite.local}
 
     @cached_property
     def examples(self) -> Examples:
@@ -57,8 +69,15 @@ class Workbench:
 
     @cached_property
     def _typical(self) -> dict[str, list[Row]]:
-        units = Syllabus(self.examples).typical()
-        return {role: [encode(e, self.model.chat, 1.0) for e in chain(*own)] for role, own in units.items()}
+        """Without lessons, which change as the run goes."""
+        memory, self.suite.memory = self.suite.memory, None
+        try:
+            units = Syllabus(self.examples).typical()
+        finally:
+            self.suite.memory = memory
+        return {
+            role: [encode(e, self.model.chat, 1.0) for e in chain(*units[role])] for role in self.suite.local
+        }
 
     @cached_property
     def whiten(self) -> dict[Tensor, Whitener]:
@@ -83,7 +102,10 @@ class Workbench:
         The `untrained` role is shown its format, and held to it.
         """
         mine = self.ranks.mine(jobs)
-        adapters = {role: adapter for role, adapter in adapters.items() if role in self.suite.roles}
+        remote = {
+            role: own for role, own in self.suite.remote.items() if role in adapters or role not in ROLES
+        }
+        adapters = {role: own for role, own in adapters.items() if role in (*self.suite.local, untrained)}
         self.serve(adapters.values())
         if isinstance(self.engine, Sampler):
             self.engine.typical = {
@@ -91,7 +113,7 @@ class Workbench:
                 for role, adapter in adapters.items()
                 if adapter
             }
-        policies = local_policies(self.engine, adapters)
+        policies = {**local_policies(self.engine, adapters), **remote}
         if untrained:
             policies[untrained] = Briefed(LocalPolicy(self.engine, adapters[untrained], constrained=True))
         release_memory()

@@ -1,8 +1,10 @@
 """report.html: one file with nothing to fetch."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from misstep.core.episode import Episode, read_episodes
 from misstep.core.files import write_text
@@ -24,19 +26,28 @@ def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
     ][-1:]
     sources = {arm: _read(run, f"eval-{arm}") for arm in arms}
     sources |= {f"RL step {step}": _read(run, f"step-{step}") for step in last}
-    pages = Environment(loader=PackageLoader(__name__, ""), autoescape=True, undefined=StrictUndefined)
-    html = pages.get_template("page.html.jinja").render(
+    html = _template("page").render(
         name=run.path.resolve().name,
         config=run.config(overrides),
         results=results,
         summary=summary,
         charts=charts.charts(metrics),
+        costs=charts.cost_chart(results["arms"]) if results else None,
         width=charts.WIDTH,
         height=charts.HEIGHT,
         failures=episodes.failures(sources.get("trained", [])),
         sources=[[name, [*map(episodes.shown, own[:SHOWN])]] for name, own in sources.items() if own],
     )
     write_text(run.report_file, html)
+
+
+def write_comparison(path: Path, results: dict[str, Any]) -> None:
+    write_text(path, _template("comparison").render(results=results, summary=summary))
+
+
+def _template(name: str) -> Template:
+    pages = Environment(loader=PackageLoader(__name__, ""), autoescape=True, undefined=StrictUndefined)
+    return pages.get_template(f"{name}.html.jinja")
 
 
 def _read(run: RunFolder, name: str) -> list[Episode]:

@@ -1,4 +1,4 @@
-"""The training curves."""
+"""The training curves, and cost against success."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -54,3 +54,25 @@ def _chart(title: str, series: list[tuple[str, str, str]], metrics: list[dict[st
         if line
     }
     return Chart(title, last_step, top, lines)
+
+
+@dataclass(frozen=True)
+class CostChart:
+    unit: str
+    most: float
+    points: dict[str, tuple[float, float]]
+    """By arm, in the picture's coordinates."""
+
+
+def cost_chart(arms: dict[str, Any]) -> CostChart | None:
+    """In money if anything has a price, and else in the large model's calls."""
+    if "large_alone" not in arms:
+        return None
+    shown = {name: arms[name] for name in ("small_alone", "hierarchy", "large_alone")}
+    key = "cost_per_task" if shown["large_alone"]["cost_per_task"] else "large_calls_per_task"
+    most = max(arm[key] for arm in shown.values()) or 1.0
+    points = {
+        name: (round(WIDTH * arm[key] / most, 1), round(HEIGHT * (1 - float(arm["success"] or 0)), 1))
+        for name, arm in shown.items()
+    }
+    return CostChart(key.replace("_", " "), most, points)

@@ -1,0 +1,67 @@
+"""The policy of a role that an OpenAI-compatible endpoint plays."""
+
+import asyncio
+from collections.abc import Sequence
+
+from misstep.backends.remote import Remote
+from misstep.config.schema import Config, RoleEndpoint
+from misstep.core.briefs import briefed
+from misstep.core.cost import price_of
+from misstep.core.episode import Messages, Turn
+from misstep.core.errors import UserError
+from misstep.core.protocols import Request, Unavailable
+
+CHARS_PER_TOKEN = 3
+"""On the low side, since the endpoint's tokenizer is not known."""
+
+
+class RemotePolicy:
+    is_batched = False
+
+    def __init__(self, role: str, endpoint: RoleEndpoint) -> None:
+        self._key, self._endpoint = f"roles.{role}", endpoint
+        self._remote = Remote(endpoint, self._key)
+
+    async def check(self) -> None:
+        try:
+            await self._remote.ask(
+                [{"role": "user", "content": "Reply with the word ok."}], **self._options(8)
+            )
+        except Unavailable as error:
+            raise UserError(f"`{self._key}`: {error}. Check its `url`, its `model` and the key.") from None
+
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
+        return list(await asyncio.gather(*map(self._turn, requests)))
+
+    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+        return self.length(prompt) + max_tokens <= self._endpoint.context
+
+    def length(self, prompt: Messages) -> int:
+        return sum(len(message["content"]) for message in prompt) // CHARS_PER_TOKEN
+
+    async def _turn(self, request: Request) -> Turn:
+        endpoint = self._endpoint
+        prompt = request.prompt if endpoint.trained else briefed(request.role, request.prompt)
+        reply = await self._remote.ask(prompt, **self._options(request.max_tokens, request.temperature))
+        # A server that reports no usage must not look free.
+        read = reply.prompt_tokens or self.length(prompt)
+        written = reply.completion_tokens or len(reply.text) // CHARS_PER_TOKEN
+        return Turn(
+            role=request.role,
+            prompt=request.prompt,
+            text=reply.text,
+            prompt_tokens=read,
+            cut=reply.cut,
+            ended=not reply.cut,
+            model=endpoint.model,
+            remote_tokens=written,
+            price=price_of(read, written, endpoint.input_price, endpoint.output_price),
+        )
+
+    def _options(self, max_tokens: int, temperature: float = 0.0) -> dict[str, float]:
+        """Hosted models may refuse either, or need room to reason, so only our own adapters get them."""
+        return {"max_tokens": max_tokens, "temperature": temperature} if self._endpoint.trained else {}
+
+
+def remote_policies(config: Config) -> dict[str, RemotePolicy]:
+    return {role: RemotePolicy(role, endpoint) for role, endpoint in config.roles.items()}

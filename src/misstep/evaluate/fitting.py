@@ -1,0 +1,128 @@
+"""Fitting the router and the threshold for escalation to what each route did on the dev tasks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from misstep.config.schema import Hierarchy
+from misstep.core.calibration import Calibration
+from misstep.core.episode import LARGE, PLANNER, Episode
+from misstep.core.routing import DIRECT, LARGE_ROUTE, SMALL, Router, Routing, confidence_in, words_of
+from misstep.evaluate.suite import Suite
+from misstep.rollouts.job import Job, Run
+
+Array = NDArray[np.float64]
+ESCALATED = "escalated"
+ALWAYS = 1.01
+RIDGE = 10.0
+"""Dev tasks are few, so a word must be seen in about this many before it counts for much."""
+THRIFT = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0)
+"""The success that a router would give up to save the mean cost of the dearest route."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    routing: Routing
+    success: float | None = None
+    cost: float | None = None
+    """Like `success`, the mean on dev tasks, each routed by a router that had not seen it."""
+    met: bool = True
+
+
+def fit(suite: Suite, run: Run, calibration: Calibration) -> Fitted:
+    aims, has_large = suite.config.hierarchy, LARGE[PLANNER] in suite.config.roles
+    jobs = [Job(task, f"dev/{task.id}", faults="dev", calibration=calibration) for task in suite.splits.dev]
+    if not jobs:
+        return Fitted(Routing())
+    small = run(jobs)
+    always = Routing(threshold=ALWAYS)
+    escalating = [Job.after(episode, routing=always, calibration=calibration) for episode in small]
+    played = {SMALL: small, ESCALATED: run(escalating) if has_large else small}
+    if aims.router or aims.executors:
+        for route in (DIRECT, *aims.executors, *([LARGE_ROUTE] if has_large else [])):
+            played[route] = run([replace(job, route=route) for job in jobs])
+    kept = [i for i in range(len(jobs)) if not any(own[i].excluded for own in played.values())]
+    return choose({route: [own[i] for i in kept] for route, own in played.items()}, aims)
+
+
+def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
+    """With no aim, the most success, as cheaply as that can be had."""
+    if not played[SMALL]:
+        return Fitted(Routing(), met=aims.target is None and aims.budget is None)
+    options = list(_options(played))
+    fitting = [
+        option
+        for option in options
+        if (option.success or 0) >= (aims.target or 0) and (option.cost or 0) <= (aims.budget or np.inf)
+    ]
+    cheapest_first = bool(fitting) if aims.target is not None else not fitting
+
+    def rank(option: Fitted) -> tuple[float, float]:
+        cost, failure = round(option.cost or 0, 12), -(option.success or 0)
+        return (cost, failure) if cheapest_first else (failure, cost)
+
+    return replace(min(fitting or options, key=rank), met=bool(fitting))
+
+
+def _options(played: Mapping[str, Sequence[Episode]]) -> Iterator[Fitted]:
+    """Those with no router come first, so that they win a tie."""
+    results, costs = _table(played)
+    confidences = np.array([confidence_in(episode) for episode in played[SMALL]])
+    levels = sorted({0.0, *confidences[confidences >= 0]})
+    thresholds = [0.0, *((low + high) / 2 for low, high in pairwise(levels)), ALWAYS]
+    routes = [route for route in played if route != ESCALATED]
+    guesser = _Ridge([episode.task.goal for episode in played[SMALL]]) if len(routes) > 1 else None
+
+    def by_route(table: Mapping[str, Array], threshold: float) -> Array:
+        small = np.where(confidences < threshold, table[ESCALATED], table[SMALL])
+        return np.stack([small if route == SMALL else table[route] for route in routes], axis=1)
+
+    for threshold in thresholds:
+        success, cost = (by_route(table, threshold)[:, routes.index(SMALL)] for table in (results, costs))
+        yield Fitted(Routing(threshold=threshold), float(success.mean()), float(cost.mean()))
+    for threshold in thresholds[:: 1 + len(thresholds) // 16] if guesser else ():
+        success, cost = by_route(results, threshold), by_route(costs, threshold)
+        for thrift in THRIFT:
+            worth = success - thrift * cost / (cost.mean(axis=0).max() or 1)
+            assert guesser
+            taken = np.arange(len(worth)), guesser.left_out(worth).argmax(axis=1)
+            routing = Routing(threshold=threshold, router=guesser.router(routes, worth))
+            yield Fitted(routing, float(success[taken].mean()), float(cost[taken].mean()))
+
+
+def _table(played: Mapping[str, Sequence[Episode]]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """By route, each task's success and cost. With no prices the cost is remote calls, or else tokens."""
+    everything = [episode.cost for own in played.values() for episode in own]
+    unit = next((u for u in ("money", "remote_calls") if any(getattr(c, u) for c in everything)), "tokens")
+    return (
+        {route: np.array([float(bool(e.success)) for e in own]) for route, own in played.items()},
+        {route: np.array([float(getattr(e.cost, unit)) for e in own]) for route, own in played.items()},
+    )
+
+
+class _Ridge:
+    """Ridge regression on which words a goal holds, around the mean."""
+
+    def __init__(self, goals: Sequence[str]) -> None:
+        bags = [set(words_of(goal)) for goal in goals]
+        self._words = sorted(word for word in set().union(*bags) if sum(word in bag for bag in bags) > 1)
+        held = np.array([[word in bag for word in self._words] for bag in bags], dtype=float)
+        self._mean = held.mean(axis=0)
+        centred = held - self._mean
+        self._solver = np.linalg.solve(centred @ centred.T + RIDGE * np.eye(len(goals)), centred).T
+        self._hat = centred @ self._solver + 1 / len(goals)
+
+    def left_out(self, values: Array) -> Array:
+        """For each goal, what a fit to all the others predicts."""
+        leverage = np.minimum(self._hat.diagonal(), 1 - 1e-9)[:, None]
+        return (self._hat @ values - leverage * values) / (1 - leverage)
+
+    def router(self, routes: list[str], values: Array) -> Router:
+        weights = self._solver @ values
+        bias = values.mean(axis=0) - self._mean @ weights
+        return Router.model_construct(
+            routes=routes, bias=bias.tolist(), weights=dict(zip(self._words, weights.tolist(), strict=True))
+        )

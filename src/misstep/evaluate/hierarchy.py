@@ -1,0 +1,62 @@
+"""Testing the hierarchy: how much of the large model's lead it recovers, and for how many of its calls."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from misstep.config.schema import Config
+from misstep.core.episode import LARGE, PLANNER, ROUTER, Episode
+from misstep.core.routing import LARGE_ROUTE, SMALL, Routing
+from misstep.evaluate.fitting import Fitted
+from misstep.evaluate.measures import large_calls
+from misstep.rollouts.job import Job
+
+SMALL_ALONE, LARGE_ALONE, WHOLE = "small_alone", "large_alone", "hierarchy"
+
+
+def applies(config: Config) -> bool:
+    aims = config.hierarchy
+    return bool({LARGE[PLANNER], ROUTER} & config.roles.keys() or aims.router or aims.executors)
+
+
+def jobs(
+    config: Config, small: Sequence[Episode], fresh: Sequence[Job], routing: Routing
+) -> dict[str, list[Job]]:
+    """By arm. With no router the hierarchy begins as the small model did, so those turns are replayed."""
+    is_routed = routing.router or ROUTER in config.roles
+    begun = fresh if is_routed else [Job.after(episode) for episode in small]
+    large = {LARGE_ALONE: [replace(job, route=LARGE_ROUTE) for job in fresh]}
+    whole = {WHOLE: [replace(job, routing=routing) for job in begun]}
+    return large | whole if LARGE[PLANNER] in config.roles else whole
+
+
+def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[str, Any]:
+    found = {
+        "threshold": fitted.routing.threshold,
+        "dev": {"success": fitted.success, "cost": fitted.cost, "met": fitted.met},
+        "routes": dict(Counter(map(_way, played[WHOLE]))),
+    }
+    if LARGE_ALONE not in played:
+        return found
+    arms = (played[arm] for arm in (SMALL_ALONE, LARGE_ALONE, WHOLE))
+    tasks = [own for own in zip(*arms, strict=True) if not any(episode.excluded for episode in own)]
+    if not tasks:
+        return found
+    small, large, whole = (fmean(bool(own[arm].success) for own in tasks) for arm in range(3))
+    alone, calls = (fmean(large_calls(own[arm]) for own in tasks) for arm in (1, 2))
+    # Sending a share of the tasks to the large model at random recovers that share of the gap.
+    recovered = (whole - small) / (large - small) if large > small else None
+    random = None if recovered is None else alone * min(1.0, max(0.0, recovered))
+    return found | {
+        "gap": large - small,
+        "recovered": recovered,
+        "large_calls": calls,
+        "random_calls": random,
+    }
+
+
+def _way(episode: Episode) -> str:
+    route = episode.route or SMALL
+    return f"{route}, then large" if route != LARGE_ROUTE and large_calls(episode) else route

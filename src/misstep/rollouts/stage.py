@@ -1,0 +1,155 @@
+"""What an agent's moves work on: the record, the tools, the models, and the round that is under way."""
+
+import copy
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+from misstep.core import prompts
+from misstep.core.episode import CRITIC, Attempt, Episode, Messages, Step, Stop, Turn
+from misstep.core.executor import Executor
+from misstep.core.plan import Plan
+from misstep.core.protocols import Environment, Halt, Policy, Watcher
+from misstep.core.reflection import CHECKLIST_PATTERN, Reflection
+from misstep.core.settings import AgentSettings
+from misstep.core.task import Task
+from misstep.rollouts.discovery import Shelf
+from misstep.rollouts.job import Job
+from misstep.rollouts.transcript import Question, Transcript
+
+IDLE_TURNS = 20
+"""Turns in a row with nothing run, after which a strategy is taken to be going round in circles."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One run of a strategy, with its own attempts: the task, a milestone, or what follows a hand-over."""
+
+    start: int = 0
+    """The index of its first attempt."""
+    advice: Reflection | None = None
+    """For its first plan."""
+    milestones: tuple[str, ...] = ()
+    """Those up to its own, if the goal was split."""
+    is_partial: bool = False
+    cast: Mapping[str, str] = field(default_factory=dict)
+    """Who stands in for a role."""
+
+
+class Stage:
+    def __init__(
+        self,
+        job: Job,
+        env: Environment,
+        policies: Mapping[str, Policy],
+        settings: AgentSettings,
+        watcher: Watcher | None = None,
+    ) -> None:
+        # A strategy can reach all this, so it holds nothing of the task but its goal.
+        self.goal, self.settings, self.calibration = job.task.goal, settings, job.calibration
+        task = Task(goal=self.goal)
+        self.episode = Episode(id=job.key, task=task, faults=job.faults, earlier=env.earlier)
+        self.episode.lessons = None if job.lessons is None else list(job.lessons)
+        self.transcript = Transcript(replace(job, task=task), self.episode, policies, settings)
+        self.executor = Executor(env, self.episode.steps, watcher)
+        self.shelf = Shelf(env.tools, settings.max_tools, (self.goal,))
+        self.round = Round(advice=job.hint)
+        self.strict = settings.constrained and job.is_whole
+        self._is_whole, self._is_open = job.is_whole, False
+        self._idle_since = 0
+        self.episode.checklist = job.checklist and self.transcript.charged(job.checklist.model_copy())
+        self.episode.asides = [self.transcript.charged(turn.model_copy()) for turn in job.asides]
+
+    @asynccontextmanager
+    async def fork(self, key: str, temperature: float) -> AsyncIterator["Stage"]:
+        """On a copy of the environment. What it spends is charged to this one."""
+        async with self.executor.env.copy() as env:
+            twin, episode = copy.copy(self), self.episode
+            own = {
+                name: list(getattr(episode, name)) for name in ("turns", "steps", "attempts", "reflections")
+            }
+            twin.episode = episode.model_copy(update=own)
+            twin.transcript = self.transcript.fork(twin.episode, key, temperature)
+            twin.executor, twin._is_open = Executor(env, twin.episode.steps), False
+            yield twin
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Of this round."""
+        return self.episode.attempts[self.round.start :]
+
+    @property
+    def may_search(self) -> bool:
+        """Training needs samples of the policy itself, and a replay has its turns already."""
+        return self._is_whole and self.transcript.is_live and self.transcript.has(CRITIC)
+
+    def playing(self, role: str) -> str:
+        return self.round.cast.get(role, role)
+
+    def forms(self, of_goal: Callable[[str], Iterator[Messages]]) -> Iterator[Messages]:
+        return prompts.in_conversation(self.settings, self.goal, self.episode.earlier, of_goal)
+
+    async def ask(self, question: Question) -> Turn:
+        if len(self.episode.turns) - self._idle_since >= IDLE_TURNS:
+            raise Halt(Stop.LOOPING, f"{IDLE_TURNS} turns in a row ran nothing")
+        return await self.transcript.ask(question)
+
+    async def checklist(self, role: str = CRITIC) -> str:
+        """What the role reads off the goal alone. Each critic writes its own, once."""
+        episode = self.episode
+        known = [turn for turn in [episode.checklist, *episode.asides] if turn and turn.role == role]
+        if known:
+            return known[0].text
+        forms = self.forms(lambda goal: prompts.checklist_prompts(self.settings, goal))
+        question = Question(role, forms, self.settings.max_reflection_tokens, pattern=CHECKLIST_PATTERN)
+        turn = await self.transcript.ask_aside(question, "checklist")
+        if turn and role == CRITIC:
+            episode.checklist = turn
+        elif turn:
+            episode.asides.append(turn)
+        return turn.text if turn else ""
+
+    async def begin_attempt(self, turn: int | None) -> None:
+        self.check_attempts()
+        self.transcript.check_time()
+        await self.end_attempt()
+        milestone = self.round.milestones[-1] if self.round.is_partial else ""
+        self.episode.attempts.append(
+            Attempt(index=len(self.episode.attempts), turn=turn, milestone=milestone)
+        )
+        self._is_open = True
+        await self.executor.begin()
+
+    async def run(self, plan: Plan, turn: int | None = None) -> Plan:
+        """As part of the last attempt. Returns the calls that failed or never ran."""
+        executor, log = self.executor, self.episode.steps
+        first, made, self._idle_since = len(log), executor.tool_calls, len(self.episode.turns)
+        try:
+            return await executor.extend(plan, self.episode.attempts[-1].index)
+        finally:
+            self.episode.cost.tool_calls += executor.tool_calls - made
+            for step in log[first:]:
+                step.turn = turn
+            self.shelf = self.shelf.keeping(step.tool for step in log[first:] if step.ok)
+
+    async def end_attempt(self) -> None:
+        """It stays open until the next begins or the episode ends, since a later turn may add to it."""
+        if self._is_open:
+            self._is_open = False
+            await self.executor.end()
+
+    def check_attempts(self) -> None:
+        if (made := len(self.attempts)) >= self.settings.max_attempts:
+            raise Halt(Stop.OUT_OF_ATTEMPTS, f"not solved in {made} attempts")
+
+    def check_progress(self) -> None:
+        """Before another attempt is planned."""
+        self.check_attempts()
+        made = [_calls(self.episode.steps_of(attempt)) for attempt in self.attempts]
+        # A retry is meant to repeat itself; a new plan is not.
+        if made and made[-1] in made[:-1] and self.attempts[-1].turn is not None:
+            raise Halt(Stop.LOOPING, "two attempts made the same calls")
+
+
+def _calls(steps: list[Step]) -> list[tuple[str, str]]:
+    return [(step.action, step.error) for step in steps]

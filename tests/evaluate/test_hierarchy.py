@@ -1,0 +1,211 @@
+import json
+
+import pytest
+
+from endpoint import endpoint
+from misstep import Task
+from misstep.config.schema import Hierarchy
+from misstep.core.cost import Cost
+from misstep.core.episode import Attempt, Episode, Stop, Turn
+from misstep.core.errors import UserError
+from misstep.core.reflection import Reflection
+from misstep.core.routing import Router, Routing
+from misstep.evaluate import hierarchy
+from misstep.evaluate.checks import check
+from misstep.evaluate.fitting import Fitted, choose
+from misstep.evaluate.rescore import rescore
+from misstep.rollouts.job import Job
+from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task
+
+REST = '4. ship($1, "Rome")'
+SURE, UNSURE = Routing(threshold=0.5), Routing(threshold=0.95)
+"""A scripted critic's confidence is 0.9."""
+
+
+def run(suite=None, task=None, routing=SURE, **policies):
+    return (suite or shop()).run([Job(task or shop_task(), routing=routing)], policies)[0]
+
+
+def test_a_confident_episode_never_reaches_the_large_model():
+    large = Scripted(REST)
+    episode = run(planner=Scripted(RIGHT), critic=Scripted(SOLVED), large_planner=large)
+    assert (episode.success, large.prompts) == (True, [])
+
+
+def test_the_large_model_gets_the_finished_steps_and_the_reflection_and_does_not_start_over():
+    large = Scripted(REST)
+    episode = run(planner=Scripted(FORGETFUL), critic=Scripted(failed("escalate")), large_planner=large)
+    assert large.prompts[0].endswith('3. add($1, "mug") -> ok\nmissing_step: ship Rome')
+    assert (episode.success, episode.stop, episode.cost.tool_calls) == (True, Stop.FINISHED, 4)
+    assert rescore([episode], shop().config, replay=True) == [episode]
+
+
+@pytest.mark.parametrize(
+    ("plan", "reviews", "plans"), [(RIGHT, [SOLVED], 0), (FORGETFUL, [failed(), SOLVED], 1)]
+)
+def test_a_doubtful_success_gets_the_large_critics_opinion_first(plan, reviews, plans):
+    large = {"large_planner": Scripted(REST), "large_critic": Scripted(*reviews)}
+    episode = run(routing=UNSURE, planner=Scripted(plan), critic=Scripted(SOLVED), **large)
+    assert (episode.success, len(large["large_planner"].prompts)) == (True, plans)
+
+
+def test_neither_a_task_of_low_value_nor_a_spent_budget_is_escalated():
+    large, cheap = Scripted(REST), shop_task().model_copy(update={"tags": ["low_value"]})
+    run(task=cheap, planner=Scripted("view(9)"), large_planner=large)
+    run(shop("agent.max_tokens=1"), planner=Scripted(FORGETFUL), critic=Scripted(SOLVED), large_planner=large)
+    assert large.prompts == []
+
+
+def test_a_final_critic_reads_only_what_the_small_one_would_end_on_and_can_send_it_back():
+    final, critic = Scripted(failed(), SOLVED), Scripted(failed(), SOLVED)
+    episode = run(
+        planner=Scripted("view(3)", FORGETFUL, '5. ship($2, "Rome")'), critic=critic, final_critic=final
+    )
+    assert (episode.success, len(critic.prompts), len(final.prompts)) == (True, 3, 2)
+    assert [reflection.is_solved for reflection in episode.reflections] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("said", "roles"),
+    [
+        ("direct", ["planner"]),
+        ("`large`", ["large_planner"]),
+        ("Refunds", []),
+        ("Let me think...", ["planner", "critic"]),
+    ],
+)
+def test_a_router_sends_a_goal_down_the_route_that_it_names(tmp_path, said, roles):
+    (tmp_path / "own.py").write_text('async def go(agent):\n    "Money back."\n    return "finished"')
+    suite, router = shop(f"hierarchy.executors.refunds={tmp_path}/own.py:go"), Scripted(said)
+    others = {"planner": Scripted(RIGHT), "critic": Scripted(SOLVED), "large_planner": Scripted(RIGHT)}
+    assert [turn.role for turn in run(suite, router=router, **others).turns] == roles
+    assert "refunds: Money back." in router.prompts[0]
+
+
+def test_a_fitted_router_never_picks_a_route_that_is_not_there():
+    router = Router(routes=["small", "direct", "large"], bias=[0, 1, 2], weights={})
+    assert run(routing=Routing(router=router), planner=Scripted(RIGHT)).route == "direct"
+
+
+def outcome(success, money, confidence=1.0, goal="g", large_calls=0):
+    return Episode(
+        task=Task(goal=goal),
+        success=success,
+        cost=Cost(money=money),
+        turns=[Turn(role="large_planner", text="")] * large_calls,
+        attempts=[Attempt(index=0, critic_turn=0)],
+        reflections=[Reflection(verdict="solved", confidence=confidence)],
+    )
+
+
+PLAYED = {
+    "small": [outcome(c > 0.7, 1, c) for c in (0.1, 0.3, 0.5, 0.8, 0.9)],
+    "escalated": [outcome(True, 11)] * 5,
+}
+
+
+@pytest.mark.parametrize(
+    ("aims", "threshold", "success", "cost", "met"),
+    [
+        ({}, 0.65, 1.0, 7, True),
+        ({"target": 0.6}, 0.2, 0.6, 3, True),
+        ({"budget": 5.5}, 0.4, 0.8, 5, True),
+        ({"budget": 0.5}, 0.0, 0.4, 1, False),
+    ],
+)
+def test_the_threshold_is_the_cheapest_for_a_target_and_the_best_for_a_budget(
+    aims, threshold, success, cost, met
+):
+    fitted = choose(PLAYED, Hierarchy(**aims))
+    assert (fitted.routing.threshold, fitted.success, fitted.cost) == pytest.approx(
+        (threshold, success, cost)
+    )
+    assert fitted.met is met
+
+
+def test_the_router_learns_from_outcomes_which_goals_need_the_large_model():
+    goals = [f"{verb} order {number}" for verb in ("refund", "view") for number in range(20)]
+    small = [outcome("view" in goal, 2, goal=goal) for goal in goals]
+    played = {"small": small, "escalated": [outcome(True, 12)] * 40, "large": [outcome(True, 10)] * 40}
+    fitted = choose(played | {"direct": [outcome(e.success, 1) for e in small]}, Hierarchy())
+    routes = [fitted.routing.router.choose(goal, [*played, "direct"]) for goal in ("refund it", "view it")]
+    assert (routes, fitted.success, fitted.cost) == (["large", "direct"], 1.0, 5.5)
+
+
+def test_a_router_that_could_only_learn_its_dev_tasks_by_heart_gets_no_credit_for_it():
+    goals = [f"task {chr(97 + n // 2) * 3}" for n in range(40)]
+    small = [outcome(n % 2 == 0, 1, goal=goal) for n, goal in enumerate(goals)]
+    played = {"small": small, "escalated": small, "direct": [outcome(not e.success, 1) for e in small]}
+    assert choose(played, Hierarchy()).routing.router is None
+
+
+def test_the_gap_recovered_is_set_against_random_escalation():
+    played = {
+        "small_alone": [outcome(n < 5, 0) for n in range(10)],
+        "large_alone": [outcome(True, 0, large_calls=2)] * 10,
+        "hierarchy": [outcome(n < 9, 0, large_calls=int(n >= 5)) for n in range(10)],
+    }
+    found = hierarchy.summarise(played, Fitted(SURE))
+    figures = [found[key] for key in ("gap", "recovered", "large_calls", "random_calls")]
+    assert figures == pytest.approx([0.5, 0.8, 0.5, 1.6])
+
+
+def remotely(suite, tasks=1):
+    return suite.run([Job(shop_task(), str(number)) for number in range(tasks)], suite.remote)
+
+
+def test_a_remote_role_is_briefed_priced_and_kept_to_its_concurrency():
+    with endpoint(lambda body: RIGHT, delay=0.05) as server:
+        own = server.role("planner", input_price=2, output_price=30, concurrency=2)
+        episodes = remotely(shop("strategy=plan_solve", *own), tasks=6)
+    assert all(episode.success for episode in episodes)
+    assert (episodes[0].cost.money, episodes[0].cost.remote_calls) == (pytest.approx(500e-6), 1)
+    assert server.most <= 2
+    assert "Write nothing but calls" in server.requests[0]["messages"][0]["content"]
+
+
+def test_a_trained_remote_role_gets_the_very_prompt_that_it_was_trained_on():
+    with endpoint(lambda body: RIGHT) as server:
+        [episode] = remotely(shop("strategy=plan_solve", *server.role("planner", trained=True)))
+    assert (server.requests[0]["messages"], server.requests[0]["temperature"]) == (episode.turns[0].prompt, 0)
+
+
+def test_a_refused_call_is_made_again_no_sooner_than_retry_after_says():
+    replies = iter([(429, {"Retry-After": "1"}), RIGHT])
+    with endpoint(lambda body: next(replies)) as server:
+        [episode] = remotely(shop("strategy=plan_solve", *server.role("planner")))
+    assert episode.success
+    assert server.requests[1]["at"] - server.requests[0]["at"] >= 1
+
+
+def test_a_failed_call_costs_only_its_own_episode_and_never_shows_the_key(monkeypatch):
+    monkeypatch.setenv("BIG_KEY", "sk-secret")
+    replies = iter([(401, {}), RIGHT])
+    with endpoint(lambda body: next(replies)) as server:
+        episodes = remotely(shop("strategy=plan_solve", *server.role("planner", api_key_env="BIG_KEY")), 2)
+    assert sorted(bool(episode.excluded) for episode in episodes) == [False, True]
+    assert server.requests[0]["key"] == "Bearer sk-secret"
+    assert "sk-secret" not in json.dumps([episode.model_dump(mode="json") for episode in episodes])
+
+
+def test_an_endpoint_that_hangs_is_found_by_the_check():
+    with (
+        endpoint(str, delay=1) as server,
+        pytest.raises(UserError, match=r"`roles.critic`: big did not answer"),
+    ):
+        check(shop(*server.role("critic", timeout=0.05, retries=0)))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["roles.critc.model=m"], "`roles.critc` is not a role. Did you mean `critic`"),
+        (["hierarchy.target=0.8", "hierarchy.budget=1"], "not both"),
+        (["hierarchy.budget=1"], "nothing has a price"),
+        (["hierarchy.executors.small=react"], "built-in route"),
+        (["hierarchy.executors.mine=reakt"], "`hierarchy.executors.mine` is `reakt`.*`react`"),
+    ],
+)
+def test_a_hierarchy_that_cannot_work_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        check(shop(*overrides))
