@@ -1,0 +1,43 @@
+"""Finding the right tool among 10, 100 and 500 of BFCL's. The last line printed is JSON."""
+
+import argparse
+import json
+from pathlib import Path
+
+from misstep.config.reader import read_config
+from misstep.core.plan import solution_plan
+from misstep.evaluate.broken import tools_of
+from misstep.evaluate.rates import rate, share
+from misstep.evaluate.run_folder import RunFolder
+from misstep.evaluate.suite import Suite
+from misstep.rollouts.discovery import ranked
+from misstep.rollouts.job import Job
+
+ROOT = Path(__file__).resolve().parent.parent
+SIZES, SHOWN = (10, 100, 500), (1, 3, 5, 10, 20)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--split", choices=["train", "dev", "test"], default="test")
+    parser.add_argument("--run", type=Path, help="a run on BFCL, whose planner's success is measured too")
+    arguments, found, engine = parser.parse_args(), {}, None
+    config = RunFolder.existing(arguments.run).config_file if arguments.run else ROOT / "configs/bfcl.yaml"
+    for size in SIZES:
+        suite = Suite(read_config(config, [f"env={ROOT}/rollouts/bfcl_catalogue.py:Catalogue{size}"]))
+        tasks = [t for t in getattr(suite.splits, arguments.split) if "headline" in t.tags and t.solution]
+        ranks = [ranked(tools_of(suite, t), t.goal).index(solution_plan(t)[0].tool) for t in tasks]
+        found[size] = {"n": len(tasks), "recall": {k: share(rank < k for rank in ranks) for k in SHOWN}}
+        if arguments.run:
+            from misstep.train.workbench import Workbench
+
+            bench = Workbench(suite, engine)
+            bench.load(RunFolder(arguments.run).bundle)
+            episodes, engine = bench.run([Job(t, f"test/{t.id}") for t in tasks], title="tasks"), bench.engine
+            found[size] |= rate([episode.success for episode in episodes])
+        print(size, found[size], flush=True)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
