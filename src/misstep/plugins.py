@@ -17,19 +17,28 @@ def load(spec: str, key: str) -> Any:
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
         raise UserError(f"`{key}` is `{spec}`, which names no class or function. Write it as path.py:name.")
+    module = load_module(source, key)
+    if not callable(getattr(module, name, None)):
+        public = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]
+        raise UserError(f"`{key}`: {source} has no class or function `{name}`.{suggest(name, public)}")
+    return getattr(module, name)
+
+
+def is_module(spec: str) -> bool:
+    """It names a whole file or module, and nothing in it."""
+    return spec.endswith(".py") or all(part.isidentifier() for part in spec.split("."))
+
+
+def load_module(source: str, key: str) -> ModuleType:
     if source.endswith(".py") and not Path(source).is_file():
         raise UserError(f"`{key}`: there is no file {source}. Paths in a config are relative to that config.")
     try:
-        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        return _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise UserError(
             f"{place_of(error, source)}: `{key}` will not import ({describe(error)}). "
             "Fix the file, or install what it needs."
         ) from None
-    if not callable(getattr(module, name, None)):
-        public = [n for n, value in vars(module).items() if callable(value) and not n.startswith("_")]
-        raise UserError(f"`{key}`: {source} has no class or function `{name}`.{suggest(name, public)}")
-    return getattr(module, name)
 
 
 def place_of(error: BaseException, source: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,11 +19,14 @@ from misstep.core.episode import LARGE, PLANNER, Episode, read_episodes, write_e
 from misstep.core.errors import UserError
 from misstep.core.routing import LARGE_ROUTE
 from misstep.core.task import Cannot, Task
+from misstep.core.values import shorten
 from misstep.envs.tasks import first_few
-from misstep.evaluate import checks, summary
+from misstep.evaluate import checks, diagnosis, summary
 from misstep.evaluate.audit import audit
+from misstep.evaluate.freshness import staleness
 from misstep.evaluate.measures import mean_rewards, measure
-from misstep.evaluate.report import write_report
+from misstep.evaluate.preview import preview
+from misstep.evaluate.report import write_diagnosis, write_report
 from misstep.evaluate.rescore import rescore
 from misstep.evaluate.run_folder import RunFolder
 from misstep.evaluate.suite import Suite
@@ -30,6 +34,9 @@ from misstep.export.adapters import export_adapters
 from misstep.rollouts.job import Job
 from misstep.rollouts.strategies import STRATEGIES
 from misstep.train.claims import RUNS, choose_folder
+from misstep.train.sizing import size
+
+SHOWN_CHARS = 6000
 
 
 class Result(NamedTuple):
@@ -47,16 +54,23 @@ def init(arguments: Namespace) -> Result:
 
 
 def check(arguments: Namespace) -> Result:
-    """Validate the config, tools and tasks, replay the solutions, and audit the rewards."""
-    suite = Suite(read_config(arguments.config, arguments.overrides))
-    findings, splits = checks.check(suite), suite.splits
-    audited = audit(suite)
+    """Validate the config, tools and tasks, replay the solutions, audit the rewards, and show a prompt."""
+    suite = _sized(arguments.config, arguments.overrides)
+    stale = staleness(suite)
+    findings, splits = _checked(suite, stale), suite.splits
+    if stale:
+        raise UserError("\n".join(stale))
+    audited, shown = audit(suite), preview(suite)
     if audited.problems:
         raise UserError("\n".join(["The rewards can be gamed.", *audited.problems]))
     sizes = {"train": len(splits.train), "dev": len(splits.dev), "test": len(splits.test)}
     solutions = sum(bool(task.solution) for task in [*splits.train, *splits.dev, *splits.test])
     data = {"tools": len(findings.tools), "tasks": splits.given, "splits": sizes, "solutions": solutions}
     lines = [
+        f"The prompt for {shown['task']} ({'about ' * shown['estimated']}{shown['tokens']} tokens):",
+        "",
+        textwrap.indent(shorten(shown["text"], SHOWN_CHARS), "  "),
+        "",
         f"{len(findings.tools)} tools; {splits}.",
         f"All {solutions} solutions replay and are graded a success.",
         f"Honest work beats {len(audited.played)} kinds of cheat on {audited.tasks} tasks."
@@ -64,12 +78,27 @@ def check(arguments: Namespace) -> Result:
         else "The rewards were not audited: that needs a training task with a solution.",
         *(f"Warning: {warning}" for warning in findings.warnings),
     ]
-    return Result(data | {"audit": audited.played, "warnings": findings.warnings}, "\n".join(lines))
+    data |= {"audit": audited.played, "prompt": shown, "warnings": findings.warnings}
+    return Result(data, "\n".join(lines))
+
+
+def _sized(config_file: Path, overrides: Sequence[str]) -> Suite:
+    suite = Suite(read_config(config_file, overrides))
+    size(suite.config, suite.splits)
+    return suite
+
+
+def _checked(suite: Suite, stale: list[str]) -> checks.Findings:
+    """Leaking state also makes solutions fail, and is then the thing to fix."""
+    try:
+        return checks.check(suite)
+    except UserError as error:
+        raise UserError("\n".join([*stale, str(error)])) from None
 
 
 def train(arguments: Namespace) -> Result | None:
     """Warm start, RL, evaluation, report and bundle."""
-    suite = Suite(read_config(arguments.config, arguments.overrides))
+    suite = _sized(arguments.config, arguments.overrides)
     folder = choose_folder(suite.config, arguments.config.stem, arguments.resume)
     findings = _ready_to_train(suite)
     from misstep.train import pipeline
@@ -88,7 +117,7 @@ def compare(arguments: Namespace) -> Result | None:
         if name in entrants:
             raise UserError(f"--strategies names two that are called `{name}`. Rename one.")
         own = [f"strategy={strategy.strip()}", f"output_dir={out / name}"]
-        suite = Suite(read_config(arguments.config, [*arguments.overrides, *own]))
+        suite = _sized(arguments.config, [*arguments.overrides, *own])
         folder = choose_folder(suite.config, name, arguments.resume)
         entrants[name] = suite, _ready_to_train(suite), folder
     from misstep.train import contest
@@ -109,8 +138,9 @@ def _ready_to_train(suite: Suite) -> checks.Findings:
         raise UserError("Every role has an endpoint in `roles`, so there is nothing to train. Remove one.")
     for path in suite.config.warm_start.episodes:
         deque(read_episodes(path), maxlen=0)  # A bad file should fail before the run's folder is made.
-    findings = checks.check(suite)
-    findings.warnings += audit(suite).problems
+    stale = staleness(suite)
+    findings = _checked(suite, stale)
+    findings.warnings += [*stale, *audit(suite).problems]
     return findings
 
 
@@ -128,10 +158,30 @@ def evaluate(arguments: Namespace) -> Result:
 
 
 def report(arguments: Namespace) -> Result:
-    """Write a run's report.html again."""
+    """Write a run's report.html again, or diagnose a file of episodes."""
+    if arguments.run.is_file():
+        out = arguments.run.with_name(f"{arguments.run.name.partition('.jsonl')[0]}.report.html")
+        prices = override(Config(model="", env="", tasks=""), arguments.overrides).agent
+        found = write_diagnosis(out, arguments.run, prices)
+        tables = [f"{terminal.table(*own)}\n" for own in diagnosis.tables(found).values()]
+        text = "\n".join([*tables, *diagnosis.sentences(found), f"Wrote {out}"])
+        return Result({"report": str(out)} | found, text)
     folder = RunFolder.existing(arguments.run)
     write_report(folder, arguments.overrides)
     return Result({"report": str(folder.report_file)}, f"Wrote {folder.report_file}")
+
+
+def import_logs(arguments: Namespace) -> Result:
+    """Turn OpenAI and Anthropic chat logs into episodes."""
+    from misstep.logs import importing  # It loads NumPy.
+
+    out, rejects = _unused(arguments.out), _unused(importing.rejects_file(arguments.out))
+    counts = importing.import_logs(arguments.logs, out, arguments.redact_personal)
+    data: dict[str, Any] = {name.replace(" ", "_"): count for name, count in counts.items()}
+    data |= {"out": str(out), "rejects": str(rejects) if counts["rejected"] else None}
+    lines = [f"{name.capitalize()}: {count}" for name, count in counts.items() if count]
+    lines += [f"The rejected lines are in {rejects}."] if counts["rejected"] else []
+    return Result(data, "\n".join([*lines, f"Wrote {out}. Next: misstep report {out}"]))
 
 
 def export(arguments: Namespace) -> Result:
@@ -148,11 +198,11 @@ def rollout(arguments: Namespace) -> Result:
         raise UserError("--samples must be 1 or more.")
     names = (Path(f"episodes-{n}.jsonl" if n > 1 else "episodes.jsonl") for n in count(1))
     out = _unused(arguments.out) if arguments.out else next(name for name in names if not name.exists())
-    config = read_config(arguments.config, arguments.overrides)
+    suite = _sized(arguments.config, arguments.overrides)
+    config = suite.config
     bundle = find_bundle(arguments.bundle) if arguments.bundle else None
     if bundle and (trained_on := read_manifest(bundle).model) != config.model:
         raise UserError(f"{bundle} was trained on {trained_on}, not {config.model}. Set model={trained_on}.")
-    suite = Suite(config)
     if bundle:
         check_roles(bundle, read_manifest(bundle), suite.local)
     if arguments.large and LARGE[PLANNER] not in config.roles:

@@ -98,6 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     score = add("score", commands.score, "episodes")
     score.add_argument("--config", type=Path, help="replay and grade with this config (default: the run's)")
     score.add_argument("--out", type=Path, help="write the scored episodes to this file")
+    logs = add("import", commands.import_logs, overrides=False)
+    logs.add_argument("logs", type=Path, nargs="+", metavar="LOG")
+    logs.add_argument("--out", type=Path, required=True, help="file to write")
+    logs.add_argument(
+        "--redact-personal", action="store_true", help="also emails, phone numbers and the like"
+    )
     add("eval", commands.evaluate, "run")
     add("report", commands.report, "run")
     add("export", commands.export, "run", "out")

@@ -16,7 +16,7 @@ from misstep.core.errors import UserError
 from misstep.core.protocols import Policy, Request
 from misstep.core.routing import Routing
 from misstep.core.task import Task
-from misstep.envs.plain import load_environments
+from misstep.envs.loading import load_environments
 from misstep.rollouts.job import Job
 from misstep.rollouts.loop import Loop
 from misstep.rollouts.memory import Memory
@@ -44,6 +44,7 @@ def settings_for(manifest: Manifest, config_file: Path | None, overrides: Sequen
     if config_file:
         own = read_config(config_file)
         config.roles, config.hierarchy, config.memory = own.roles, own.hierarchy, own.memory
+        config.mcp, config.allow_code = own.mcp, own.allow_code
         config.strategy = config.strategy or own.strategy
     config = override(config, overrides)
     if not config.strategy:
@@ -59,7 +60,7 @@ def solve(bundle: Path, config: Config, task: Task, may_ask: bool) -> Episode:
     loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
     local = [role for role in loop.strategy.roles if role not in config.roles]
     check_roles(bundle, manifest, local)
-    environments = load_environments(config, "--env")
+    environments = load_environments(config, "--env", repeats=False)
     environments.studied = {tool.name: tool for tool in manifest.tools}
     others: Mapping[str, Policy] = {**remote_policies(config), **({PERSON: Person()} if may_ask else {})}
     job = Job(task, calibration=manifest.calibration, routing=manifest.routing or Routing())

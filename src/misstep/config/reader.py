@@ -1,5 +1,6 @@
 """Reading a config file with `key=value` overrides, and pointing at what is wrong with it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import UnionType
@@ -8,11 +9,15 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from misstep.config.schema import NO_TOOLS, Config, RemoteRole
+from misstep.config.schema import BUILT_IN_ENVS, Config, RemoteRole
+from misstep.core import limits
 from misstep.core.errors import UserError, suggest
 from misstep.core.files import read_text
+from misstep.core.yaml import explained
 
 Key = tuple[str, ...]
+DATASET = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]{2,7}$)[\w.-]+")
+"""`owner/name`, with no file's suffix."""
 FORMS = {
     "url": "an http or https address with no password or query, such as http://localhost:8000/v1",
     "api_key_env": "the name of an environment variable that holds the key, and not the key itself",
@@ -41,7 +46,7 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
         return _anchor(value, key[-1], [Path(), path.parent] if overridden else [path.parent])
 
     for name in ("model", "env", "tasks", "dev_tasks", "eval_tasks", "checker", "strategy"):
-        if (value := getattr(config, name)) and (name, value) != ("env", NO_TOOLS):
+        if (value := getattr(config, name)) and not (name == "env" and value in BUILT_IN_ENVS):
             setattr(config, name, anchored(value, name))
     for name, reward in config.rewards.items():
         if reward.function:
@@ -56,6 +61,8 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
     for name, field in (("judge", "cache"), ("vllm", "adapter_dir"), ("memory", "path")):
         if value := getattr(section := getattr(config, name), field, None):
             setattr(section, field, absolute(value, name, field))
+    if config.mcp and config.mcp.command:
+        config.mcp.cwd = absolute(config.mcp.cwd or ".", "mcp", "cwd" if config.mcp.cwd else "command")
     config.warm_start.episodes = [absolute(v, "warm_start", "episodes") for v in config.warm_start.episodes]
     return config
 
@@ -80,29 +87,24 @@ def _flatten(data: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 def _anchor(value: str, key: str, folders: list[Path]) -> str:
     file, colon, name = value.rpartition(":")
-    if not file.endswith(".py"):
-        file, colon, name = value, "", ""
+    is_code = file.endswith(".py")
+    if not is_code:
+        has_split = key.endswith("tasks") and re.fullmatch(r".+#[\w/-]+", value)
+        file, colon, name = value.rpartition("#") if has_split else (value, "", "")
     candidates = [(folder / Path(file).expanduser()).resolve() for folder in folders]
     found = next((candidate for candidate in candidates if candidate.exists()), None)
-    # What is left alone is a model on the Hub, a built-in strategy or an installed module.
-    if found and (key != "strategy" or colon):
+    # What is left alone is a model or a dataset on the Hub, a built-in strategy or an installed module.
+    if found and (is_code or key != "strategy") and not (key == "env" and found.is_dir()):
         return f"{found}{colon}{name}"
-    if colon or (key.endswith("tasks") and ":" not in value):
-        return f"{candidates[0]}{colon}{name}"
-    return value
+    is_file = key.endswith("tasks") and ":" not in value and not DATASET.fullmatch(file)
+    return f"{candidates[0]}{colon}{name}" if is_code or is_file or file.endswith(".py") else value
 
 
 def _read_yaml(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
     text = read_text(path)
-    try:
+    with explained(path):
         data, node = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}:{mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or error
-        raise UserError(
-            f"{place}: not valid YAML ({problem}). Check the indents, colons and quotes."
-        ) from None
+        limits.check_size(data)
     if not isinstance(data, dict):
         raise UserError(f"{path}: expected `key: value` lines, with at least `model`, `env` and `tasks`.")
     places: dict[Key, str] = {}

@@ -6,13 +6,15 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from misstep.core.settings import AgentSettings, Price
 
-NO_TOOLS = "none"
+NO_TOOLS, MCP, LOGS = BUILT_IN_ENVS = "none", "mcp", "logs"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Control = Literal[
     "first_attempt", "blind_retry", "no_critic", "untrained_critic", "shuffled_advice", "supervised_only"
 ]
 RemoteRole = Literal["planner", "critic", "solver", "router", "final_critic", "large_planner", "large_critic"]
 Rate = Annotated[float, Field(ge=0, le=1)]
+Url = Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Section(BaseModel):
@@ -102,9 +104,39 @@ class Eval(Section):
     repair_samples: NonNegativeInt = 5
 
 
+class Columns(Section):
+    goal: str = "goal"
+    id: str = "id"
+    setup: str | list[str] = "setup"
+    solution: str = "solution"
+    answer: str = "answer"
+    tools: str = "tools"
+    followups: str = "followups"
+    tags: str = "tags"
+    ignore: list[str] = []
+
+
+class Mcp(Section):
+    command: str | list[str] | None = None
+    cwd: str | None = None
+    env: list[str] = []
+    url: Url | None = None
+    api_key_env: Variable | None = None
+    reset_tool: str | None = None
+    state_tool: str | None = None
+    allow_side_effects: bool = False
+    restart_seconds: float = Field(default=60.0, ge=0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> "Mcp":
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give either a `command` that starts the server, or its `url`")
+        return self
+
+
 class Server(Section):
-    url: str = Field(pattern=r"^https?://[^@?\s]+$")
-    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    url: Url
+    api_key_env: Variable | None = None
 
 
 class Vllm(Server):
@@ -175,6 +207,9 @@ class Config(Section):
     tasks: str
     dev_tasks: str | None = None
     eval_tasks: str | None = None
+    columns: Columns = Columns()
+    mcp: Mcp | None = None
+    allow_code: bool = False
     checker: str | None = None
     judge: JudgeSettings | None = None
     strategy: str = "reflect"

@@ -14,7 +14,7 @@ from misstep.core.files import check_version, read_json_lines, write_text
 from misstep.core.keys import digest
 from misstep.core.reflection import Reflection
 from misstep.core.task import Cannot, Task
-from misstep.core.tools import ANSWER, CANNOT
+from misstep.core.tools import ANSWER, CANNOT, Tool
 
 VERSION = 1
 PLANNER, CRITIC = "planner", "critic"
@@ -184,11 +184,25 @@ class Attempt(BaseModel):
     """By role, then by name."""
 
 
+class Origin(BaseModel):
+    """Of an episode that was imported from another agent's log."""
+
+    place: str
+    tools: list[Tool] = []
+    reply: str = ""
+    """What that agent told the user in the end."""
+    is_labelled: bool = False
+    """The log said whether it succeeded. Otherwise `success` only means that no error was left standing."""
+    is_estimated: bool = False
+    """Some of its tokens were reckoned from the text's length."""
+
+
 class Episode(BaseModel):
     version: int = VERSION
     id: str = ""
     task: Task
     strategy: str = "reflect"
+    origin: Origin | None = None
     faults: str = ""
     """The key that decided where the config's faults struck."""
     earlier: list[Earlier] = []
@@ -265,6 +279,8 @@ def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
 def read_episodes(path: str | Path) -> Iterator[Episode]:
     """The episodes in a JSONL file that misstep wrote."""
     for place, data in read_json_lines(Path(path)):
+        if isinstance(data, dict) and "messages" in data:
+            raise UserError(f"{place}: this is a chat log. Turn it into episodes with `misstep import`.")
         check_version(place, data.get("version") if isinstance(data, dict) else None, VERSION)
         try:
             yield Episode.model_validate(data)

@@ -1,13 +1,15 @@
 """Reading users' text files, and writing ours so that a kill never leaves half of one."""
 
 import codecs
+import gzip
+import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO, cast
 
 from misstep.core.errors import UserError
 
@@ -27,9 +29,25 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def open_text(path: Path) -> TextIO:
+    """For a file that may not fit in memory. It may be gzipped. Bytes that are no text become surrogates."""
+    try:
+        raw = cast(BinaryIO, gzip.open(path) if path.suffix == ".gz" else path.open("rb"))  # noqa: SIM115
+        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        raw.seek(0)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror or error}. Check the path.") from None
+    return io.TextIOWrapper(raw, *(("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")))
+
+
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each value in a JSONL file, with its place as `file:line`."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    with open_text(path) as lines:
+        yield from _json_lines(path, lines)
+
+
+def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
@@ -42,10 +60,18 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    with new_file(path) as file:
+        file.write(text)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[TextIO]:
+    """A scratch file that takes the place of `path` only once the block has finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            yield file
         _sync(partial)
         partial.replace(path)
     finally:

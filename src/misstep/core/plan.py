@@ -19,10 +19,11 @@ from misstep.core.task import Task
 from misstep.core.tools import ANSWER, ENDINGS
 from misstep.core.values import as_data, as_json, one_line, shorten
 
-LINE = re.compile(r"(?:(\d{1,6})[.)]\s*)?([A-Za-z_][\w.\-]*)\s*\((.*)\)", re.DOTALL)
+LINE = re.compile(r"(?:(\d{1,6})[.)]\s*)?(\d*[A-Za-z_][\w.\-/]*)\s*\((.*)\)", re.DOTALL)
 # Strings come first so that nothing inside them is rewritten.
 NOT_PYTHON = re.compile(
-    r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\$(\d{1,6})|\b(""" + "|".join(keyword.kwlist) + r")(?=\s*=)"
+    r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\$(\d{1,6})|(?<![\w.\-])"""
+    rf"({'|'.join(keyword.kwlist)}|[A-Za-z_]\w*(?:[.\-]\w+)+)(?=\s*=)"
 )
 REFERENCE, KEYWORD = "__step_", "__keyword_"
 JSON_NAMES = {"true": True, "false": False, "null": None}
@@ -140,13 +141,13 @@ def _parse_call(source: str, number: int) -> Call:
     match = LINE.fullmatch(source)
     if not match:
         return malformed
-    python = NOT_PYTHON.sub(lambda m: m[1] or (REFERENCE + m[2] if m[2] else KEYWORD + m[3]), match[3])
+    python = NOT_PYTHON.sub(lambda m: m[1] or (REFERENCE + m[2] if m[2] else _hidden(m[3])), match[3])
     try:
         with warnings.catch_warnings(action="ignore"):
             node = ast.parse(f"f({python})", mode="eval").body
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
             return malformed
-        kwargs = {k.arg.removeprefix(KEYWORD): _value(k.value) for k in node.keywords if k.arg}
+        kwargs = {_shown(k.arg): _value(k.value) for k in node.keywords if k.arg}
         if len(kwargs) != len(node.keywords):
             return replace(malformed, problem="give each argument once, by name")
         args = [_value(argument) for argument in node.args]
@@ -155,6 +156,15 @@ def _parse_call(source: str, number: int) -> Call:
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return malformed
     return Call(int(match[1] or number), match[2], args, kwargs, source=malformed.source)
+
+
+def _hidden(name: str) -> str:
+    """An argument's name that Python would refuse, such as `from` or `max-results`, as one that it takes."""
+    return KEYWORD + name.encode().hex()
+
+
+def _shown(name: str) -> str:
+    return bytes.fromhex(name.removeprefix(KEYWORD)).decode() if name.startswith(KEYWORD) else name
 
 
 def _value(node: ast.expr | None) -> Any:

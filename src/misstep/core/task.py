@@ -1,10 +1,13 @@
 """A task, as the user gives it."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from misstep.core.keys import digest
+
+PIECE = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[()]""")
 
 
 class Cannot(str):
@@ -20,8 +23,8 @@ class UserTurn(BaseModel):
 
     @field_validator("solution", mode="before")
     @classmethod
-    def _split_lines(cls, value: Any) -> Any:
-        return [line for line in value.split("\n") if line.strip()] if isinstance(value, str) else value
+    def _split_calls(cls, value: Any) -> Any:
+        return _calls_in(value) if isinstance(value, str) else value
 
 
 class PastTurn(BaseModel):
@@ -68,3 +71,15 @@ class Task(UserTurn):
                 "history": [*self.history, PastTurn(goal=self.goal, plans=plans)],
             }
         )
+
+
+def _calls_in(text: str) -> list[str]:
+    """A call ends at its closing bracket, so calls may share a line, and one may take several."""
+    calls, depth, start = [], 0, 0
+    for piece in PIECE.finditer(text):
+        depth += {"(": 1, ")": -1 if depth else 0}.get(piece[0], 0)
+        if piece[0] == ")" and not depth and "(" in text[start : piece.end()]:
+            calls.append(re.sub(r"\s*\n\s*", " ", text[start : piece.end()]))
+            start = piece.end()
+    rest = text[start:].split("\n")  # Kept, so that a check can point at it.
+    return [call for own in [*calls, *rest] if (call := own.lstrip(" \t;,.|->*").strip())]

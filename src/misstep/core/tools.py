@@ -26,7 +26,11 @@ TYPES: dict[str, type] = {
 def tool(function: Function, /) -> Function: ...
 @overload
 def tool(
-    *, read_only: bool = False, idempotent: bool = False, timeout: float | None = None
+    *,
+    read_only: bool = False,
+    idempotent: bool = False,
+    timeout: float | None = None,
+    runs_code: bool = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
     function: Any = None,
@@ -35,6 +39,7 @@ def tool(
     read_only: bool = False,
     idempotent: bool = False,
     timeout: float | None = None,
+    runs_code: bool = False,
 ) -> Any:
     """Say what is safe to do with a tool. An unmarked tool is assumed to have side effects.
 
@@ -42,10 +47,12 @@ def tool(
         read_only: It changes nothing, so it may run in parallel and after another step has failed.
         idempotent: Calling it twice is the same as calling it once, so it may be run again.
         timeout: Seconds to wait for it, in place of `agent.tool_timeout`.
+        runs_code: It runs what the model wrote, so it is refused unless the config has `allow_code: true`.
     """
+    marks = {"read_only": read_only, "idempotent": idempotent, "timeout": timeout, "runs_code": runs_code}
 
     def mark(target: Function) -> Function:
-        setattr(target, MARKS, {"read_only": read_only, "idempotent": idempotent, "timeout": timeout})
+        setattr(target, MARKS, marks)
         return target
 
     return mark(function) if function else mark
@@ -62,6 +69,7 @@ class Tool(BaseModel):
     read_only: bool = False
     idempotent: bool = False
     timeout: float | None = None
+    runs_code: bool = False
 
     @property
     def properties(self) -> dict[str, dict[str, Any]]:

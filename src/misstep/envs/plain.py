@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from misstep import plugins
-from misstep.config.schema import NO_TOOLS, Config
+from misstep.core import limits
 from misstep.core.episode import Earlier, Observation, Status
 from misstep.core.errors import UserError, describe, suggest
 from misstep.core.executor import Executor
@@ -18,11 +17,21 @@ from misstep.core.protocols import Invocation, Unavailable
 from misstep.core.task import Task
 from misstep.core.tools import ENDINGS, Tool
 from misstep.core.values import as_data, as_json, public_attributes, shorten
+from misstep.envs import modules
 from misstep.envs.alignment import aligned, check_arguments
 from misstep.envs.schema import Method
 from misstep.envs.worker import Worker
 
-RESERVED = {"reset", "close", "get_reward", "begin_turn", "begin_attempt", "list_tools", "call_tool"}
+RESERVED = {
+    "reset",
+    "close",
+    "get_reward",
+    "begin_turn",
+    "begin_attempt",
+    "list_tools",
+    "call_tool",
+    "snapshot",
+}
 MAX_RESULT_CHARS = 100_000
 MAX_ERROR_CHARS = 2_000
 log = logging.getLogger(__name__)
@@ -35,6 +44,9 @@ class Environments:
         self.name = getattr(factory, "__name__", "the environment")
         self.factory = factory
         self.timeout, self.align = timeout, align
+        self.allows_code = False
+        self.keeps_time = False
+        """Its calls time themselves out, since they may first have to wait their turn."""
         self.studied: dict[str, Tool] = {}
         """The tools as a check or a bundle knows them, with what solutions have shown of each."""
         self._methods: dict[type, dict[str, Method]] = {}
@@ -50,21 +62,22 @@ class Environments:
 
     def methods(self, instance: Any) -> dict[str, Method]:
         kind = type(instance)
-        if kind not in self._methods:
-            members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
-            self._methods[kind] = {
-                name: Method(name, getattr(instance, name))
-                for name, value in members.items()
-                if inspect.isroutine(value) and not name.startswith("_") and name not in RESERVED
-                if callable(value) or isinstance(value, classmethod)
-            }
+        is_module = isinstance(instance, modules.Functions)
+        if kind in self._methods and not (is_module and not modules.hints_last(instance)):
+            return self._methods[kind]
+        names = modules.tool_names(instance) if is_module else _public_methods(kind)
+        self._methods[kind] = {n: Method(n, getattr(instance, n)) for n in names if n not in RESERVED}
         return self._methods[kind]
 
 
-def load_environments(config: Config, key: str = "env") -> Environments:
-    """`env: none` is for tasks that need no tools."""
-    factory = object if config.env == NO_TOOLS else plugins.load(config.env, key)
-    return Environments(factory, config.agent.tool_timeout, config.agent.align_arguments)
+def _public_methods(kind: type) -> list[str]:
+    members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+    return [
+        name
+        for name, value in members.items()
+        if inspect.isroutine(value) and not name.startswith("_")
+        if callable(value) or isinstance(value, classmethod)
+    ]
 
 
 class PlainEnvironment:
@@ -85,7 +98,9 @@ class PlainEnvironment:
             raise UserError(
                 f"{task.place}: the task has `setup`, but {name} has no `reset`. Add reset(**setup)."
             )
-        await self._hook("reset", **copy.deepcopy(task.setup))
+        said = await self._hook("reset", **copy.deepcopy(task.setup))
+        if isinstance(said, str) and said.strip():  # TRL's way for an environment to add to the prompt.
+            self.earlier.append(Earlier(goal=as_data(said), steps=[]))
         if hasattr(self._instance, "list_tools"):
             tools = await self._required(
                 f"{name}.list_tools", lambda: [Tool.model_validate(t) for t in self._instance.list_tools()]
@@ -93,7 +108,16 @@ class PlainEnvironment:
         else:
             self._methods = self._source.methods(self._instance)
             tools = [method.tool for method in self._methods.values()]
+        if len(tools) > limits.TOOLS:
+            raise UserError(
+                f"{name} has {len(tools):,} tools, above the limit of {limits.TOOLS:,}. List fewer."
+            )
         for tool in tools:
+            if tool.runs_code and not self._source.allows_code:
+                raise UserError(
+                    f"{name}'s tool `{tool.name}` runs code that the model writes, with your rights. Set "
+                    "`allow_code: true` to accept that."
+                )
             if tool.name in ENDINGS:
                 raise UserError(f"{name} has a tool `{tool.name}`, a name that plans end with. Rename it.")
             known = self._source.studied.get(tool.name, tool)
@@ -140,6 +164,8 @@ class PlainEnvironment:
             await twin._close_instance()
 
     async def state(self) -> Any:
+        if hasattr(self._instance, "snapshot"):
+            return as_data(await self._hook("snapshot"))
         return await self.inspect(lambda instance: as_data(public_attributes(instance)))
 
     async def inspect(self, function: Callable[[Any], Any]) -> Any:
@@ -164,7 +190,7 @@ class PlainEnvironment:
         except ValueError as error:
             return Observation(status=Status.INVALID, error=str(error))
         worker = Worker() if spare else self._worker
-        seconds = tool.timeout or self._source.timeout
+        seconds = None if self._source.keeps_time else tool.timeout or self._source.timeout
         try:
             async with asyncio.timeout(seconds):
                 result = as_data(await worker.call(call))
@@ -195,14 +221,14 @@ class PlainEnvironment:
         converted = self._methods[name].convert(arguments)
         return lambda: getattr(self._instance, name)(**converted)
 
-    async def _hook(self, hook: str, /, **arguments: Any) -> None:
-        if method := getattr(self._instance, hook, None):
-            await self._required(f"{self._source.name}.{hook}", lambda: method(**arguments))
+    async def _hook(self, hook: str, /, **arguments: Any) -> Any:
+        method = getattr(self._instance, hook, None)
+        return method and await self._required(f"{self._source.name}.{hook}", lambda: method(**arguments))
 
     async def _required(self, what: str, function: Callable[[], Any]) -> Any:
         """Run something that the episode cannot do without."""
         try:
-            async with asyncio.timeout(10 * self._source.timeout):
+            async with asyncio.timeout(None if self._source.keeps_time else 10 * self._source.timeout):
                 return await self._worker.call(function)
         except Exception as error:
             if isinstance(error, TimeoutError):

@@ -53,7 +53,9 @@ class Method:
                 try:
                     converted[name] = adapter.validate_python(arguments[name])
                 except ValidationError as error:
-                    raise ValueError(f"`{name}`: {error.errors()[0]['msg']}") from None
+                    first = error.errors()[0]
+                    inner = [part for part in first["loc"] if str(part).replace("-", "_").isidentifier()]
+                    raise ValueError(f"`{'.'.join(map(str, [name, *inner]))}`: {first['msg']}") from None
         return converted
 
 
@@ -63,7 +65,21 @@ def _describe(hint: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
         schema = adapter.json_schema()
     except PydanticUserError:
         return TypeAdapter(Any), {}
-    return adapter, _inline(schema, schema.get("$defs", {}))
+    return adapter, inlined(schema)
+
+
+def inlined(schema: dict[str, Any]) -> dict[str, Any]:
+    """With its definitions written where they are used, so that a signature can show them."""
+    return _inline(schema, schema.get("$defs") or schema.get("definitions") or {})
+
+
+def schema_fields(schema: Any) -> list[str]:
+    """The fields of a result that has this schema."""
+    if not isinstance(schema, dict):
+        return []
+    if schema.get("type") == "array":
+        return [f"[0].{name}" for name in schema_fields(schema.get("items"))]
+    return list(schema.get("properties", ()))
 
 
 def _inline(schema: Any, definitions: dict[str, Any]) -> Any:

@@ -25,6 +25,8 @@ MANY_TOOLS = 64
 class Findings:
     tools: dict[str, Tool] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    solved_by_nothing: list[str] = field(default_factory=list)
+    """Their places."""
 
 
 def check(suite: Suite) -> Findings:
@@ -48,7 +50,7 @@ async def _check(suite: Suite) -> Findings:
     study, most_tools = Study(), 0
     for number, task in enumerate([*splits.train, *splits.dev, *splits.test]):
         try:
-            tools = await _check_task(suite, task, study if number < len(splits.train) else Study())
+            tools = await _check_task(suite, task, study if number < len(splits.train) else Study(), findings)
             findings.tools |= tools
             most_tools = max(most_tools, len(tools))
         except Unavailable as error:
@@ -62,7 +64,12 @@ async def _check(suite: Suite) -> Findings:
         raise UserError("\n".join(dict.fromkeys(problems)))
     findings.tools = {name: study.applied_to(tool) for name, tool in findings.tools.items()}
     suite.environments.studied = findings.tools
-    findings.warnings = _warnings(suite, most_tools)
+    findings.warnings = [*splits.warnings, *_warnings(suite, most_tools)]
+    if idle := findings.solved_by_nothing:
+        findings.warnings.append(
+            f"Doing nothing solves {len(idle)} tasks, such as {idle[0]}. Unless that is meant, make the "
+            "solution or the checker ask for what the goal does."
+        )
     return findings
 
 
@@ -99,13 +106,16 @@ async def _check_copies(suite: Suite) -> None:
                 )
 
 
-async def _check_task(suite: Suite, task: Task, study: Study) -> dict[str, Tool]:
+async def _check_task(suite: Suite, task: Task, study: Study, findings: Findings) -> dict[str, Tool]:
     name = suite.environments.name
     if task.followups and task.solution is None and any(turn.solution for turn in task.followups):
         raise UserError(f"{task.place}: only a later turn has a solution. Add one here too.")
     async with suite.environments.open(task) as env:
         if not env.tools and task.tools is None and suite.config.env != NO_TOOLS:
-            raise UserError(f"`env`: {name} has no tools. Give it a public method for each one.")
+            raise UserError(
+                f"`env`: {name} has no tools. Name a class with a public method for each, as path.py:Class, "
+                "or a file of functions."
+            )
         await _check_gradable(suite, task, env)
         plan = solution_plan(task)
         if task.solution is not None:
@@ -124,6 +134,8 @@ async def _check_task(suite: Suite, task: Task, study: Study) -> dict[str, Tool]
         grader = Grader(task, env, suite.checker, await suite.solution(task))
         executor = Executor(env, watcher=grader)
         await executor.run(plan if task.solution is not None else [])
+    if grader.starts[0].success:
+        findings.solved_by_nothing.append(task.place)
     if task.solution is not None:
         if failed := next((step for step in executor.log if not step.ok), None):
             raise UserError(
@@ -178,6 +190,12 @@ def _warnings(suite: Suite, most_tools: int) -> list[str]:
     warnings += [
         f"`roles.{role}` is never asked by this strategy." for role in config.roles if idle.get(role)
     ]
+    goals = {task.goal.casefold() for task in splits.train if not task.history}
+    if alike := [t for t in splits.test if t.fingerprint not in seen and t.goal.casefold() in goals]:
+        warnings.append(
+            f"{len(alike)} test tasks have a training task's goal, with another `setup`; the first is "
+            f"{alike[0].place}."
+        )
     if len(splits.test) < 30:
         warnings.append(f"Only {len(splits.test)} test tasks, so the results will have wide intervals.")
     return warnings

@@ -16,7 +16,7 @@ from misstep.core.plan import parse_plan, solution_plan
 from misstep.core.protocols import Environment, Inspectable, Policy, Unavailable
 from misstep.core.task import Task
 from misstep.envs.faults import Faulty
-from misstep.envs.plain import load_environments
+from misstep.envs.loading import load_environments
 from misstep.envs.tasks import Splits, load_splits
 from misstep.evaluate.judge import Judge
 from misstep.rewards.grader import Grader, Mark

@@ -37,6 +37,10 @@ SHARES = (
 NUMBERS = {"brier": 3, "tokens_per_solved": 0, "model_calls_per_solved": 1, "tool_calls_per_solved": 1}
 """With their decimal places."""
 BETTER, WORSE, UNCLEAR = "better", "worse", "inconclusive"
+NOT_EXECUTED = (
+    "Nothing was executed: calls were answered from the logs, and a task counts as solved only if its "
+    "plan makes just the calls that worked there."
+)
 
 
 class Answer(NamedTuple):
@@ -124,7 +128,8 @@ def remarks(results: dict[str, Any]) -> list[str]:
 
 def conclusions(results: dict[str, Any]) -> list[str]:
     plain = (f"{answer.question} {answer.word}. {answer.reason}" for answer in answers(results))
-    return [*map(sentence, results["comparisons"]), *remarks(results), "", *plain]
+    caveat = [NOT_EXECUTED] if results.get("executed") is False else []
+    return [*map(sentence, results["comparisons"]), *remarks(results), "", *caveat, *plain]
 
 
 def _of_hierarchy(found: dict[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from misstep.bundle import check_roles, read_manifest, write_manifest
+from misstep.config.schema import LOGS
 from misstep.core.episode import CRITIC, PLANNER, Episode, write_episodes
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
@@ -60,6 +61,7 @@ def evaluate(bench: Workbench, run: RunFolder) -> dict[str, Any]:
     results: dict[str, Any] = {
         "version": VERSION,
         "step": arms.step,
+        "executed": bench.config.env != LOGS,
         "arms": {arm: measure(episodes) | probed.get(arm, {}) for arm, episodes in played.items()},
         "comparisons": [
             {

@@ -1,13 +1,13 @@
 """Supervised examples from one task. Each is really executed and graded, through the production loop."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from misstep.core import prompts
 from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Outcome
 from misstep.core.keys import digest, keyed_random
-from misstep.core.plan import render_plan, renumber, solution_plan
+from misstep.core.plan import Plan, render_plan, renumber, solution_plan
 from misstep.core.reflection import Next, Reflection
 from misstep.core.task import Task
 from misstep.core.tools import CANNOT
@@ -38,14 +38,6 @@ class Examples:
         refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
         """A plan that declines at once, in the user's own words if a solution has them."""
-
-    def solved_in(self, episodes: Iterable[Episode]) -> list[Task]:
-        """The training tasks that have no solution, but get one from these episodes."""
-        by_task: dict[str, list[Episode]] = {}
-        for episode in (episode for episode in episodes if episode.success and not episode.excluded):
-            by_task.setdefault(episode.task.fingerprint, []).append(episode)
-        wanting = (t for t in self.suite.splits.train if not t.solution and t.fingerprint in by_task)
-        return [solved for task in wanting if (solved := self.solved_by(task, by_task[task.fingerprint]))]
 
     def plan(self, task: Task) -> Unit:
         return _last_plan(self._play(task, _solution(task)))
@@ -97,6 +89,11 @@ class Examples:
         found = broken_attempt(self.suite, self._breaker, task, key)
         return found.episode if found else None
 
+    def mistaken(self, task: Task, plan: str) -> Episode | None:
+        """The plan as a first attempt, if it fails here too."""
+        episode = self._play(task, plan)
+        return episode if episode and episode.success is False else None
+
     def planted(self, task: Task, key: str) -> Episode | None:
         """For `train.broken_share` of keys, a broken solution for RL to use in place of a real failure."""
         if not task.solution or keyed_random(key, "plant").random() >= self.suite.config.train.broken_share:
@@ -112,10 +109,12 @@ class Examples:
         for episode in (episode for episode in episodes if episode.success):
             useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
             plans.append(renumber(map(call_of, useful), 1))
-        for plan in filter(None, plans):
-            if (replayed := self._play(task, render_plan(plan))) and replayed.success:
-                return task.model_copy(update={"solution": [str(call) for call in plan]})
-        return None
+        return next(filter(None, (self.solved_with(task, plan) for plan in plans)), None)
+
+    def solved_with(self, task: Task, plan: Plan) -> Task | None:
+        replayed = self._play(task, render_plan(plan)) if plan else None
+        is_solved = replayed and replayed.success
+        return task.model_copy(update={"solution": [str(call) for call in plan]}) if is_solved else None
 
     def first_failure(self, task: Task, episodes: Sequence[Episode]) -> Episode | None:
         """A silent one if there is one, graded again so that a new solution can name its cause."""

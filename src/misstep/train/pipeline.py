@@ -63,7 +63,7 @@ def training(
         rl = Reinforcement(bench, run, tracker, state)
         if not saved:
             start = time.perf_counter()
-            warm_start(bench, tracker)
+            warm_start(bench, tracker, forecasts=seconds is None)
             state.warm_start_seconds = time.perf_counter() - start
             rl.checkpoint(None, measured=bool(seconds or config.train.max_steps))
         bench.load(run.checkpoint(0), WARM)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, cycle, islice
 
-from misstep.core.episode import CRITIC, PLANNER
+from misstep.core.episode import CRITIC, PLANNER, Episode
 from misstep.core.keys import keyed_random
 from misstep.core.reflection import Reflection
 from misstep.core.task import Task
@@ -20,9 +20,11 @@ TYPICAL = 24
 
 
 class Syllabus:
-    def __init__(self, examples: Examples, found: Sequence[Task] = ()) -> None:
-        """`found` holds training tasks with solutions that the user did not write."""
+    def __init__(self, examples: Examples, found: Sequence[Task] = (), mistakes: Sequence[Episode] = ()):
+        """`found` holds training tasks with solutions that the user did not write, and `mistakes` real failed
+        attempts, which take the place of up to half of those that are made on purpose."""
         self.examples, self.solved = examples, [*examples.solved, *found]
+        self.mistakes = keyed_random(examples.seed, "mistakes").sample(mistakes, len(mistakes))
         self.tasks, known = examples.suite.splits.train, {task.fingerprint for task in found}
         self.unsolved = [task for task in self.tasks if not task.solution and task.fingerprint not in known]
 
@@ -43,7 +45,8 @@ class Syllabus:
                 plans.append(make.plan(task))
         tasks = enumerate(self._in_turn(self.solved, 4 * repair_count, "repairs"))
         fixes = (make.repair(task, make.broken(task, f"repair {index}")) for index, task in tasks)
-        once = list(islice(filter(None, fixes), repair_count))
+        real = (make.repair(failed.task, failed) for failed in self.mistakes[: (repair_count + 1) // 2])
+        once = list(islice(filter(None, chain(real, fixes)), repair_count))
         if self.unsolved or make.settings.milestones:  # RL gives hints for those, and a milestone is one.
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
             once += [make.hinted_plan(task, f"hint {index}") for index, task in tasks]
@@ -56,9 +59,10 @@ class Syllabus:
         """Pairs of a good and a bad log of one task, and checklists. `run` has the warm-started planner."""
         make, pairs = self.examples, count // 2
         given = min(pairs, PAIRS_PER_SOLUTION * len(self.solved)) if self.unsolved else pairs
-        units = [
-            self._pair(task, f"pair {i}") for i, task in enumerate(self._in_turn(self.solved, given, "pairs"))
-        ]
+        real = self.mistakes[: (given + 1) // 2]
+        units = [make.pair(failed.task, failed, f"mistake {i}") for i, failed in enumerate(real)]
+        made_up = self._in_turn(self.solved, given - len(real), "pairs")
+        units += [self._pair(task, f"pair {i}") for i, task in enumerate(made_up)]
         tasks = list(self._in_turn(self.unsolved, pairs - given, "attempts"))
         episodes = run(
             [

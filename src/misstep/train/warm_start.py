@@ -1,48 +1,46 @@
 """The supervised warm start: the planner, then the critic, which may learn from the planner's attempts."""
 
-import math
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
+from statistics import median
 from typing import Any
 
 from datasets import Dataset
 
-from misstep.core.episode import CRITIC, PLANNER, read_episodes
+from misstep.core.episode import CRITIC, PLANNER
 from misstep.train.examples import Unit
 from misstep.train.gradients import Gradients
 from misstep.train.horizon import Horizon
+from misstep.train.inherited import from_episodes
 from misstep.train.optimiser import optimiser_for
+from misstep.train.sizing import epochs_for, expected_seconds
 from misstep.train.syllabus import Syllabus
 from misstep.train.targets import encode
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Row, Supervised
 from misstep.train.workbench import Workbench
 
-PLANS_SEEN = 96
-"""When `epochs` is not set, few solutions are repeated until about this many have been seen."""
+TIMED_BATCHES = 4
 
 
-def warm_start(bench: Workbench, tracker: Tracker) -> None:
+def warm_start(bench: Workbench, tracker: Tracker, forecasts: bool = False) -> None:
     settings, local = bench.config.warm_start, bench.suite.local
-    episodes = chain.from_iterable(map(read_episodes, settings.episodes))
-    found = bench.ranks.on_main(lambda: bench.examples.solved_in(episodes))
-    if settings.episodes:
+    found, mistakes = bench.ranks.on_main(lambda: from_episodes(bench.examples))
+    if settings.episodes or mistakes:
         bench.progress.say(
-            f"`warm_start.episodes` gave solutions to {len(found)} training tasks that had none."
+            f"Stored episodes gave solutions to {len(found)} training tasks that had none, and "
+            f"{len(mistakes)} mistakes that were put right."
         )
-    syllabus = Syllabus(bench.examples, found)
+    syllabus = Syllabus(bench.examples, found, mistakes)
     if bench.suite.memory is not None:
         bench.suite.memory.add(bench.ranks.on_main(syllabus.lessons))
-    epochs = settings.epochs
-    if epochs is None:
-        epochs = min(8, max(2, math.ceil(PLANS_SEEN / max(1, len(syllabus.solved)))))
+    epochs = epochs_for(len(syllabus.solved)) if settings.epochs is None else settings.epochs
     for weight, whitener in bench.whiten.items():  # Random in the coordinates that it is trained in.
         weight.data.copy_(whitener(weight.data))
     if PLANNER in local:
         plans = bench.ranks.on_main(lambda: syllabus.for_planner(epochs, settings.repair_examples))
-        teach(bench, tracker, PLANNER, plans)
+        teach(bench, tracker, PLANNER, plans, forecasts)
     if CRITIC not in local:
         return
     units = syllabus.for_critic(
@@ -54,7 +52,9 @@ def warm_start(bench: Workbench, tracker: Tracker) -> None:
     teach(bench, tracker, CRITIC, bench.ranks.on_main(lambda: units))
 
 
-def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) -> None:
+def teach(
+    bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit], forecasts: bool = False
+) -> None:
     model, settings = bench.model, bench.config.warm_start
     rows = [[encode(example, model.chat, settings.deciding_weight) for example in unit] for unit in units]
     size = settings.batch_size if role == PLANNER else settings.critic_batch_size
@@ -79,6 +79,7 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
         model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule)
     )
     gradients = Gradients(model, bench.ranks, bench.config.train.max_grad_norm)
+    paces: list[float] = []
     with bench.progress.bar(f"warm start: {role}", len(batches)) as advance:
 
         def gradient(inputs: dict[str, Any]) -> float:
@@ -90,8 +91,19 @@ def teach(bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit]) 
             metrics["tokens_per_second"] = sum(len(row.tokens) for row in batch) / (
                 time.perf_counter() - start
             )
+            paces.append((time.perf_counter() - start) / len(batch))
+            if forecasts and len(paces) == min(TIMED_BATCHES, len(batches)):
+                _forecast(bench, sum(map(len, batches)), median(paces))
             tracker.log(f"warm_start_{role}", inputs["step"], metrics)
             advance(f"loss {metrics['loss']:.3f}")
             return metrics["loss"]
 
         trainer.run(gradient, model.drop_merged)
+
+
+def _forecast(bench: Workbench, examples: int, pace: float) -> None:
+    seconds = expected_seconds(bench.config, bench.suite.splits, bench.suite.local, examples, pace)
+    bench.progress.say(
+        f"Expected time: roughly {max(1, round(seconds / 60))} min, with {bench.config.train.max_steps} RL "
+        "steps and the evaluation."
+    )

@@ -1,14 +1,16 @@
 """report.html: one file with nothing to fetch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from misstep.core.episode import Episode, read_episodes
+from misstep.core.errors import UserError
 from misstep.core.files import write_text
-from misstep.evaluate import summary
+from misstep.core.settings import AgentSettings
+from misstep.evaluate import diagnosis, summary
 from misstep.evaluate.report import charts, episodes
 from misstep.evaluate.run_folder import RunFolder
 
@@ -43,6 +45,29 @@ def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
 
 def write_comparison(path: Path, results: dict[str, Any]) -> None:
     write_text(path, _template("comparison").render(results=results, summary=summary))
+
+
+def write_diagnosis(path: Path, source: Path, prices: AgentSettings) -> dict[str, Any]:
+    """Of a file of episodes. The viewer holds the first with an error, and the first without."""
+    kept: dict[str, list[dict[str, Any]]] = {"with an error": [], "with none": []}
+
+    def read() -> Iterator[Episode]:
+        for episode in read_episodes(source):
+            own = kept["with none" if all(step.ok for step in episode.steps) else "with an error"]
+            own += [episodes.shown(episode)] if episode.steps and len(own) < SHOWN else []
+            yield episode
+
+    found = diagnosis.diagnose(read(), prices)
+    if not found.get("episodes"):
+        raise UserError(f"{source}: holds no episodes. Write some with `misstep import`.")
+    html = _template("diagnosis").render(
+        name=source.name,
+        sentences=diagnosis.sentences(found),
+        tables=diagnosis.tables(found),
+        sources=[[name, own] for name, own in kept.items() if own],
+    )
+    write_text(path, html)
+    return found
 
 
 def _template(name: str) -> Template:

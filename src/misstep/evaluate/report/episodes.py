@@ -45,6 +45,8 @@ def _result(episode: Episode) -> str:
 
 def _blame(episode: Episode, attempt: Attempt) -> tuple[str, str]:
     truth = attempt.truth
+    if not truth and (failed := next((s for s in episode.steps_of(attempt) if not s.ok), None)):
+        return failed.status, shorten(failed.tool, 40) or "none"
     step = next((step for step in episode.steps if truth and step.number == truth.step), None)
     cause = f"fault: {step.fault}" if step and step.fault else truth.cause if truth else None
     return cause or "not known", shorten(step.tool, 40) if step and step.tool else "none"

@@ -1,0 +1,63 @@
+"""Reading YAML without its surprises: `no`, `007`, `12:30` and dates stay text."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from misstep.core import limits
+from misstep.core.errors import UserError
+from misstep.core.files import read_text
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"`{key.value}` is given twice", key.start_mark)
+            seen.add(str(key.value) if isinstance(key, yaml.ScalarNode) else "")
+        return node
+
+
+for _tag, _form in {
+    "null": "~|null|Null|NULL|",
+    "bool": "true|True|TRUE|false|False|FALSE",
+    "int": "-?(0|[1-9][0-9]*)",
+    "float": r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_form})$"), None)
+
+
+def read_yaml_rows(path: Path, key: str) -> Iterator[tuple[str, Any]]:
+    """The items of a list, which may be under `key`, or else the file's documents. Each has its place."""
+    with explained(path):
+        loader = _Loader(read_text(path))
+        while loader.check_node():
+            node = loader.get_node()
+            if isinstance(node, yaml.MappingNode):
+                node = next((value for name, value in node.value if str(name.value).lower() == key), node)
+            for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+                if item and (row := loader.construct_document(item)) is not None:
+                    yield f"{path}:{item.start_mark.line + 1}", row
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise UserError(f"{path}: it is {limits.TOO_DEEP}. Flatten it.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or error
+        raise UserError(
+            f"{place}: not valid YAML ({problem}). Check the indents, colons and quotes."
+        ) from None

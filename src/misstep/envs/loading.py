@@ -1,0 +1,51 @@
+"""From the config's `env` to something that opens environments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from misstep import plugins
+from misstep.config.schema import LOGS, MCP, NO_TOOLS, Config
+from misstep.core.errors import UserError
+from misstep.envs.logged import Logged, catalogue
+from misstep.envs.modules import Functions, Source
+from misstep.envs.plain import Environments
+
+
+def load_environments(config: Config, key: str = "env", repeats: bool = True) -> Environments:
+    """`repeats` says that tools will be called over and over, as in training, and not for one real goal."""
+    factory: Callable[[], Any]
+    name = ""
+    if config.mcp and config.env != MCP and repeats:
+        raise UserError(f"`mcp` is set, but `{key}` is not `mcp`. Set that, or remove the section.")
+    if config.env == NO_TOOLS:
+        factory = object
+    elif config.env == MCP:
+        factory, name = _mcp(config, repeats), "the MCP server"
+    elif config.env == LOGS:
+        if not repeats:
+            raise UserError(f"`{key}` is `logs`, which runs nothing. Name your real tools.")
+        files = filter(None, (config.tasks, config.dev_tasks, config.eval_tasks))
+        factory, name = partial(Logged, catalogue(files)), "the logs"
+    elif plugins.is_module(config.env):
+        source = Source(plugins.load_module(config.env, key))
+        factory, name = partial(Functions, source), source.path.name
+    else:
+        factory = plugins.load(config.env, key)
+    # A log is graded on the arguments as they were written.
+    align = config.agent.align_arguments and config.env != LOGS
+    environments = Environments(factory, config.agent.tool_timeout, align)
+    environments.name = name or environments.name
+    environments.allows_code, environments.keeps_time = config.allow_code, config.env == MCP
+    return environments
+
+
+def _mcp(config: Config, repeats: bool) -> Callable[[], Any]:
+    if not config.mcp:
+        raise UserError("`env` is `mcp`, so set `mcp.command` or `mcp.url`.")
+    from misstep.envs import mcp_sessions  # The SDK takes a second to import.
+
+    server = mcp_sessions.shared_server(config.mcp, config.agent.tool_timeout)
+    if repeats:
+        server.check_repeatable()
+    return partial(mcp_sessions.Session, server)

@@ -1,0 +1,206 @@
+"""A connection to an MCP server, for blocking code on any thread. It is made again when it breaks."""
+
+import atexit
+import json
+import os
+import shlex
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import anyio
+import httpx2
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import MCPError
+
+from misstep.config.schema import Mcp
+from misstep.core import limits
+from misstep.core.errors import UserError, describe
+from misstep.core.tools import Tool
+from misstep.core.values import one_line
+from misstep.envs.schema import inlined, schema_fields
+
+START_SECONDS = 60.0
+RETRY_SECONDS = 0.5
+WRAPPED = "result"
+"""The field in which the SDK's servers put a structured result that is not an object."""
+
+
+class ToolFailed(Exception):
+    """The server answered, with an error for the agent to read."""
+
+
+class Link:
+    def __init__(self, settings: Mcp, timeout: float) -> None:
+        self.settings, self.timeout = settings, timeout
+        self._whole, self._connection = ExitStack(), ExitStack()
+        self._portal = self._whole.enter_context(start_blocking_portal())
+        self._said = self._whole.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+        self._client: Client | None = None
+        self._lock = threading.RLock()
+        self._wrapped: set[str] = set()
+        self._gave_up = False
+        atexit.register(self.close)
+        try:
+            self._connect()
+            self.tools = self._list_tools()
+        except (ConnectionError, TimeoutError, ToolFailed) as error:
+            key = "mcp.url" if settings.url else "mcp.command"
+            raise UserError(f"The MCP server does not answer ({describe(error)}). Check `{key}`.") from None
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Raises ToolFailed, TimeoutError, or ConnectionError if the server went away meanwhile."""
+        result = self._ask(lambda client: client.call_tool(name, arguments))
+        text = "\n".join(getattr(part, "text", None) or _stand_in(part) for part in result.content)
+        if result.is_error:
+            raise ToolFailed(text.removeprefix(f"Error executing tool {name}: ") or "the tool failed")
+        if (structured := result.structured_content) is not None:
+            is_wrapped = name in self._wrapped and isinstance(structured, dict)
+            return structured.get(WRAPPED) if is_wrapped else structured
+        with suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(text), dict | list):
+                return parsed
+        return text or None
+
+    def reach(self) -> Client:
+        """Waits for a server that has gone, but only once: after that it is tried without waiting."""
+        with self._lock:
+            deadline = time.monotonic() + (0 if self._gave_up else self.settings.restart_seconds)
+            while self._client is None:
+                try:
+                    self._connect()
+                except ConnectionError:
+                    if time.monotonic() >= deadline:
+                        self._gave_up = True
+                        raise
+                    time.sleep(RETRY_SECONDS)
+            self._gave_up = False
+            return self._client
+
+    def drop(self) -> None:
+        """This ends a server that misstep started."""
+        with self._lock, suppress(Exception):
+            self._client = None
+            self._connection.close()
+
+    def close(self) -> None:
+        self.drop()
+        self._whole.close()
+
+    def _ask(self, request: Callable[[Client], Awaitable[Any]]) -> Any:
+        client = self.reach()
+
+        async def in_time() -> Any:
+            with anyio.fail_after(self.timeout):
+                return await request(client)
+
+        try:
+            return self._portal.call(in_time)
+        except TimeoutError:
+            raise
+        except Exception as error:
+            if isinstance(error, MCPError) and not _is_lost(error):
+                raise ToolFailed(error.message) from None
+            with self._lock:
+                if self._client is client:
+                    self.drop()
+            raise ConnectionError(f"the MCP server went away ({_cause(error)})") from None
+
+    def _connect(self) -> None:
+        self._said.seek(0)
+        self._said.truncate()
+        try:
+            opened = self._portal.wrap_async_context_manager(self._opened())
+            self._client = self._connection.enter_context(opened)
+        except UserError:
+            raise
+        except Exception as error:
+            self._said.seek(0)
+            last = one_line(self._said.read().strip().rpartition("\n")[2])[:300]
+            raise ConnectionError(_cause(error) + (f"; it said: {last}" if last else "")) from None
+
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[Client]:
+        settings = self.settings
+        async with AsyncExitStack() as held:
+            if settings.url:
+                key = settings.api_key_env and _variable(settings.api_key_env, "mcp.api_key_env")
+                headers = {"Authorization": f"Bearer {key}"} if key else {}
+                http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(START_SECONDS, read=None))
+                transport = streamable_http_client(
+                    settings.url, http_client=await held.enter_async_context(http)
+                )
+            else:
+                transport = stdio_client(_process(settings), errlog=self._said)
+            patience = max(START_SECONDS, self.timeout + 1)
+            client = Client(transport, read_timeout_seconds=patience, validate_tool_results=False)
+            yield await held.enter_async_context(client)
+
+    def _list_tools(self) -> dict[str, Tool]:
+        tools: dict[str, Tool] = {}
+        cursors: list[str | None] = [None]
+        while len(tools) <= limits.TOOLS >= len(cursors):
+            page = self._ask(lambda client: client.list_tools(cursor=cursors[-1]))
+            tools |= {own.name: self._tool(own) for own in page.tools}
+            if not page.next_cursor or page.next_cursor in cursors:
+                return tools
+            cursors.append(page.next_cursor)
+        raise UserError(f"The MCP server lists more than {limits.TOOLS:,} tools or pages. Serve fewer.")
+
+    def _tool(self, listed: types.Tool) -> Tool:
+        hints, output = listed.annotations or types.ToolAnnotations(), inlined(listed.output_schema or {})
+        if list(output.get("properties", ())) == [WRAPPED]:
+            self._wrapped.add(listed.name)
+            output = output["properties"][WRAPPED]
+        return Tool(
+            name=listed.name,
+            description=listed.description or "",
+            parameters=inlined(listed.input_schema),
+            result_fields=schema_fields(output),
+            read_only=bool(hints.read_only_hint),
+            idempotent=bool(hints.idempotent_hint),
+        )
+
+
+def _process(settings: Mcp) -> StdioServerParameters:
+    command = settings.command or []
+    try:
+        program, *words = shlex.split(command) if isinstance(command, str) else command
+    except ValueError as error:
+        raise UserError(f"`mcp.command` cannot be read ({error}). Write it as a list of words.") from None
+    return StdioServerParameters(
+        command=sys.executable if program == "python" else program,
+        args=words,
+        cwd=settings.cwd,
+        env={name: _variable(name, "mcp.env") for name in settings.env},
+    )
+
+
+def _variable(name: str, key: str) -> str:
+    if name not in os.environ:
+        raise UserError(f"`{key}` names {name}, which is not set. Export it.")
+    return os.environ[name]
+
+
+def _is_lost(error: MCPError) -> bool:
+    """A server that has restarted no longer knows the session."""
+    gone = error.code in (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
+    return gone or (error.code == types.INVALID_REQUEST and "session" in error.message.lower())
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return describe(error)
+
+
+def _stand_in(part: Any) -> str:
+    if part.type == "text":
+        return ""
+    return getattr(getattr(part, "resource", None), "text", None) or f"[{part.type}]"

@@ -1,0 +1,72 @@
+"""A module of functions as an environment. It is run anew for each episode, so its globals start fresh."""
+
+import copy
+import inspect
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from misstep.core.errors import UserError
+
+
+class Source:
+    def __init__(self, module: ModuleType) -> None:
+        if not str(getattr(module, "__file__", "")).endswith(".py"):
+            raise UserError(f"`env`: {module.__name__} is not a Python file. Name one, or a class in it.")
+        self.module, self.path = module, Path(str(module.__file__))
+        self.code = compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
+        self.has_classes = any(inspect.isclass(v) and _is_own(v, module) for v in vars(module).values())
+
+    def fresh_globals(self) -> dict[str, Any]:
+        names = {key: getattr(self.module, key) for key in ("__name__", "__file__", "__package__")}
+        exec(self.code, names)
+        return names
+
+
+class Functions:
+    """A checker reads the module's globals as this object's attributes."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._globals = source, source.fresh_globals()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._globals:
+            raise AttributeError(name)
+        return self._globals[name]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Functions":
+        twin = Functions(self._source)
+        twin._globals.update(copy.deepcopy(_data(self._globals), memo))
+        return twin
+
+    def snapshot(self) -> Any:
+        if inspect.isfunction(own := self._globals.get("snapshot")):
+            return own()
+        return {name: value for name, value in _data(self._globals).items() if not name.startswith("_")}
+
+
+def tool_names(functions: Functions) -> list[str]:
+    """Those in `__all__`, or else the public functions that the module defines and did not import."""
+    names, module = functions._globals, functions._source.module
+    own = (name for name, value in names.items() if not name.startswith("_") and _is_own(value, module))
+    return [n for n in names.get("__all__", own) if callable(names.get(n)) and not inspect.isclass(names[n])]
+
+
+def hints_last(functions: Functions) -> bool:
+    """Whether one copy's hints serve for the next. An enum of the module's own is a new class in each."""
+    return not functions._source.has_classes
+
+
+def _is_own(value: Any, module: ModuleType) -> bool:
+    return getattr(value, "__module__", None) == module.__name__
+
+
+def _data(names: dict[str, Any]) -> dict[str, Any]:
+    """Plain data, and instances of the module's own classes. Clients, loggers and the like are no state."""
+    plain = (dict, list, set, tuple, str, int, float, type(None))
+    return {
+        name: value
+        for name, value in names.items()
+        if not name.startswith("__")
+        if isinstance(value, plain) or type(value).__module__ in (names["__name__"], "collections")
+    }

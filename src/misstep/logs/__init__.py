@@ -1,0 +1,1 @@
+"""Turning the logs of other agents into episodes."""
