@@ -1,13 +1,28 @@
 """Train a small planner and critic to plan tool calls, find the step that went wrong, and repair it.
 
-The names below are the public Python interface, for users' tools, checkers, rewards and strategies.
+The names below are the public Python interface.
 """
 
 from misstep.core.cost import record_usage
 from misstep.core.episode import Attempt, Episode, Score, read_episodes
+from misstep.core.errors import UserError
 from misstep.core.task import Cannot, Task
 from misstep.core.tools import tool
 from misstep.rollouts.agent import Agent
+from misstep.serve.pair import Pair, load
 
 __version__ = "0.1.0"
-__all__ = ["Agent", "Attempt", "Cannot", "Episode", "Score", "Task", "read_episodes", "record_usage", "tool"]
+__all__ = [
+    "Agent",
+    "Attempt",
+    "Cannot",
+    "Episode",
+    "Pair",
+    "Score",
+    "Task",
+    "UserError",
+    "load",
+    "read_episodes",
+    "record_usage",
+    "tool",
+]

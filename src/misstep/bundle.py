@@ -10,7 +10,7 @@ from misstep.config.schema import Config
 from misstep.core import prompts
 from misstep.core.calibration import Calibration
 from misstep.core.errors import UserError
-from misstep.core.files import new_folder, read_versioned, write_text
+from misstep.core.files import read_versioned, write_text
 from misstep.core.routing import Routing
 from misstep.core.settings import AgentSettings
 from misstep.core.tools import Tool
@@ -44,14 +44,13 @@ class Manifest(BaseModel):
         return Config(model=self.model, revision=self.revision, env="", tasks="", agent=self.agent)
 
 
-def write_bundle(folder: Path, manifest: Manifest, source: Path) -> None:
+def fill_bundle(folder: Path, manifest: Manifest, source: Path) -> None:
     """`source` is a checkpoint or another bundle."""
-    with new_folder(folder) as partial:
-        for role in manifest.roles:
-            shutil.copytree(source / role, partial / role)
-        if (source / MEMORY).exists():
-            shutil.copyfile(source / MEMORY, partial / MEMORY)
-        write_manifest(partial, manifest)
+    for role in manifest.roles:
+        shutil.copytree(source / role, folder / role)
+    if (source / MEMORY).exists():
+        shutil.copyfile(source / MEMORY, folder / MEMORY)
+    write_manifest(folder, manifest)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -160,7 +160,7 @@ def test_a_damaged_or_newer_bundle_is_refused(cli, finished_run, tmp_path, file,
 
 
 def test_control_characters_never_reach_the_terminal(project, capsys):
-    (project.parent / "tasks.jsonl").write_text(json.dumps({"goal": "g", "\x1b[2J": 1}))
+    (project.parent / "tasks.jsonl").write_text(json.dumps({"\x1b[2J": 1}))
     assert main(["check", str(project)]) == 1
     assert "\\x1b[2J" in capsys.readouterr().err
 

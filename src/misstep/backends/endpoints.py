@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Any
 
 from misstep.backends.remote import Remote
 from misstep.config.schema import Config, RoleEndpoint
@@ -42,7 +43,9 @@ class RemotePolicy:
     async def _turn(self, request: Request) -> Turn:
         endpoint = self._endpoint
         prompt = request.prompt if endpoint.trained else briefed(request.role, request.prompt)
-        reply = await self._remote.ask(prompt, **self._options(request.max_tokens, request.temperature))
+        reply = await self._remote.ask(
+            _defused(prompt), **self._options(request.max_tokens, request.temperature)
+        )
         # A server that reports no usage must not look free.
         read = reply.prompt_tokens or self.length(prompt)
         written = reply.completion_tokens or len(reply.text) // CHARS_PER_TOKEN
@@ -58,9 +61,15 @@ class RemotePolicy:
             price=price_of(read, written, endpoint.input_price, endpoint.output_price),
         )
 
-    def _options(self, max_tokens: int, temperature: float = 0.0) -> dict[str, float]:
+    def _options(self, max_tokens: int, temperature: float = 0.0) -> dict[str, Any]:
         """Hosted models may refuse either, or need room to reason, so only our own adapters get them."""
-        return {"max_tokens": max_tokens, "temperature": temperature} if self._endpoint.trained else {}
+        own = {"max_tokens": max_tokens, "temperature": temperature} if self._endpoint.trained else {}
+        return own | {"extra_body": self._endpoint.extra_body}
+
+
+def _defused(prompt: Messages) -> Messages:
+    """A server would read `<|im_end|>` in a tool's output as the control token."""
+    return [message | {"content": message["content"].replace("<|", "< |")} for message in prompt]
 
 
 def remote_policies(config: Config) -> dict[str, RemotePolicy]:

@@ -28,10 +28,10 @@ class Remote:
         self._client, self._key = connect(endpoint, section, endpoint.timeout, endpoint.retries)
         self._threads = ThreadPoolExecutor(endpoint.concurrency)
 
-    async def ask(self, prompt: Messages, **options: float) -> Reply:
+    async def ask(self, prompt: Messages, **options: Any) -> Reply:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, prompt, options)
 
-    def _ask(self, prompt: Messages, options: dict[str, float]) -> Reply:
+    def _ask(self, prompt: Messages, options: dict[str, Any]) -> Reply:
         try:
             reply = self._client.chat.completions.create(
                 model=self._endpoint.model, messages=prompt, **options

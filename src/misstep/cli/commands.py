@@ -1,6 +1,5 @@
 """One function for each command. Those that need a model import torch late, after their input is checked."""
 
-import json
 import math
 import textwrap
 from argparse import Namespace
@@ -11,14 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from misstep.bundle import check_roles, find_bundle, read_manifest
-from misstep.cli import solving, terminal
+from misstep.cli import terminal
 from misstep.cli.starter import write_starter
 from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
 from misstep.core.episode import LARGE, PLANNER, Episode, read_episodes, write_episodes
 from misstep.core.errors import UserError
 from misstep.core.routing import LARGE_ROUTE
-from misstep.core.task import Cannot, Task
 from misstep.core.values import shorten
 from misstep.envs.tasks import first_few
 from misstep.evaluate import checks, diagnosis, summary
@@ -30,18 +28,20 @@ from misstep.evaluate.report import write_diagnosis, write_report
 from misstep.evaluate.rescore import rescore
 from misstep.evaluate.run_folder import RunFolder
 from misstep.evaluate.suite import Suite
-from misstep.export.adapters import export_adapters
+from misstep.export.adapters import export_bundle, push
 from misstep.rollouts.job import Job
 from misstep.rollouts.strategies import STRATEGIES
 from misstep.train.claims import RUNS, choose_folder
 from misstep.train.sizing import size
 
 SHOWN_CHARS = 6000
+REGRESSED = 3
 
 
 class Result(NamedTuple):
     data: dict[str, Any]
     text: str
+    code: int = 0
 
 
 Command = Callable[[Namespace], Result | None]
@@ -145,7 +145,11 @@ def _ready_to_train(suite: Suite) -> checks.Findings:
 
 
 def evaluate(arguments: Namespace) -> Result:
-    """Evaluate a finished run again."""
+    """Evaluate a finished run again, or compare its bundle with another."""
+    if arguments.against:
+        return _against(arguments)
+    if arguments.config:
+        raise UserError("--config goes with --against. A run is evaluated with its own config and overrides.")
     folder = RunFolder.existing(arguments.run)
     config = folder.config(arguments.overrides)
     config.revision = read_manifest(find_bundle(folder.path)).revision
@@ -155,6 +159,24 @@ def evaluate(arguments: Namespace) -> Result:
     from misstep.train.workbench import Workbench
 
     return _results(folder, arms.evaluate(Workbench(suite), folder))
+
+
+def _against(arguments: Namespace) -> Result:
+    new, old = find_bundle(arguments.run), find_bundle(arguments.against)
+    read_manifest(old)  # So that a damaged one fails before the other is played.
+    run = RunFolder(new.resolve().parent)
+    if not (arguments.config or run.marker.exists()):
+        raise UserError(f"{arguments.run} is a bundle with no run around it. Give the tasks with --config.")
+    if not 0 <= arguments.tolerance <= 100:
+        raise UserError("--tolerance is in points, from 0 to 100.")
+    suite = _sized(arguments.config or run.config_file, arguments.overrides)
+    checks.check(suite)
+    from misstep.train import regression
+
+    found = regression.against(suite, new, old, arguments.tolerance / 100)
+    verdict = f"{'A' if found['regressed'] else 'No'} regression of more than {arguments.tolerance:g} points."
+    lines = [terminal.table(summary.COLUMNS, summary.rows(found)), summary.sentence(found["comparisons"][0])]
+    return Result(found, "\n".join([*lines, verdict]), REGRESSED * found["regressed"])
 
 
 def report(arguments: Namespace) -> Result:
@@ -185,11 +207,20 @@ def import_logs(arguments: Namespace) -> Result:
 
 
 def export(arguments: Namespace) -> Result:
-    """Copy a run's adapters and manifest to a folder of their own."""
-    manifest = export_adapters(arguments.run, arguments.out, arguments.overrides)
-    adapters = {role: str(arguments.out / role) for role in manifest.roles}
-    text = f"Wrote {' and '.join(adapters.values())}, PEFT adapters for {manifest.model}."
-    return Result({"model": manifest.model, "adapters": adapters}, text)
+    """Write a run's adapters, merged weights or GGUF files, and check them against the trained model."""
+    found = export_bundle(arguments.run, arguments.out, arguments.format, arguments.overrides)
+    lines = [f"Wrote {arguments.out}, for {found['model']}."]
+    lines += [
+        f"The {role} is within {own['gap']:.1g} of the trained one in log-probability, and "
+        f"{own['effect']:.2g} from the base model."
+        for role, own in found["checks"].items()
+    ]
+    if arguments.push:
+        found["url"] = push(arguments.out, arguments.push)
+        lines.append(f"Pushed to {found['url']}")
+    return Result(
+        found, "\n".join([*lines, "Serve it with:", *(f"  {c}" for c in found["commands"].values())])
+    )
 
 
 def rollout(arguments: Namespace) -> Result:
@@ -243,33 +274,6 @@ def score(arguments: Namespace) -> Result:
     if out:
         write_episodes(out, episodes)
     return _scores(episodes, out)
-
-
-def run(arguments: Namespace) -> Result:
-    """Solve one goal with a bundle, showing each step."""
-    bundle = find_bundle(arguments.bundle)
-    config = solving.settings_for(read_manifest(bundle), arguments.config, arguments.overrides)
-    config.env = arguments.env
-    if not arguments.goal.strip():
-        raise UserError("The goal is empty. Say what the agent should do.")
-    task = Task(goal=arguments.goal, setup=_json_object(arguments.setup), tags=arguments.tag, place="--setup")
-    episode = solving.solve(bundle, config, task, arguments.ask)
-    said = {
-        "answer": episode.answer,
-        "declined": isinstance(episode.answer, Cannot),
-        "status": episode.status,
-    }
-    return Result(episode.model_dump(mode="json") | said, terminal.trace(episode))
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise UserError("""--setup is not a JSON object. Write it as --setup '{"name": "value"}'.""")
-    return value
 
 
 def _unused(path: Path) -> Path:

@@ -10,10 +10,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from misstep import __version__
-from misstep.cli import commands
+from misstep.cli import commands, serving
 from misstep.cli.terminal import printable
 from misstep.core.errors import UserError, is_out_of_memory
 from misstep.core.protocols import Unavailable
+from misstep.export.adapters import FORMATS
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower `runtime.cache_mb` or `lora.r`, or use runtime.dtype=bfloat16 or a smaller `model`."
@@ -51,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     if result:
         print(json.dumps(result.data) if arguments.json else printable(result.text))
-    return 0
+    return result.code if result else 0
 
 
 def _fail(message: str, as_json: bool) -> int:
@@ -104,15 +105,24 @@ def _parser() -> argparse.ArgumentParser:
     logs.add_argument(
         "--redact-personal", action="store_true", help="also emails, phone numbers and the like"
     )
-    add("eval", commands.evaluate, "run")
+    evaluate = add("eval", commands.evaluate, "run")
+    evaluate.add_argument("--against", type=Path, metavar="OLD", help="exit with 3 if RUN does worse than it")
+    evaluate.add_argument("--tolerance", type=float, default=2, help="points that it may lose (default: 2)")
+    evaluate.add_argument("--config", type=Path, help="the tools and tasks to compare on (default: RUN's)")
     add("report", commands.report, "run")
-    add("export", commands.export, "run", "out")
-    run = add("run", commands.run, "bundle", overrides=False)
+    export = add("export", commands.export, "run", "out")
+    export.add_argument("--format", choices=FORMATS, default=FORMATS[0])
+    export.add_argument("--push", metavar="OWNER/NAME", help="upload it to the Hugging Face Hub")
+    run = add("run", serving.run, "bundle", overrides=False)
     run.add_argument("goal")
-    run.add_argument("--env", required=True, metavar="path.py:name", help="the environment's class")
-    run.add_argument("--setup", default="{}", metavar="JSON", help="arguments for its reset")
-    run.add_argument("--config", type=Path, help="take roles, hierarchy and memory from this config")
+    run.add_argument("--setup", default="{}", metavar="JSON", help="arguments for the environment's reset")
     run.add_argument("--tag", action="append", default=[], help="a tag of the task, such as low_value")
     run.add_argument("--ask", action="store_true", help="when stuck, read advice from standard input")
     run.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides")
+    serve = add("serve", serving.serve, "bundle")
+    serve.add_argument("--host", default="127.0.0.1", help="any other than loopback needs an API key")
+    serve.add_argument("--port", type=int, default=8000)
+    for sub in (run, serve, add("work", serving.work, "bundle")):
+        sub.add_argument("--env", required=sub is not serve, help="the tools: path.py:name, path.py or mcp")
+        sub.add_argument("--config", type=Path, help="take endpoints and serving settings from this config")
     return parser

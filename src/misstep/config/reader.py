@@ -9,7 +9,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from misstep.config.schema import BUILT_IN_ENVS, Config, RemoteRole
+from misstep.config.schema import BUILT_IN_ENVS, Config, RemoteRole, Serve
 from misstep.core import limits
 from misstep.core.errors import UserError, suggest
 from misstep.core.files import read_text
@@ -20,7 +20,7 @@ DATASET = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]{2,7}$)[\w.-]+")
 """`owner/name`, with no file's suffix."""
 FORMS = {
     "url": "an http or https address with no password or query, such as http://localhost:8000/v1",
-    "api_key_env": "the name of an environment variable that holds the key, and not the key itself",
+    "variable": "the name of an environment variable that holds the key, and not the key itself",
 }
 
 
@@ -58,9 +58,11 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
         folder = Path() if places.get(key, "").startswith("override") else path.parent
         return str((folder / Path(value).expanduser()).resolve())
 
-    for name, field in (("judge", "cache"), ("vllm", "adapter_dir"), ("memory", "path")):
+    for name, field in (("judge", "cache"), ("vllm", "adapter_dir"), ("memory", "path"), ("serve", "record")):
         if value := getattr(section := getattr(config, name), field, None):
             setattr(section, field, absolute(value, name, field))
+    if config.serve.jobs != Serve().jobs and "://" not in config.serve.jobs:
+        config.serve.jobs = absolute(config.serve.jobs, "serve", "jobs")
     if config.mcp and config.mcp.command:
         config.mcp.cwd = absolute(config.mcp.cwd or ".", "mcp", "cwd" if config.mcp.cwd else "command")
     config.warm_start.episodes = [absolute(v, "warm_start", "episodes") for v in config.warm_start.episodes]
@@ -160,9 +162,8 @@ def _explain(problem: Any, places: dict[Key, str], path: Path) -> str:
     if problem["type"] == "model_type":
         return f"{place}: `{dotted}` is a section. Give it keys, such as `{dotted}.{_keys_at(key)[0]}`."
     if problem["type"] == "string_pattern_mismatch":  # The value is left unsaid, as it may hold a key.
-        return (
-            f"{'override' if place.startswith('override') else place}: `{dotted}` must be {FORMS[key[-1]]}."
-        )
+        where = "override" if place.startswith("override") else place
+        return f"{where}: `{dotted}` must be {FORMS['url' if key[-1] == 'url' else 'variable']}."
     return f"{place}: `{dotted}` is {problem['input']!r}. {problem['msg']}."
 
 

@@ -157,6 +157,7 @@ class RoleEndpoint(Endpoint):
     output_price: Price = 0.0
     context: PositiveInt = 32_000
     trained: bool = False
+    extra_body: dict[str, Any] = {}
 
 
 class Hierarchy(Section):
@@ -195,6 +196,19 @@ class Reward(Section):
         return value if isinstance(value, dict | Reward) else {"weight": value}
 
 
+class Serve(Section):
+    api_key_env: Variable | None = None
+    max_body_bytes: PositiveInt = 4_000_000
+    max_queue: PositiveInt = 256
+    record: str | None = None
+    jobs: str = "misstep-jobs.sqlite"
+    max_jobs: PositiveInt = 10_000
+    workers: NonNegativeInt = 16
+    lease_seconds: Positive = 30.0
+    webhook_hosts: list[str] = []
+    webhook_secret_env: Variable = "MISSTEP_WEBHOOK_SECRET"
+
+
 class Wandb(Section):
     project: str = "misstep"
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
@@ -228,3 +242,4 @@ class Config(Section):
     runtime: Runtime = Runtime()
     vllm: Vllm | None = None
     wandb: Wandb = Wandb()
+    serve: Serve = Serve()

@@ -253,9 +253,13 @@ class Episode(BaseModel):
         return answer_in(self.steps_of(self.attempts[-1 if self.best is None else self.best]))
 
     @property
+    def has_ended(self) -> bool:
+        return self.stop not in (Stop.PAUSED, Stop.BROKEN)
+
+    @property
     def status(self) -> str:
         """What the user is told. It is the agent's own claim, and no grade."""
-        if self.stop in (Stop.PAUSED, Stop.BROKEN):
+        if not self.has_ended:
             return str(self.stop)
         if self.stop not in (Stop.FINISHED, Stop.GAVE_UP):
             return "partially completed"

@@ -9,7 +9,9 @@ from misstep.config.schema import LOGS, MCP, NO_TOOLS, Config
 from misstep.core.errors import UserError
 from misstep.envs.logged import Logged, catalogue
 from misstep.envs.modules import Functions, Source
-from misstep.envs.plain import Environments
+from misstep.envs.plain import RESERVED, Environments, public_methods
+
+LISTING = {"list_tools", "call_tool"}
 
 
 def load_environments(config: Config, key: str = "env", repeats: bool = True) -> Environments:
@@ -32,6 +34,26 @@ def load_environments(config: Config, key: str = "env", repeats: bool = True) ->
         factory, name = partial(Functions, source), source.path.name
     else:
         factory = plugins.load(config.env, key)
+    return _opener(factory, name, config)
+
+
+def environments_of(tools: Any, config: Config) -> Environments:
+    """For what a program hands over. Functions and objects are live, so they are never reset or closed."""
+    if isinstance(tools, str):
+        return load_environments(config.model_copy(update={"env": tools}), "tools", repeats=False)
+    if isinstance(tools, type):
+        return _opener(tools, "", config)
+    if isinstance(tools, list | tuple):
+        if not all(callable(own) and getattr(own, "__name__", "").isidentifier() for own in tools):
+            raise UserError("`tools` holds something that is not a named function. Define each with `def`.")
+        members = {own.__name__: own for own in tools}
+    else:
+        names = ["list_tools", "call_tool"] if hasattr(tools, "list_tools") else public_methods(type(tools))
+        members = {name: getattr(tools, name) for name in names if name not in RESERVED - LISTING}
+    return _opener(type("tools", (), {name: staticmethod(own) for name, own in members.items()}), "", config)
+
+
+def _opener(factory: Callable[[], Any], name: str, config: Config) -> Environments:
     # A log is graded on the arguments as they were written.
     align = config.agent.align_arguments and config.env != LOGS
     environments = Environments(factory, config.agent.tool_timeout, align)

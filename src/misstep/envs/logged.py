@@ -10,7 +10,7 @@ from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.core.plan import Call, Plan, parse_plan, render_plan, renumber
 from misstep.core.task import PastTurn, Task
-from misstep.core.tools import TYPES, Tool
+from misstep.core.tools import ENDINGS, TYPES, Tool
 
 MAX_TASKS = 10_000
 
@@ -79,7 +79,7 @@ def catalogue(files: Iterable[str]) -> list[Tool]:
     seen: dict[str, list[dict[str, Any]]] = {}
     for episode in (episode for file in files for episode in _imported(file)):
         described |= {tool.name: tool for tool in episode.origin.tools} if episode.origin else {}
-        for step in (step for step in episode.steps if step.ok):
+        for step in (step for step in episode.steps if step.ok and step.tool not in ENDINGS):
             kinds = {name: type(value) for name, value in step.arguments.items()}
             if kinds not in seen.setdefault(step.tool, []):
                 seen[step.tool].append(kinds)
@@ -121,13 +121,14 @@ def _imported(file: str) -> Iterator[Episode]:
 def _task(episode: Episode, plan: Plan) -> Task:
     assert episode.origin
     steps = [*(step for turn in episode.earlier for step in turn.steps), *episode.steps]
+    called = [step.tool for step in episode.steps if step.ok and step.tool not in ENDINGS]
     offered = [tool.name for tool in episode.origin.tools]
     return Task(
         id=episode.id,
         goal=episode.task.goal,
         setup={"calls": [_record(step) for step in steps if step.ok or step.status is Status.ERROR]},
         solution=[str(call) for call in plan],
-        tools=list(dict.fromkeys([*offered, *(s.tool for s in episode.steps if s.ok)])) if offered else None,
+        tools=list(dict.fromkeys([*offered, *called])) if offered else None,
         history=[
             PastTurn(goal=turn.goal, plans=[render_plan([_as_made(s)]) for s in turn.steps if s.ok])
             for turn in episode.earlier

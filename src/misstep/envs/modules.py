@@ -15,7 +15,15 @@ class Source:
             raise UserError(f"`env`: {module.__name__} is not a Python file. Name one, or a class in it.")
         self.module, self.path = module, Path(str(module.__file__))
         self.code = compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
-        self.has_classes = any(inspect.isclass(v) and _is_own(v, module) for v in vars(module).values())
+        classes = [
+            name for name, own in vars(module).items() if inspect.isclass(own) and _is_own(own, module)
+        ]
+        self.has_classes = bool(classes)
+        if classes and not _tools_in(vars(module), module):
+            raise UserError(
+                f"`env`: {self.path} has no public functions. Write it as path.py:name to use a class, such as "
+                f"{self.path.name}:{classes[-1]}."
+            )
 
     def fresh_globals(self) -> dict[str, Any]:
         names = {key: getattr(self.module, key) for key in ("__name__", "__file__", "__package__")}
@@ -46,8 +54,11 @@ class Functions:
 
 
 def tool_names(functions: Functions) -> list[str]:
+    return _tools_in(functions._globals, functions._source.module)
+
+
+def _tools_in(names: dict[str, Any], module: ModuleType) -> list[str]:
     """Those in `__all__`, or else the public functions that the module defines and did not import."""
-    names, module = functions._globals, functions._source.module
     own = (name for name, value in names.items() if not name.startswith("_") and _is_own(value, module))
     return [n for n in names.get("__all__", own) if callable(names.get(n)) and not inspect.isclass(names[n])]
 

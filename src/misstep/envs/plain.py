@@ -65,12 +65,12 @@ class Environments:
         is_module = isinstance(instance, modules.Functions)
         if kind in self._methods and not (is_module and not modules.hints_last(instance)):
             return self._methods[kind]
-        names = modules.tool_names(instance) if is_module else _public_methods(kind)
+        names = modules.tool_names(instance) if is_module else public_methods(kind)
         self._methods[kind] = {n: Method(n, getattr(instance, n)) for n in names if n not in RESERVED}
         return self._methods[kind]
 
 
-def _public_methods(kind: type) -> list[str]:
+def public_methods(kind: type) -> list[str]:
     members = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     return [
         name

@@ -112,10 +112,7 @@ async def _check_task(suite: Suite, task: Task, study: Study, findings: Findings
         raise UserError(f"{task.place}: only a later turn has a solution. Add one here too.")
     async with suite.environments.open(task) as env:
         if not env.tools and task.tools is None and suite.config.env != NO_TOOLS:
-            raise UserError(
-                f"`env`: {name} has no tools. Name a class with a public method for each, as path.py:Class, "
-                "or a file of functions."
-            )
+            raise UserError(f"`env`: {name} has no tools. Give it a public method or function for each one.")
         await _check_gradable(suite, task, env)
         plan = solution_plan(task)
         if task.solution is not None:

@@ -1,20 +1,70 @@
-"""Copying a run's adapters and manifest to a folder of their own."""
+"""Exporting a bundle. Every export is itself a bundle, with a model card and any further files beside it."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from misstep.bundle import Manifest, find_bundle, read_manifest, write_bundle
+from misstep.bundle import Manifest, fill_bundle, find_bundle, read_manifest
 from misstep.config.reader import override
-from misstep.core.errors import UserError
+from misstep.core import prompts
+from misstep.core.episode import Messages, read_episodes
+from misstep.core.errors import UserError, describe
+from misstep.core.files import new_folder
+from misstep.core.values import one_line, shorten
+from misstep.evaluate.run_folder import RunFolder
+from misstep.export.card import commands, model_card
+
+FORMATS = ("peft", "merged", "gguf")
+SAMPLES = 3
 
 
-def export_adapters(source: Path, out: Path, overrides: Sequence[str] = ()) -> Manifest:
+def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Overrides of `model`, `revision` and `agent.*` go into the new manifest."""
     bundle = find_bundle(source)
-    manifest = read_manifest(bundle)
+    manifest, run = read_manifest(bundle), RunFolder(bundle.resolve().parent)
     config = override(manifest.as_config(), overrides)
     manifest.model, manifest.revision, manifest.agent = config.model, config.revision, config.agent
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give a new folder.")
-    write_bundle(out.resolve(), manifest, bundle)
-    return manifest
+    is_run = run.marker.exists() and bundle.resolve() == run.bundle
+    from misstep.export.weights import write_weights  # It loads torch.
+
+    with new_folder(out.resolve()) as partial:
+        fill_bundle(partial, manifest, bundle)
+        samples = {role: _samples(role, manifest, run if is_run else None) for role in manifest.roles}
+        checks = write_weights(kind, partial, bundle, manifest, samples)
+        trained, results = (run.config(), run.results()) if is_run else (None, None)
+        card = model_card(manifest, trained, results, commands(kind, Path(), manifest, partial))
+        (partial / "README.md").write_text(card, encoding="utf-8")
+    return {
+        "model": manifest.model,
+        "adapters": {role: str(out / role) for role in manifest.roles},
+        "checks": checks,
+        "commands": commands(kind, out, manifest, out),
+    }
+
+
+def push(folder: Path, repository: str) -> str:
+    """A new repository is private."""
+    from huggingface_hub import HfApi
+
+    try:
+        url = (hub := HfApi()).create_repo(repository, private=True, exist_ok=True)
+        hub.upload_folder(repo_id=url.repo_id, folder_path=folder)
+    except Exception as error:  # The Hub's client raises many kinds.
+        raise UserError(
+            f"{folder} is written, but was not pushed ({shorten(one_line(describe(error)), 200)}). Run "
+            f"`hf auth login`, then `hf upload {repository} {folder}`."
+        ) from None
+    return str(url)
+
+
+def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple[Messages, str]]:
+    """The role's own turns on test tasks, or else a goal made of a tool's description."""
+    file = run.episodes_file("eval-trained") if run else None
+    episodes = read_episodes(file) if file and file.exists() else ()
+    turns = (turn for episode in episodes for turn in episode.turns if turn.role == role and turn.prompt)
+    goal = next((tool.description for tool in manifest.tools if tool.description), "Do it.")
+    made_up = next(prompts.planner_prompts(manifest.agent, manifest.tools[:16], goal)), "1."
+    return [(turn.prompt, turn.text) for turn in islice(turns, SAMPLES)] or [made_up]

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from misstep.core import prompts
-from misstep.core.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Status, Step, Stop, Turn
+from misstep.core.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Episode, Status, Step, Stop, Turn
 from misstep.core.patterns import plan_pattern
 from misstep.core.plan import Plan, parse_plan, render_plan, renumber
 from misstep.core.protocols import Halt
@@ -153,6 +153,17 @@ class FullAgent(Agent):
     @property
     def stage(self) -> Stage:
         return self._stage
+
+    def restore(self, episode: Episode, plan: Plan, is_retry: bool) -> None:
+        """Go on from a record, between two moves. `plan` is the last one made, whether or not it has run."""
+        stage, own = self._stage, self._stage.episode
+        for name in ("turns", "steps", "attempts", "reflections", "asides"):
+            getattr(own, name)[:] = getattr(episode, name)
+        own.checklist, own.cost, own.lessons = episode.checklist, episode.cost, episode.lessons
+        stage.shelf = stage.shelf.keeping(step.tool for step in own.steps if step.ok)
+        done = {step.number for step in own.steps if step.ok}
+        self._plan, self._unfinished = plan, [call for call in plan if call.number not in done]
+        self._planned_in = None if is_retry else len(own.turns) - 1
 
     @asynccontextmanager
     async def fork(self, key: str, temperature: float) -> AsyncIterator["FullAgent"]:

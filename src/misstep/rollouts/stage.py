@@ -56,7 +56,7 @@ class Stage:
         self.round = Round(advice=job.hint)
         self.strict = settings.constrained and job.is_whole
         self._is_whole, self._is_open = job.is_whole, False
-        self._idle_since = 0
+        self._idle_since: int | None = None
         self.episode.checklist = job.checklist and self.transcript.charged(job.checklist.model_copy())
         self.episode.asides = [self.transcript.charged(turn.model_copy()) for turn in job.asides]
 
@@ -90,6 +90,7 @@ class Stage:
         return prompts.in_conversation(self.settings, self.goal, self.episode.earlier, of_goal)
 
     async def ask(self, question: Question) -> Turn:
+        self._idle_since = len(self.episode.turns) if self._idle_since is None else self._idle_since
         if len(self.episode.turns) - self._idle_since >= IDLE_TURNS:
             raise Halt(Stop.LOOPING, f"{IDLE_TURNS} turns in a row ran nothing")
         return await self.transcript.ask(question)

@@ -70,7 +70,7 @@ class Transcript:
         """The next turn, if it is a whole plan that the script's author wrote and no model did."""
         self._skip_rest()
         turn = self._script[0] if self.is_scripted(PLANNER) else None
-        return turn.text if turn and not (turn.prompt or turn.stepwise) else None
+        return turn.text if turn and not (turn.prompt or turn.prompt_tokens or turn.stepwise) else None
 
     def rewrite(self, first: str, role: str, rest: Sequence[str]) -> None:
         """Put the turns in which this strategy would have said it in place of that plan."""

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
 from misstep.backends.model import Model
-from misstep.bundle import BIAS, MEMORY, SLOPE, Manifest, write_bundle
+from misstep.bundle import BIAS, MEMORY, SLOPE, Manifest, fill_bundle
 from misstep.core.calibration import UNCALIBRATED, Calibration
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
@@ -76,7 +76,8 @@ def publish(model: Model, suite: Suite, run: RunFolder, state: State, tools: lis
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
         step=step,
     )
-    write_bundle(run.bundle, manifest, run.checkpoint(step))
+    with new_folder(run.bundle) as partial:
+        fill_bundle(partial, manifest, run.checkpoint(step))
 
 
 def read_state(folder: Path) -> State:

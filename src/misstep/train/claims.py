@@ -16,7 +16,16 @@ from misstep.core.files import read_versioned, write_text
 from misstep.evaluate.run_folder import VERSION, RunFolder
 
 RUNS = Path("checkpoints")
-FREE_ON_RESUME = ("output_dir", "train.max_steps", "train.save_steps", "eval.", "runtime.", "vllm", "wandb.")
+FREE_ON_RESUME = (
+    "output_dir",
+    "train.max_steps",
+    "train.save_steps",
+    "eval.",
+    "runtime.",
+    "vllm",
+    "wandb.",
+    "serve.",
+)
 
 
 def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:

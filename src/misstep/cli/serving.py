@@ -1,0 +1,131 @@
+"""The commands that put a bundle to work."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from misstep.bundle import find_bundle, read_manifest
+from misstep.cli import terminal
+from misstep.cli.commands import Result
+from misstep.config.schema import Config
+from misstep.core.episode import PERSON, Episode, Messages, Turn
+from misstep.core.errors import UserError
+from misstep.core.protocols import Request
+from misstep.core.task import Cannot
+from misstep.envs.loading import load_environments
+from misstep.envs.plain import Environments
+from misstep.serve.pair import Runtime, settings_for, task_for
+
+
+class Person:
+    """Whoever is at the terminal."""
+
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
+        [request] = requests
+        question = terminal.printable(request.prompt[-1]["content"])
+        print(question, "(nothing to stop)", file=sys.stderr, flush=True)
+        return [Turn(role=PERSON, prompt=request.prompt, text=sys.stdin.readline().strip())]
+
+    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+        return True
+
+    def length(self, prompt: Messages) -> int:
+        return 0
+
+
+def run(arguments: Namespace) -> Result:
+    """Solve one goal with a bundle, showing each step."""
+    config = _settings(arguments)
+    task = task_for(arguments.goal, _json_object(arguments.setup), arguments.tag)
+    task.place, environments = "--setup", _tools(config)
+
+    async def solve() -> Episode:
+        async with environments.open(task) as env:  # First, since it fails sooner than a model loads.
+            runtime = Runtime(find_bundle(arguments.bundle), config)
+            people = {PERSON: Person()} if arguments.ask else {}
+            return await runtime.run(runtime.job(task), env, {**runtime.policies, **people})
+
+    environments.studied = {tool.name: tool for tool in read_manifest(find_bundle(arguments.bundle)).tools}
+    episode = asyncio.run(solve())
+    said = {
+        "answer": episode.answer,
+        "declined": isinstance(episode.answer, Cannot),
+        "status": episode.status,
+    }
+    return Result(episode.model_dump(mode="json") | said, terminal.trace(episode))
+
+
+def serve(arguments: Namespace) -> None:
+    """Serve a bundle behind OpenAI's chat API and, with --env, run background jobs."""
+    import uvicorn
+
+    from misstep.serve.app import create_app, is_loopback
+
+    config, host = _settings(arguments), arguments.host
+    name = config.serve.api_key_env
+    if name and not os.environ.get(name, "").strip():
+        raise UserError(f"`serve.api_key_env` names {name}, which is not set. Set it to the key.")
+    if not name and not is_loopback(host):
+        raise UserError(
+            f"Serving on {host} needs an API key. Put one in a variable, and add serve.api_key_env=NAME."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, arguments.port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"Cannot listen on {host}:{arguments.port} ({error}). Choose another --port."
+        ) from None
+    with listener:
+        # Headers and body are written apart, and would otherwise wait 40 ms for each other.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        runtime, worker = _started(arguments, config)
+        app = create_app(runtime, os.environ[name].strip() if name else "", worker)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
+        print(f"Serving at {url}", file=sys.stderr, flush=True)
+        if arguments.json:
+            print(json.dumps({"url": url}), file=sys.__stdout__, flush=True)
+        settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)
+        uvicorn.Server(settings).run([listener])
+
+
+def work(arguments: Namespace) -> None:
+    """Run background jobs from the queue of a `misstep serve`."""
+    _, worker = _started(arguments, _settings(arguments))
+    print("Waiting for jobs.", file=sys.stderr, flush=True)
+    asyncio.run(worker.run())
+
+
+def _started(arguments: Namespace, config: Config) -> tuple[Runtime, Any]:
+    from misstep.serve.worker import Worker
+
+    environments = _tools(config) if arguments.env else None
+    runtime = Runtime(find_bundle(arguments.bundle), config)
+    if environments:
+        environments.studied = runtime.known
+    return runtime, Worker(runtime, environments) if environments else None
+
+
+def _settings(arguments: Namespace) -> Config:
+    config = settings_for(read_manifest(find_bundle(arguments.bundle)), arguments.config, arguments.overrides)
+    config.env = arguments.env or ""
+    return config
+
+
+def _tools(config: Config) -> Environments:
+    return load_environments(config, "--env", repeats=False)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise UserError("""--setup is not a JSON object. Write it as --setup '{"name": "value"}'.""")
+    return value

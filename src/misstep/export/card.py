@@ -1,0 +1,88 @@
+"""The model card, and the commands that serve an export."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from misstep.bundle import Manifest
+from misstep.config.schema import Config
+
+LIMITS = """\
+- The adapters know only the tools, goals and prompt format that they were trained on.
+- The critic can call a failed attempt solved. Check anything that matters.
+- The results are of one seed, on held-out tasks from the same source as the training tasks."""
+
+
+def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict[str, str]:
+    """`written` is where the files are now, and `folder` where they will be."""
+    if kind == "gguf":
+        base = folder / "base.gguf" if (written / "base.gguf").exists() else "BASE.gguf"
+        loras = [word for role in manifest.roles for word in ("--lora", folder / f"{role}.gguf")]
+        return {"llama-server": shlex.join(map(str, ["llama-server", "-m", base, *loras]))}
+    if kind == "merged":
+        return {
+            f"vllm {role}": shlex.join(
+                ["vllm", "serve", str(folder / "merged" / role), "--served-model-name", role]
+            )
+            for role in manifest.roles
+        }
+    settings = (json.loads((written / role / "adapter_config.json").read_bytes()) for role in manifest.roles)
+    rank = max(own["r"] for own in settings)
+    words = [
+        "vllm",
+        "serve",
+        manifest.model,
+        *(["--revision", manifest.revision] if manifest.revision else []),
+    ]
+    words += ["--enable-lora", "--max-loras", str(len(manifest.roles))]
+    words += ["--max-lora-rank", str(next((n for n in (8, 16, 32, 64, 128, 256) if n >= rank), rank))]
+    return {"vllm": shlex.join([*words, "--lora-modules", *(f"{r}={folder / r}" for r in manifest.roles)])}
+
+
+def model_card(
+    manifest: Manifest, config: Config | None, results: dict[str, Any] | None, serving: dict[str, str]
+) -> str:
+    """It names no path on this machine, since it may be published."""
+    model = Path(manifest.model).name if Path(manifest.model).is_absolute() else manifest.model
+    head = {"base_model": model, "library_name": "peft", "tags": ["lora", "tool-use", "misstep"]}
+    source = f"`{Path(config.tasks).name}`" if config else "not recorded in this bundle"
+    lines = [
+        f"---\n{yaml.safe_dump(head)}---",
+        f"# A misstep {' and '.join(manifest.roles)} for {model}",
+        "LoRA adapters that plan tool calls"
+        + ", review the result and repair it" * (len(manifest.roles) > 1)
+        + ".",
+        "```sh\n"
+        + "\n".join(["misstep serve .", *serving.values()]).replace(manifest.model, model)
+        + "\n```",
+        "## Data",
+        f"Tasks: {source}. Tools: {', '.join(f'`{tool.name}`' for tool in manifest.tools[:50]) or 'none'}"
+        + (f", and {len(manifest.tools) - 50} more." if len(manifest.tools) > 50 else "."),
+        "## Method",
+        "A supervised warm start on solutions, and on solutions broken on purpose"
+        + (f", then {manifest.step} steps of GRPO" if manifest.step else "")
+        + f". The strategy is `{Path(manifest.strategy).name}`, "
+        + f"with up to {manifest.agent.max_attempts} attempts.",
+        "## Results",
+        _results(results),
+        "## Limits",
+        LIMITS,
+    ]
+    return "\n\n".join(lines) + "\n"
+
+
+def _results(results: dict[str, Any] | None) -> str:
+    if not results:
+        return "None came with this bundle. Export from its run's folder to include them."
+    rows = [
+        f"| `{name}` | {arm['success']:.1%} | {arm['ci95'][0]:.0%} to {arm['ci95'][1]:.0%} | {arm['n']} |"
+        for name, arm in results["arms"].items()
+        if arm["n"]
+    ]
+    caveat = ["", "Nothing was executed: calls were graded against logs."] * (
+        results.get("executed") is False
+    )
+    return "\n".join(["| Arm | Solved | 95% interval | Tasks |", "|---|---|---|---|", *rows, *caveat])

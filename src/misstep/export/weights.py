@@ -1,0 +1,74 @@
+"""Writing each format's weights, and checking that what was written behaves as the trained model does."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+
+from misstep.backends.model import Model
+from misstep.bundle import Manifest
+from misstep.config.schema import Runtime
+from misstep.core.episode import Messages
+from misstep.core.errors import UserError
+
+ROUNDING, SHARE = 2e-3, 0.02
+"""An export may differ by rounding, or by this share of what the adapter itself changes."""
+LAST_TOKENS = 16
+Sample = tuple[Messages, str]
+"""A prompt and a reply."""
+
+
+def write_weights(
+    kind: str, folder: Path, bundle: Path, manifest: Manifest, samples: Mapping[str, Sequence[Sample]]
+) -> dict[str, dict[str, float]]:
+    """By role: the largest `gap` in log-probability from the trained model, and the adapter's `effect`."""
+    trained = Model(
+        manifest.model, manifest.revision, Runtime(device="cpu", dtype="float32", prefix_tree=False)
+    )
+    chat, found = trained.chat, {}
+    for role in manifest.roles:
+        trained.load_adapter(role, bundle / role)
+        texts = [chat.encode(prompt) + chat.encode_reply(reply) for prompt, reply in samples[role]]
+        with trained.using(role):
+            expected = _logprobs(trained.base, texts)
+        with trained.using(None):
+            effect = float((_logprobs(trained.base, texts) - expected).abs().max())
+        exported = _exported(kind, folder, bundle / role, manifest, chat.tokenizer)
+        gap = float((_logprobs(exported, texts) - expected).abs().max())
+        if not gap <= max(ROUNDING, SHARE * effect):
+            raise UserError(
+                f"The exported {role} differs from the trained one by {gap:.3g} in log-probability, so "
+                "nothing was written. Export in another format."
+            )
+        found[role] = {"gap": gap, "effect": effect}
+    return found
+
+
+def _exported(kind: str, folder: Path, adapter: Path, manifest: Manifest, tokenizer: Any) -> Any:
+    """The role as plain transformers and PEFT read it back."""
+    load, role = transformers.AutoModelForCausalLM.from_pretrained, adapter.name
+    base = load(manifest.model, revision=manifest.revision, dtype=torch.float32)
+    if kind == "merged":  # In fp32: a lower precision would round the adapter away.
+        PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder / "merged" / role)
+        tokenizer.save_pretrained(folder / "merged" / role)
+        return load(folder / "merged" / role, dtype=torch.float32)
+    if kind != "gguf":
+        return PeftModel.from_pretrained(base, folder / role)
+    from misstep.export import gguf
+
+    gguf.write_adapter(adapter, base.config, path := folder / f"{role}.gguf")
+    if not (folder / "base.gguf").exists() and gguf.can_write_base(base.config, tokenizer):
+        gguf.write_base(base, tokenizer, folder / "base.gguf")
+    model = PeftModel.from_pretrained(base, adapter)
+    keys = get_peft_model_state_dict(model, save_embedding_layers=False)
+    set_peft_model_state_dict(model, gguf.read_adapter(path, keys, base.config))
+    return model
+
+
+@torch.inference_mode()
+def _logprobs(model: Any, texts: Sequence[list[int]]) -> torch.Tensor:
+    own = (model(input_ids=torch.tensor([ids]), logits_to_keep=LAST_TOKENS).logits[0] for ids in texts)
+    return torch.cat([logits.float().log_softmax(-1) for logits in own])

@@ -1,0 +1,210 @@
+"""Answering one chat request.
+
+The client runs the tools. So the episode is played again from the top on what the conversation holds, and
+pauses at the first calls that it has no results for.
+"""
+
+import secrets
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from misstep.core import limits
+from misstep.core.episode import CRITIC, PLANNER, Episode, Observation, Status, Step, Stop
+from misstep.core.errors import UserError
+from misstep.core.keys import digest
+from misstep.core.protocols import Environment, Invocation, Paused, Request, Unavailable
+from misstep.core.task import Cannot, Task
+from misstep.core.tools import Tool
+from misstep.core.values import as_data, as_json
+from misstep.envs.alignment import aligned, check_arguments
+from misstep.logs.episodes import episodes_of
+from misstep.logs.messages import SYSTEM, USER, Conversation, read_conversation, read_tool
+from misstep.serve.call_ids import PREFIX, Said, new_ids, said_in
+from misstep.serve.pair import Runtime
+
+
+class ChatRequest(BaseModel):
+    """Other fields, such as `top_p`, are ignored."""
+
+    model: str
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
+    tool_choice: Literal["auto"] | None = None
+    parallel_tool_calls: bool | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    n: Literal[1] | None = None
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+
+
+@dataclass
+class Reply:
+    content: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    tokens: tuple[int, int] = (0, 0)
+    """Read and written for this request."""
+    cut: bool = False
+    about: dict[str, Any] = field(default_factory=dict)
+
+
+async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
+    logged, before = _so_far(_conversation(request))
+    tools, names = _tools(request.tools or [], runtime.known)
+    env = _ClientTools(tools, logged, runtime.config.agent.align_arguments)
+    task = Task(goal=logged.task.goal)
+    said = {"script": before.turns, **{key: own for key, own in before if key != "turns"}}
+    episode = await runtime.run(runtime.job(task, key=task.id, **said), env)
+    if episode.stop is Stop.BROKEN:
+        raise Unavailable(episode.excluded)
+    if episode.stop is Stop.PAUSED and not env.wanted:
+        raise UserError(f"This conversation does not fit this agent ({episode.reason}). Start a new one.")
+    old = [*before.turns, *before.asides, *filter(None, [before.checklist])]
+    read = episode.cost.prompt_tokens - sum(turn.prompt_tokens for turn in old)
+    reply = Reply(tokens=(read, episode.cost.completion_tokens - sum(t.completion_tokens for t in old)))
+    if not env.wanted:
+        reply.content, reply.about = _final_text(episode), outcome_of(episode)
+        return reply
+    wanted = env.wanted[: 1 if request.parallel_tool_calls is False else None]
+    for key, (name, arguments) in zip(new_ids(Said.since(before, episode), len(wanted)), wanted, strict=True):
+        function = {"name": names[name], "arguments": as_json(arguments)}
+        reply.tool_calls.append({"id": key, "type": "function", "function": function})
+    return reply
+
+
+async def as_role(runtime: Runtime, request: ChatRequest) -> Reply:
+    """The bare adapter on a system and a user message. Given tool calls, the critic reviews them."""
+    role, messages = request.model, _conversation(request).messages
+    if role == CRITIC and any(message.calls for message in messages):
+        episode = await runtime.review(request.messages)
+        said, cost = episode.reflections[-1], episode.cost
+        about = said.model_dump(mode="json") | {"score": said.score}
+        return Reply(str(said), tokens=(cost.prompt_tokens, cost.completion_tokens), about=about)
+    system = "\n".join(message.text for message in messages if message.role == SYSTEM)
+    user = "\n".join(message.text for message in messages if message.role != SYSTEM)
+    prompt = as_data([{"role": SYSTEM, "content": system}, {"role": USER, "content": user}])
+    settings, policy = runtime.config.agent, runtime.policies[role]
+    usual = settings.max_plan_tokens if role == PLANNER else settings.max_reflection_tokens
+    limit = request.max_completion_tokens or request.max_tokens or usual
+    if not policy.fits(prompt, limit):
+        raise UserError(f"The messages and {limit} new tokens do not fit in the context. Shorten either.")
+    [turn] = await policy.complete(
+        [Request(role, prompt, limit, request.temperature or 0, secrets.token_hex(8))]
+    )
+    return Reply(turn.text, tokens=(turn.prompt_tokens, turn.completion_tokens), cut=turn.cut)
+
+
+def outcome_of(episode: Episode) -> dict[str, Any]:
+    return {
+        "status": episode.status,
+        "answer": episode.answer,
+        "declined": isinstance(episode.answer, Cannot),
+        "stop": str(episode.stop),
+        "reason": episode.reason,
+    }
+
+
+class _ClientTools:
+    def __init__(self, tools: dict[str, Tool], logged: Episode, aligns: bool) -> None:
+        self.tools, self.earlier = tools, logged.earlier
+        self.wanted: list[Invocation] = []
+        self._made, self._aligns = deque(logged.steps), aligns
+
+    async def begin_attempt(self) -> None:
+        pass
+
+    async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
+        seen = [self._observe(*call) for call in calls]
+        if self.wanted:
+            raise Paused
+        return [own for own in seen if own]
+
+    def copy(self) -> AbstractAsyncContextManager[Environment]:
+        raise UserError(
+            "This strategy searches on copies, and a client's tools have none. Serve with strategy=reflect."
+        )
+
+    def _observe(self, name: str, arguments: dict[str, Any]) -> Observation | None:
+        tool = self.tools[name]
+        if self._aligns:
+            try:
+                check_arguments(tool, arguments := aligned(arguments, tool.parameters | {"type": "object"}))
+            except ValueError as error:
+                return Observation(status=Status.INVALID, error=str(error))
+        if not self._made:
+            self.wanted.append((name, arguments))
+            return None
+        step = self._made.popleft()
+        if digest(step.tool, _plain(step.arguments)) != digest(name, _plain(arguments)):
+            raise UserError(
+                f"Tool call {step.number} is not the one that the agent made. Send messages back unchanged."
+            )
+        if step.status is Status.TIMEOUT:
+            return Observation.timed_out(tool.repeatable)
+        return Observation(status=step.status, result=step.result, error=_unlabelled(step))
+
+
+def _plain(value: Any) -> Any:
+    """A client may write 2.0 back as 2."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _unlabelled(step: Step) -> str:
+    """The log says `error:` itself."""
+    label, _, rest = step.error.partition(": ")
+    return rest if rest and label.lower() == "error" else step.error
+
+
+def _conversation(request: ChatRequest) -> Conversation:
+    try:
+        return read_conversation(request.messages)
+    except ValueError as error:
+        raise UserError(f"`messages` cannot be read: {error}.") from None
+
+
+def _so_far(talk: Conversation) -> tuple[Episode, Said]:
+    """The last user turn. Earlier ones may be any model's work."""
+    start = max(place for place, message in enumerate(talk.messages) if message.role == USER)
+    ids = [call.id for message in talk.messages[start:] for call in message.calls]
+    answered = {message.call_id for message in talk.messages[start:]}
+    counts: Counter[str] = Counter()
+    *_, logged = episodes_of("messages", talk, counts=counts)
+    if counts["results with no call"]:
+        raise UserError("A tool message answers a call that was never made, or one that has its result.")
+    if missing := [number for number, own in enumerate(ids, 1) if own not in answered]:
+        raise UserError(f"Tool call {missing[0]} has no result. Add a tool message with its `tool_call_id`.")
+    if not all(own.startswith(PREFIX) for own in ids):
+        raise UserError("A tool call's id is not this server's. Send ids back whole, or add a user message.")
+    return logged, said_in(ids)
+
+
+def _tools(given: list[dict[str, Any]], known: dict[str, Tool]) -> tuple[dict[str, Tool], dict[str, str]]:
+    """In the order of training, and the client's own name for each."""
+    tools, names = {}, {}
+    for number, own in enumerate(given):
+        if not isinstance(own.get("function"), dict) or not (tool := read_tool(own)):
+            raise UserError(
+                f"`tools[{number}]` needs a `function` with a `name`, and `parameters` as an object."
+            )
+        kept = ("result_fields", "routine", "read_only", "idempotent") if tool.name in known else ()
+        tools[tool.name] = tool.model_copy(update={key: getattr(known[tool.name], key) for key in kept})
+        names[tool.name] = own["function"].get("name", tool.name)
+    return {name: tools[name] for name in [*known, *tools] if name in tools}, names
+
+
+def _final_text(episode: Episode) -> str:
+    answer = episode.answer
+    text = "" if answer is None else answer if isinstance(answer, str) else as_json(answer)
+    if episode.status == "completed":
+        return text or "Done."
+    return f"{episode.status.capitalize()}: {text or episode.reason or episode.stop}"

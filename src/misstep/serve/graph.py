@@ -1,0 +1,149 @@
+"""The planner, executor and critic as nodes of a LangGraph graph. Each makes one of the agent's own moves."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypedDict
+
+from langchain_core.runnables import RunnableConfig, RunnableLambda
+from langgraph.graph import END, START, StateGraph
+from langgraph.types import interrupt
+
+from misstep.core.episode import CRITIC, PERSON, PLANNER, Episode, Stop
+from misstep.core.errors import UserError
+from misstep.core.plan import Plan, parse_plan
+from misstep.core.prompts import log_line
+from misstep.core.protocols import Halt
+from misstep.core.reflection import Next, Reflection
+from misstep.core.task import Cannot
+from misstep.rollouts.agent import FullAgent
+from misstep.rollouts.stage import Round, Stage
+from misstep.rollouts.strategies import STOPS
+from misstep.serve.pair import Runtime, run_to_end, task_for
+
+EXECUTOR = "executor"
+STUCK = (Stop.LOOPING, Stop.ESCALATED)
+
+
+class State(TypedDict, total=False):
+    goal: str
+    plan: list[str]
+    history: list[str]
+    critique: dict[str, Any] | None
+    iteration: int
+    status: str
+    answer: Any
+    declined: bool
+    record: dict[str, Any]
+    """All that a node needs to go on, as plain data."""
+
+
+Move = Callable[[FullAgent, dict[str, Any]], Awaitable[None]]
+
+
+def build_graph(runtime: Runtime, tools: Any, hand_over: bool) -> StateGraph[State]:
+    if CRITIC not in runtime.policies:
+        raise UserError("The graph needs a critic. Load a bundle that was trained with `strategy: reflect`.")
+    graph = StateGraph(State)
+    for name, move in ((PLANNER, _plan), (EXECUTOR, _execute), (CRITIC, _critique)):
+        node = partial(_node, runtime, tools, move)
+        graph.add_node(name, RunnableLambda(partial(_blocking, node), node, name=name))
+    graph.add_node(PERSON, _ask)
+
+    def after(following: str) -> Callable[[State], str]:
+        def choose(state: State) -> str:
+            stop = state["record"]["episode"]["stop"]
+            return following if stop == Stop.PAUSED else PERSON if hand_over and stop in STUCK else END
+
+        return choose
+
+    graph.add_edge(START, PLANNER)
+    for name, following in ((PLANNER, EXECUTOR), (EXECUTOR, CRITIC), (CRITIC, PLANNER)):
+        graph.add_conditional_edges(name, after(following), [following, PERSON, END])
+    graph.add_conditional_edges(
+        PERSON, lambda s: PLANNER if s["record"].get("advice") else END, [PLANNER, END]
+    )
+    return graph
+
+
+async def _plan(agent: FullAgent, record: dict[str, Any]) -> None:
+    said = agent.stage.episode.reflections[-1] if agent.stage.attempts else None
+    again = agent.retry(said.step) if said and said.next is Next.RETRY else []
+    plan = again or await (agent.replan(said) if said else agent.plan())
+    record["plan"] = [[call.number, str(call), call.line, call.problem] for call in plan]
+    record["is_retry"] = bool(again)
+
+
+async def _execute(agent: FullAgent, record: dict[str, Any]) -> None:
+    await agent.execute(_plan_in(record))
+
+
+async def _critique(agent: FullAgent, record: dict[str, Any]) -> None:
+    said = await agent.critique()
+    if said.next in STOPS:
+        raise Halt(STOPS[said.next], said.advice)
+
+
+def _ask(state: State) -> State:
+    episode = state["record"]["episode"]
+    advice = interrupt({"goal": state["goal"], "history": state["history"], "reason": episode["reason"]})
+    if not advice:
+        return {}
+    going = {"episode": episode | {"stop": str(Stop.PAUSED)}, "start": len(episode["attempts"])}
+    return {"record": state["record"] | going | {"advice": str(advice)}}
+
+
+async def _node(runtime: Runtime, tools: Any, move: Move, state: State, config: RunnableConfig) -> State:
+    record = dict(state.get("record", {}))
+    if record and (
+        record["episode"]["stop"] != Stop.PAUSED or record["episode"]["task"]["goal"] != state["goal"]
+    ):
+        record = {}  # A new goal on an old thread.
+    async with _resumed(runtime, config.get("configurable", {}).get("tools", tools), state, record) as agent:
+        episode = agent.stage.episode
+        try:
+            await move(agent, record)
+        except Halt as halt:
+            episode.stop, episode.reason = halt.stop, str(halt)
+            record.pop("advice", None)
+    said = episode.reflections[-1] if episode.reflections else None
+    return {
+        "plan": [f"{number}. {text}" for number, text, *_ in record.get("plan", [])],
+        "history": [log_line(step, runtime.config.agent.max_result_chars) for step in episode.steps],
+        "critique": said.model_dump(mode="json") if said else None,
+        "iteration": len(episode.attempts),
+        "status": episode.status,
+        "answer": str(episode.answer) if isinstance(episode.answer, str) else episode.answer,
+        "declined": isinstance(episode.answer, Cannot),
+        "record": record | {"episode": episode.model_dump(mode="json")},
+    }
+
+
+def _blocking(node: Callable[..., Any], state: State, config: RunnableConfig) -> State:
+    return run_to_end(node(state, config))
+
+
+@asynccontextmanager
+async def _resumed(
+    runtime: Runtime, tools: Any, state: State, record: dict[str, Any]
+) -> AsyncIterator[FullAgent]:
+    if tools is None or isinstance(tools, type | str):
+        raise UserError("A graph's tools must outlive its nodes. Give a list of functions, or an object.")
+    task = task_for(state.get("goal", ""), {})
+    async with runtime.environments(tools).open(task) as env:
+        agent = FullAgent(Stage(runtime.job(task), env, runtime.policies, runtime.config.agent))
+        if record:
+            advice = Reflection(advice=record["advice"]) if record.get("advice") else None
+            agent.stage.round = Round(record.get("start", 0), advice)
+            agent.restore(
+                Episode.model_validate(record["episode"]), _plan_in(record), record.get("is_retry", False)
+            )
+        yield agent
+
+
+def _plan_in(record: dict[str, Any]) -> Plan:
+    return [
+        replace(parse_plan(f"{number}. {text}", number)[0], line=line, problem=problem)
+        for number, text, line, problem in record.get("plan", [])
+    ]

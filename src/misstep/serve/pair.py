@@ -1,0 +1,196 @@
+"""A bundle, loaded and ready to work."""
+
+import asyncio
+import importlib.util
+import threading
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from misstep.backends.batcher import Batched, Batcher
+from misstep.backends.endpoints import remote_policies
+from misstep.bundle import MEMORY, Manifest, check_roles, find_bundle, read_manifest
+from misstep.config.reader import override, read_config
+from misstep.config.schema import Config
+from misstep.core.episode import CRITIC, Attempt, Episode
+from misstep.core.errors import UserError
+from misstep.core.protocols import Environment, Halt, Policy
+from misstep.core.reflection import Reflection
+from misstep.core.routing import Routing
+from misstep.core.task import Task
+from misstep.envs.loading import environments_of
+from misstep.envs.plain import Environments
+from misstep.logs.episodes import episodes_of
+from misstep.logs.messages import read_conversation
+from misstep.rollouts.agent import Agent
+from misstep.rollouts.job import Job
+from misstep.rollouts.loop import Loop
+from misstep.rollouts.memory import Memory
+from misstep.rollouts.stage import Stage
+from misstep.serve.recording import Recorder
+
+Result = TypeVar("Result")
+FROM_CONFIG = ("roles", "hierarchy", "memory", "mcp", "allow_code", "serve")
+
+
+def load(bundle: str | Path, *overrides: str, config: str | Path | None = None) -> "Pair":
+    """Load a bundle, or a finished run's.
+
+    Args:
+        overrides: Settings as on the command line, such as "agent.max_attempts=2".
+        config: A file to take endpoints and your own strategy from. A bundle never names code or addresses.
+    """
+    folder = find_bundle(Path(bundle))
+    manifest = read_manifest(folder)
+    return Pair(Runtime(folder, settings_for(manifest, Path(config) if config else None, overrides)))
+
+
+class Pair:
+    """A planner and a critic. Calls from several tasks or threads at once are batched."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+
+    def solve(self, goal: str, tools: Any, *, setup: Mapping[str, Any] | None = None) -> Episode:
+        """The episode has the `answer`, the `status`, and the trace as `steps` and `reflections`.
+
+        Args:
+            tools: A list of functions or an object, used as they are. Or a class or "path.py:name", which
+                is made anew and reset with `setup`.
+        """
+        return run_to_end(self.asolve(goal, tools, setup=setup))
+
+    async def asolve(self, goal: str, tools: Any, *, setup: Mapping[str, Any] | None = None) -> Episode:
+        task = task_for(goal, setup or {})
+        async with self._runtime.environments(tools).open(task) as env:
+            return await self._runtime.run(self._runtime.job(task), env)
+
+    def review(self, messages: Sequence[Any]) -> Reflection:
+        """The critic's verdict on the last user turn of any agent's OpenAI or Anthropic messages."""
+        return run_to_end(self.areview(messages))
+
+    async def areview(self, messages: Sequence[Any]) -> Reflection:
+        dumped = [own.model_dump() if hasattr(own, "model_dump") else own for own in messages]
+        return (await self._runtime.review(dumped)).reflections[-1]
+
+    def graph(self, tools: Any = None, *, hand_over: bool = False) -> Any:
+        """A LangGraph `StateGraph` of the planner, the executor and the critic, ready to compile.
+
+        Args:
+            tools: A list of functions or an object. A run's `configurable["tools"]` takes its place.
+            hand_over: Interrupt for a person's advice when stuck. It needs a checkpointer.
+        """
+        if not importlib.util.find_spec("langgraph"):
+            raise UserError("LangGraph is an extra. Install it: pip install 'misstep[langgraph]'.")
+        from misstep.serve.graph import build_graph
+
+        return build_graph(self._runtime, tools, hand_over)
+
+
+class Runtime:
+    def __init__(self, bundle: Path, config: Config) -> None:
+        self.config, self.manifest = config, read_manifest(bundle)
+        self.loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
+        self.known = {tool.name: tool for tool in self.manifest.tools}
+        self.batcher = Batcher()
+        self.policies: dict[str, Policy] = {**remote_policies(config)}
+        self._recorder = Recorder(Path(config.serve.record)) if config.serve.record else None
+        self._bundle, self._own = bundle, threading.local()
+        local = [role for role in self.loop.strategy.roles if role not in config.roles]
+        check_roles(bundle, self.manifest, local)
+        if local:
+            from misstep.backends.local import load_policies  # Only this needs torch.
+
+            loaded = load_policies(config, {role: bundle / role for role in local})
+            self.policies |= {role: Batched(policy, self.batcher) for role, policy in loaded.items()}
+
+    def environments(self, tools: Any) -> Environments:
+        found = environments_of(tools, self.config)
+        found.studied = self.known
+        return found
+
+    def job(self, task: Task, **changes: Any) -> Job:
+        job = Job(task, calibration=self.manifest.calibration, routing=self.manifest.routing or Routing())
+        if self.loop.strategy.remembers:
+            limits = self.config.agent.max_lessons, self.config.agent.lesson_window
+            job = replace(job, lessons=self._memory().recall(task, *limits, own=True))
+        return replace(job, **changes)
+
+    async def run(self, job: Job, env: Environment, policies: Mapping[str, Policy] | None = None) -> Episode:
+        episode = await self.loop.run(job, env, policies or self.policies)
+        if episode.has_ended and self.loop.strategy.remembers:
+            self._memory().remember([episode])
+        if episode.has_ended and self._recorder:
+            self._recorder.add(episode, env.tools.values())
+        return episode
+
+    async def review(self, messages: list[Any]) -> Episode:
+        if CRITIC not in self.policies:
+            raise UserError(f"{self._bundle} has no critic. Train with a `strategy` that has one.")
+        try:
+            *_, logged = episodes_of("messages", read_conversation(messages))
+        except ValueError as error:
+            raise UserError(f"These messages cannot be reviewed: {error}.") from None
+        env = self.environments([]).open(task := Task(goal=logged.task.goal))
+        async with env as opened:
+            opened.earlier = logged.earlier
+            stage = Stage(self.job(task), opened, self.policies, self.config.agent)
+        for step in logged.steps:
+            if known := self.known.get(step.tool):
+                step.read_only, step.routine = known.read_only, known.routine
+        stage.episode.steps += logged.steps
+        stage.episode.attempts += logged.attempts or [Attempt(index=0)]
+        try:
+            await Agent(stage).critique()
+        except Halt as halt:
+            raise UserError(f"These messages cannot be reviewed: {halt}.") from None
+        return stage.episode
+
+    def _memory(self) -> Memory:
+        """One connection for each thread. A new file starts from the bundle's, which is never written to."""
+        if not hasattr(self._own, "memory"):
+            path = self.config.memory.path
+            memory = self._own.memory = Memory(Path(path) if path else None)
+            if not len(memory) and (self._bundle / MEMORY).exists():
+                memory.load(self._bundle / MEMORY)
+        return self._own.memory
+
+
+def settings_for(manifest: Manifest, config_file: Path | None, overrides: Iterable[str]) -> Config:
+    """Code to load and addresses to call come only from the user, never from a bundle."""
+    config = manifest.as_config()
+    config.strategy = "" if ":" in manifest.strategy else manifest.strategy
+    if config_file:
+        own = read_config(config_file)
+        config = config.model_copy(update={key: getattr(own, key) for key in FROM_CONFIG})
+        config.strategy = config.strategy or own.strategy
+    config = override(config, list(overrides))
+    if not config.strategy:
+        raise UserError(
+            f"This bundle was trained with your own strategy, {manifest.strategy}. "
+            "Add strategy=path.py:name, or --config."
+        )
+    if config.model != manifest.model and not Path(config.model).is_dir():
+        raise UserError(
+            f"This bundle was trained on {manifest.model}, not {config.model}. Set `model` only to a folder "
+            "that holds that model."
+        )
+    return config
+
+
+def task_for(goal: str, setup: Mapping[str, Any], tags: Sequence[str] = ()) -> Task:
+    if not goal.strip():
+        raise UserError("The goal is empty. Say what the agent should do.")
+    return Task(goal=goal, setup=dict(setup), tags=list(tags), place="setup")
+
+
+def run_to_end(work: Coroutine[Any, Any, Result]) -> Result:
+    """Also where an event loop is already running, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(work)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()

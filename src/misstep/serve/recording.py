@@ -1,0 +1,60 @@
+"""Keeping served episodes, in the form that `misstep import` writes."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from misstep.core.episode import Episode, Origin, Stop
+from misstep.core.errors import UserError
+from misstep.core.task import PastTurn
+from misstep.core.tools import Tool
+from misstep.logs.episodes import assign_outcomes
+from misstep.logs.redaction import Redactor
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, FileLock(path.with_name(f".{path.name}.lock"))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        except OSError as error:
+            raise UserError(f"`serve.record`: {path}: {error.strerror}. Give a file to write to.") from None
+
+    def add(self, episode: Episode, tools: Iterable[Tool]) -> None:
+        """Its `success` is the agent's own claim."""
+        own = episode.model_copy(deep=True)
+        own.origin = Origin(place="served", tools=list(tools))
+        own.task.history = [PastTurn(goal=turn.goal, plans=[]) for turn in own.earlier]
+        own.success = own.stop is Stop.FINISHED
+        assign_outcomes(own.steps)
+        for attempt in own.attempts:
+            attempt.success = own.success and attempt is own.attempts[-1]
+        data, redactor = own.model_dump(mode="json"), Redactor(personal=False)
+        origin = data.pop("origin")  # A schema for an argument called `password` is no secret.
+        redactor.learn(data)
+        line = Episode.model_validate(redactor.clean(data) | {"origin": origin}).model_dump_json()
+        try:
+            with self._lock, self._path.open("r+b") as file:
+                _append(file, line.encode() + b"\n")
+        except OSError as error:  # The user's work is done, and must still be reported to them.
+            log.warning("%s: an episode was not recorded (%s).", self._path, error.strerror)
+
+
+def _append(file: BinaryIO, line: bytes) -> None:
+    """In place of any half line that a kill or a full disk left."""
+    end = file.seek(0, 2)
+    while end:
+        start = file.seek(max(0, end - 65536))
+        if (last := file.read(end - start).rfind(b"\n")) >= 0:
+            end = start + last + 1
+            break
+        end = start
+    file.seek(end)
+    file.truncate()
+    file.write(line)

@@ -1,0 +1,51 @@
+"""Two bundles on the same test tasks and faults, each with the settings that it was trained with."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+from misstep.bundle import check_roles, read_manifest
+from misstep.core.episode import Episode
+from misstep.core.errors import UserError
+from misstep.envs.tasks import first_few
+from misstep.evaluate.measures import measure
+from misstep.evaluate.rates import paired
+from misstep.evaluate.suite import Suite
+from misstep.rollouts.job import Job
+from misstep.train.workbench import Workbench
+
+
+def against(suite: Suite, new: Path, old: Path, tolerance: float) -> dict[str, Any]:
+    """`tolerance` is the share of tasks by which the new one may fall short."""
+    played = {name: _play(suite, name, bundle) for name, bundle in (("new", new), ("old", old))}
+    found = {"arm": "new", "baseline": "old", **paired(played["new"], played["old"])}
+    if not found["n"]:
+        why = next(episode.excluded for own in played.values() for episode in own if episode.excluded)
+        raise UserError(f"Every test episode was left out ({why}). Fix that, and compare again.")
+    return {
+        "arms": {name: measure(episodes) for name, episodes in played.items()},
+        "comparisons": [found],
+        "regressed": found["difference"] < -tolerance - 1e-9,
+    }
+
+
+def _play(given: Suite, name: str, bundle: Path) -> list[Episode]:
+    gc.collect()  # So that two models are never held at once.
+    config, manifest = given.config, read_manifest(bundle)
+    strategy = config.strategy if ":" in manifest.strategy else manifest.strategy  # A bundle loads no code.
+    own = {
+        "model": manifest.model,
+        "revision": manifest.revision,
+        "agent": manifest.agent,
+        "strategy": strategy,
+    }
+    suite = Suite(config.model_copy(update=own))
+    suite.splits = given.splits
+    suite.environments.studied = {tool.name: tool for tool in manifest.tools}
+    check_roles(bundle, manifest, suite.local)
+    bench = Workbench(suite)
+    bench.load(bundle)
+    bench.recall(bundle)
+    tasks = first_few(suite.splits.test, config.eval.max_tasks)
+    jobs = [Job(task, f"test/{task.id}", faults="test", calibration=manifest.calibration) for task in tasks]
+    return bench.run(jobs, title=f"test: {name}")

@@ -1,0 +1,69 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from misstep.cli.main import main
+from misstep.core.episode import read_episodes
+from misstep.export import gguf
+from misstep.train import regression
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "command"),
+    [
+        ("peft", "critic/adapter_config.json", "--enable-lora --max-loras 2 --max-lora-rank 8"),
+        ("merged", "merged/critic/model.safetensors", "merged/critic --served-model-name critic"),
+        ("gguf", "critic.gguf", "llama-server -m BASE.gguf --lora"),
+    ],
+)
+def test_each_format_matches_the_trained_model_and_has_a_card(
+    cli, finished_run, tmp_path, kind, file, command
+):
+    found = cli("export", finished_run, tmp_path / "out", "--format", kind)
+    assert all(own["gap"] < 1e-3 < own["effect"] for own in found["checks"].values())
+    assert (tmp_path / "out" / file).exists() and command in "\n".join(found["commands"].values())
+    card = (tmp_path / "out/README.md").read_text()
+    assert "| `trained` |" in card and "`lend_book`" in card and str(tmp_path.parent) not in card
+
+
+def test_an_export_that_does_not_match_is_not_written(cli, finished_run, tmp_path, monkeypatch):
+    finish = gguf._finish
+    monkeypatch.setattr(
+        gguf, "_finish", lambda w, tensors, kind: finish(w, ((n, t * 0) for n, t in tensors), kind)
+    )
+    assert (
+        "differs from the trained one"
+        in cli("export", finished_run, tmp_path / "o", "--format", "gguf")["error"]
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_push_that_fails_leaves_the_export_and_says_how_to_go_on(cli, finished_run, tmp_path, monkeypatch):
+    def refuse(self, repository, private, exist_ok):
+        raise OSError(f"no token for {repository}, private={private}")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.create_repo", refuse)
+    error = cli("export", finished_run, tmp_path / "out", "--push", "me/pair")["error"]
+    assert "private=True" in error and "hf upload me/pair" in error
+    assert (tmp_path / "out/manifest.json").exists()
+
+
+def test_eval_exits_with_3_when_a_bundle_does_worse_than_another(finished_run, project, tmp_path, capsys):
+    worse = shutil.copytree(finished_run / "bundle", tmp_path / "worse")
+    file = worse / "planner/adapter_model.safetensors"
+    torch.manual_seed(0)
+    save_file({name: torch.randn_like(weight) for name, weight in load_file(file).items()}, file)
+    # A tiny model solves nothing, so it is graded on whether it says what the run's planner said.
+    said = {e.task.goal: e.turns[0].text for e in read_episodes(finished_run / "episodes/eval-trained.jsonl")}
+    play = regression._play
+
+    def graded(*given):
+        return [e.model_copy(update={"success": e.turns[0].text == said[e.task.goal]}) for e in play(*given)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(regression, "_play", graded)
+        assert main(["eval", str(worse), "--against", str(finished_run), "--config", str(project)]) == 3
+        assert main(["eval", str(finished_run), "--against", str(worse)]) == 0
+    assert "A regression of more than 2 points" in capsys.readouterr().out
