@@ -137,6 +137,8 @@ BOMB = "- goal: g\n  setup:\n    a0: &a0 [1]\n" + "".join(
         ("t.json", '{"goal": "a", "setup": ' + "[" * 5000, "nested more than"),
         ("t.yaml", "- goal: a\n  goal: b\n", "t.yaml:2: .*given twice"),
         ("t.yaml", BOMB, "more than 2,000,000 values"),
+        ("t.yaml", "- id:\xa0a\n  goal: b\n", "no-break spaces"),
+        ("t.jsonl", '// ours\n{"goal": "a"}', "t.jsonl:1: JSON has no comments"),
         ("t.xlsx", "PK", "Save the tasks as CSV"),
         ("t.parquet", "text", "cannot be read as Parquet"),
     ],

@@ -58,6 +58,6 @@ def explained(path: Path) -> Iterator[None]:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or error
-        raise UserError(
-            f"{place}: not valid YAML ({problem}). Check the indents, colons and quotes."
-        ) from None
+        has_odd_space = "\xa0" in (getattr(mark, "buffer", None) or "")
+        fix = "Replace its no-break spaces" if has_odd_space else "Check the indents, colons and quotes"
+        raise UserError(f"{place}: not valid YAML ({problem}). {fix}.") from None

@@ -75,6 +75,10 @@ class _Json:
         try:
             value, self.at = self.decoder.raw_decode(self.text, start)
         except json.JSONDecodeError as error:
+            if self.text.startswith(("//", "#", "```"), start):
+                raise UserError(
+                    f"{place}: JSON has no comments or Markdown fences. Remove this line."
+                ) from None
             # An unclosed line is only noticed on the next.
             where = f"column {error.colno}" if error.lineno == self.line else f"line {error.lineno}"
             raise UserError(
