@@ -40,17 +40,18 @@ def server(*words: object) -> Iterator[str]:
 
 
 class Bench:
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, dtype: str | None) -> None:
         self.run, config = run, run.config()
         self.evaluated = list(misstep.read_episodes(run.episodes_file("eval-trained")))
         if any(step.fault for episode in self.evaluated for step in episode.steps):
             sys.exit("Its evaluation had faults, and clients meet none. Evaluate a copy with faults={}.")
-        self.dtype = f"runtime.dtype={config.runtime.dtype}"
+        self.dtype = f"runtime.dtype={dtype or config.runtime.dtype}"
         self.shop, self.check = plugins.load(config.env, "env"), plugins.load(config.checker, "checker")
         fields = {"name", "description", "parameters"}
         tools = read_manifest(run.bundle).tools
         self.tools = [{"type": "function", "function": tool.model_dump(include=fields)} for tool in tools]
         self.latencies: list[float] = []
+        self.runner = asyncio.Runner()
 
     def play(self, solve: Solve, clients: int = CLIENTS, count: int | None = None) -> dict[str, Any]:
         episodes, self.latencies, seconds = self.evaluated[:count], [], []
@@ -68,7 +69,7 @@ class Bench:
             return await asyncio.gather(*(one(episode, room) for episode in episodes))
 
         start = time.perf_counter()
-        solved = asyncio.run(every())
+        solved = self.runner.run(every())
         found = {
             "n": len(solved),
             "success": sum(solved) / len(solved),
@@ -184,6 +185,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the run's")
     arguments = parser.parse_args()
-    bench = Bench(RunFolder.existing(arguments.run))
+    bench = Bench(RunFolder.existing(arguments.run), arguments.dtype)
     print(json.dumps({key: own for way in arguments.ways for key, own in getattr(bench, way)().items()}))

@@ -218,3 +218,19 @@ def test_a_random_model_can_be_held_to_the_reflection_format(tiny, prefix_tree):
     sampler.sample(None, drafts)
     texts = {sampler.model.chat.decode(draft.ids) for draft in drafts}
     assert [parse_reflection(text).problem for text in texts] == [""] * 6
+
+
+def test_drafts_that_are_paused_and_given_again_in_any_company_write_the_same(tiny):
+    sampler, prompt = Sampler(load_tiny(tiny)), list(range(5, 25))
+    sampler.sample("planner", [whole := Draft(prompt, 12)])
+    ahead, behind = Draft(prompt, 12), Draft(prompt, 12)
+    sampler.reset()
+    for _ in range(5):
+        sampler.sample("planner", [ahead], lambda: True)
+    assert 0 < len(ahead.ids) < 12
+    sampler.reset()
+    sampler.sample("planner", [behind], lambda: True)  # It leaves a node with no keys on the other's path.
+    sampler.sample("planner", [ahead])
+    sampler.sample("planner", [behind])
+    assert ahead.ids == behind.ids == whole.ids
+    assert ahead.logprobs == pytest.approx(whole.logprobs, abs=1e-4)

@@ -63,7 +63,7 @@ def test_goals_that_come_together_are_batched_and_get_what_evaluation_got(finish
 
     found = asyncio.run(together())
     assert [[t.ids for t in e.turns] for e in found] == [[t.ids for t in e.turns] for e in evaluated]
-    assert pair._runtime.batcher.batches < pair._runtime.batcher.requests
+    assert pair._runtime.batcher.passes < pair._runtime.batcher.rows
 
 
 def test_a_bundle_for_another_model_is_refused(finished_run):

@@ -1,39 +1,67 @@
-"""One model for callers that come and go. Whatever has gathered while it was busy is its next batch."""
+"""One model for callers that come and go. A batch takes in new requests, and lets finished ones go.
+
+A pass costs nearly as much for one reply as for several. So the last few replies of a batch are not written
+alone: they wait for their role's next turn.
+"""
 
 import asyncio
 import threading
-from collections.abc import Sequence
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
+from misstep.backends.drafts import Draft
+from misstep.backends.local import LocalPolicy
+from misstep.backends.model import Model
+from misstep.backends.sampler import Sampler
+from misstep.config.schema import Config
 from misstep.core.episode import Messages, Turn
 from misstep.core.errors import describe
-from misstep.core.protocols import Policy, Request, Unavailable
+from misstep.core.protocols import Request, Unavailable
 
 IDLE_SECONDS = 5.0
+PATIENCE_SECONDS = 3.0
+"""After this long without a turn, a request's role goes next, however few are waiting for it."""
+LEAST_SECONDS = 0.5
+"""A turn lasts this long, so that a role that was given one for its wait gets something done."""
+STAYING = 3
+"""The role that is running keeps its turn until another has this many times its requests."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Waiter:
-    policy: Policy
+    policy: LocalPolicy
     request: Request
-    turn: Future[Turn]
+    draft: Draft
+    turn: Future[Turn] = field(default_factory=Future)
+    since: float = field(default_factory=time.monotonic)
 
 
 class Batcher:
     """The model runs on a thread of its own, so event loops stay free, and any number may share it."""
 
-    def __init__(self) -> None:
-        self.batches = self.requests = 0
+    def __init__(self, config: Config, adapters: Mapping[str, Path]) -> None:
+        """`adapters` has each role's folder."""
+        model = Model(config.model, config.revision, config.runtime)
+        for role, folder in adapters.items():
+            model.load_adapter(role, folder)
+        self._sampler = Sampler(model)
+        self.policies = {role: _Batched(LocalPolicy(self._sampler, role), self) for role in adapters}
+        self.passes = self.rows = 0
+        self._adapter: str | None = None
         self._waiting: list[_Waiter] = []
         self._changed = threading.Condition()
-        self._is_running = False
+        self._is_running, self._began = False, 0.0
 
-    def submit(self, policy: Policy, request: Request) -> Future[Turn]:
+    def submit(self, policy: LocalPolicy, request: Request) -> Future[Turn]:
+        waiter = _Waiter(policy, request, policy.draft(request))
         with self._changed:
-            self._waiting.append(waiter := _Waiter(policy, request, Future()))
+            self._waiting.append(waiter)
             self._changed.notify()
             if not self._is_running:
                 self._is_running = True
@@ -42,36 +70,67 @@ class Batcher:
 
     def _work(self) -> None:
         while batch := self._next_batch():
-            self.batches, self.requests = self.batches + 1, self.requests + len(batch)
-            requests = [replace(own.request, enough=partial(_is_enough, own)) for own in batch]
             try:
-                turns: Sequence[Turn | Exception] = asyncio.run(batch[0].policy.complete(requests))
+                self._sampler.sample(
+                    self._adapter, [own.draft for own in batch], partial(self._pauses, batch)
+                )
+                _deliver(batch)
             except Exception as error:
-                turns = [Unavailable(f"the model failed ({describe(error)})")] * len(batch)
-            for own, turn in zip(batch, turns, strict=True):
-                with suppress(InvalidStateError):  # Its caller has gone.
-                    if isinstance(turn, Turn):
-                        own.turn.set_result(turn)
-                    else:
-                        own.turn.set_exception(turn)
+                self._sampler.reset()
+                for own in batch:
+                    with suppress(InvalidStateError):
+                        own.turn.set_exception(Unavailable(f"the model failed ({describe(error)})"))
 
     def _next_batch(self) -> list[_Waiter]:
-        """All that wait for the same role as the one who has waited longest."""
         with self._changed:
-            self._changed.wait_for(lambda: any(not own.turn.done() for own in self._waiting), IDLE_SECONDS)
-            live = [own for own in self._waiting if not own.turn.done()]
-            self._waiting = [own for own in live if own.policy is not live[0].policy]
+            self._changed.wait_for(self._live, IDLE_SECONDS)
+            live = self._live()
             self._is_running = bool(live)  # An idle thread ends, so that it does not keep the model alive.
-            return [own for own in live if own.policy is live[0].policy]
+            if (chosen := self._chosen(live) if live else None) != self._adapter:
+                for own in live:
+                    own.since = time.monotonic() if own.policy.adapter == self._adapter else own.since
+                self._adapter, self._began = chosen, time.monotonic()
+            batch = [own for own in live if own.policy.adapter == self._adapter]
+        return batch
+
+    def _pauses(self, batch: list[_Waiter]) -> bool:
+        """Asked after each pass."""
+        going = [own for own in batch if not own.turn.done()]
+        self.passes, self.rows = self.passes + 1, self.rows + len(going)
+        _deliver(going)
+        if any(own.turn.cancelled() for own in batch):
+            return True
+        with self._changed:
+            live = self._live()
+        joining = sum(own.policy.adapter == self._adapter and own not in batch for own in live)
+        return bool(live) and (4 * joining >= len(going) or self._chosen(live) != self._adapter)
+
+    def _live(self) -> list[_Waiter]:
+        self._waiting = [own for own in self._waiting if not own.turn.done()]
+        return list(self._waiting)
+
+    def _chosen(self, live: list[_Waiter]) -> str | None:
+        if time.monotonic() - self._began < LEAST_SECONDS and any(
+            o.policy.adapter == self._adapter for o in live
+        ):
+            return self._adapter
+        others = [own for own in live if own.policy.adapter != self._adapter]
+        if others and time.monotonic() - min(own.since for own in others) > PATIENCE_SECONDS:
+            return min(others, key=lambda own: own.since).policy.adapter
+        counts = Counter(own.policy.adapter for own in live)
+        return max(counts, key=lambda adapter: counts[adapter] * (STAYING if adapter == self._adapter else 1))
 
 
-def _is_enough(waiter: _Waiter, text: str) -> bool:
-    return waiter.turn.cancelled() or bool(waiter.request.enough and waiter.request.enough(text))
+def _deliver(batch: list[_Waiter]) -> None:
+    for own in batch:
+        if own.draft.done and not own.turn.done():
+            with suppress(InvalidStateError):  # Its caller has just gone.
+                own.turn.set_result(own.policy.turn(own.request, own.draft))
 
 
 @dataclass(frozen=True)
-class Batched:
-    policy: Policy
+class _Batched:
+    policy: LocalPolicy
     batcher: Batcher
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -44,18 +44,22 @@ class Sampler:
     def reset(self) -> None:
         """Forget every key, and give the memory back. Needed whenever an adapter's weights change."""
         self._tree, self._store = Tree(), KeyStore(self._capacity)
+        self._unread: set[int] = set()
+        """Nodes with no keys yet, at which drafts were paused."""
         self._roots: dict[str | None, int] = {}
         self._guessers: dict[str | None, Guesser] = {}
 
     @torch.inference_mode()
-    def sample(self, adapter: str | None, drafts: Sequence[Draft]) -> None:
-        for draft in (draft for draft in drafts if draft.pattern):
+    def sample(self, adapter: str | None, drafts: Sequence[Draft], pauses: Callable[[], bool] = bool) -> None:
+        """`pauses` is asked after each pass. Drafts that it leaves unfinished can be given again."""
+        for draft in (draft for draft in drafts if draft.pattern and not draft.matcher):
             draft.matcher = self._grammars.matcher(draft.pattern)
         waiting = sorted(drafts, key=lambda draft: draft.prompt)
+        write = partial(self._sample_tree, adapter, pauses) if self.model.uses_tree else self._sample_plain
+        self._is_paused = False
         with self.model.using(adapter, sampling=True):
-            while waiting := [draft for draft in waiting if not draft.done]:
+            while not self._is_paused and (waiting := [draft for draft in waiting if not draft.done]):
                 batch = waiting[: self._most_drafts]
-                write = partial(self._sample_tree, adapter) if self.model.uses_tree else self._sample_plain
                 if runs_out(partial(write, batch)):
                     self._shrink(batch)
 
@@ -73,7 +77,7 @@ class Sampler:
             "Out of memory while sampling, so `runtime.cache_mb` and the batch are halved from here on."
         )
 
-    def _sample_tree(self, adapter: str | None, drafts: list[Draft]) -> None:
+    def _sample_tree(self, adapter: str | None, pauses: Callable[[], bool], drafts: list[Draft]) -> None:
         """Write as much as the store has room for."""
         root = self._roots.setdefault(adapter, -1 - len(self._roots))
         admitted = self._admissible(drafts, root)
@@ -84,16 +88,24 @@ class Sampler:
             self._store = KeyStore(len(drafts[0].prompt) + 2 * drafts[0].max_tokens + 2 * MAX_GUESSES)
             admitted = 1
         live, first_new = drafts[:admitted], len(self._tree)
-        tips = [self._tree.add(draft.prompt + draft.ids, root)[-1] for draft in live]
-        inner = sorted(set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree))))
+        paths = [self._tree.add(draft.prompt + draft.ids, root) for draft in live]
+        tips = [path[-1] for path in paths]
+        new = set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree)))
+        inner = sorted(new.union(*(self._unread.intersection(path[:-1]) for path in paths if self._unread)))
         for start in range(0, len(inner), PREFILL_TOKENS):
             self._forward(inner[start : start + PREFILL_TOKENS])
         going, guesser = list(zip(live, tips, strict=True)), self._guesser(adapter)
-        for draft in {tip: draft for draft, tip in going}.values():  # Replies often quote the prompt's end.
+        for draft in {
+            tip: d for d, tip in going if not d.ids
+        }.values():  # Replies often quote the prompt's end.
             guesser.read(draft.prompt, len(draft.prompt) - QUOTED_TOKENS)
         while going := self._advance(going, guesser):
             if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
                 self._tree = Tree()
+                break
+            if pauses():
+                self._is_paused = True
+                self._unread.update(tip for _, tip in going)
                 break
 
     def _guesser(self, adapter: str | None) -> Guesser:
@@ -138,6 +150,7 @@ class Sampler:
 
     def _forward(self, nodes: list[int]) -> Tensor:
         self.computed_tokens += len(nodes)
+        self._unread.difference_update(nodes)
         return self.model.hidden_of(nodes, self._tree, self._store)
 
     def _sample_plain(self, drafts: list[Draft]) -> None:

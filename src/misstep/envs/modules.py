@@ -21,8 +21,8 @@ class Source:
         self.has_classes = bool(classes)
         if classes and not _tools_in(vars(module), module):
             raise UserError(
-                f"`env`: {self.path} has no public functions. Write it as path.py:name to use a class, such as "
-                f"{self.path.name}:{classes[-1]}."
+                f"`env`: {self.path} has no public functions. Write it as path.py:name to use a class, "
+                f"such as {self.path.name}:{classes[-1]}."
             )
 
     def fresh_globals(self) -> dict[str, Any]:

@@ -90,8 +90,8 @@ class _Routes:
         self._episodes = prometheus.Counter("episodes", "Conversations by how they ended", ["stop"], **own)
         for name, about, read in (
             ("running", "Chat requests under way", lambda: self._running),
-            ("batches", "Batches run so far", lambda: runtime.batcher.batches),
-            ("batched_calls", "Model calls in those batches", lambda: runtime.batcher.requests),
+            ("passes", "The model's passes so far", lambda: getattr(runtime.batcher, "passes", 0)),
+            ("rows", "Replies advanced by those passes", lambda: getattr(runtime.batcher, "rows", 0)),
         ):
             prometheus.Gauge(name, about, **own).set_function(read)
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from misstep.backends.batcher import Batched, Batcher
 from misstep.backends.endpoints import remote_policies
 from misstep.bundle import MEMORY, Manifest, check_roles, find_bundle, read_manifest
 from misstep.config.reader import override, read_config
@@ -94,17 +93,17 @@ class Runtime:
         self.config, self.manifest = config, read_manifest(bundle)
         self.loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
         self.known = {tool.name: tool for tool in self.manifest.tools}
-        self.batcher = Batcher()
+        self.batcher: Any = None
         self.policies: dict[str, Policy] = {**remote_policies(config)}
         self._recorder = Recorder(Path(config.serve.record)) if config.serve.record else None
         self._bundle, self._own = bundle, threading.local()
         local = [role for role in self.loop.strategy.roles if role not in config.roles]
         check_roles(bundle, self.manifest, local)
         if local:
-            from misstep.backends.local import load_policies  # Only this needs torch.
+            from misstep.backends.batcher import Batcher  # Only this needs torch.
 
-            loaded = load_policies(config, {role: bundle / role for role in local})
-            self.policies |= {role: Batched(policy, self.batcher) for role, policy in loaded.items()}
+            self.batcher = Batcher(config, {role: bundle / role for role in local})
+            self.policies |= self.batcher.policies
 
     def environments(self, tools: Any) -> Environments:
         found = environments_of(tools, self.config)
