@@ -23,8 +23,7 @@ from misstep.bundle import read_manifest
 from misstep.evaluate.run_folder import RunFolder
 
 MISSTEP = [sys.executable, "-m", "misstep"]
-CLIENTS, ALONE = 32, 64
-"""The second is how many tasks one client plays, for throughput."""
+CLIENTS = 32
 Solve = Callable[[str, Any], Awaitable[Any]]
 """From a goal and tools to the answer."""
 
@@ -40,9 +39,9 @@ def server(*words: object) -> Iterator[str]:
 
 
 class Bench:
-    def __init__(self, run: RunFolder, dtype: str | None) -> None:
+    def __init__(self, run: RunFolder, dtype: str | None, tasks: int | None) -> None:
         self.run, config = run, run.config()
-        self.evaluated = list(misstep.read_episodes(run.episodes_file("eval-trained")))
+        self.evaluated = list(misstep.read_episodes(run.episodes_file("eval-trained")))[:tasks]
         if any(step.fault for episode in self.evaluated for step in episode.steps):
             sys.exit("Its evaluation had faults, and clients meet none. Evaluate a copy with faults={}.")
         self.dtype = f"runtime.dtype={dtype or config.runtime.dtype}"
@@ -127,7 +126,7 @@ class Bench:
         """Each of these has a new server, which has seen none of the prompts."""
         with server(self.run.path, self.dtype) as url:
             self.play(self.over_http(url, False), 1, 2)
-            return {"alone": self.play(self.over_http(url, False), 1, ALONE)}
+            return {"alone": self.play(self.over_http(url, False), 1)}
 
     def graph(self) -> dict[str, Any]:
         graph = misstep.load(self.run.path, self.dtype).graph().compile()
@@ -186,6 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("run", type=Path)
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the run's")
+    parser.add_argument("--tasks", type=int, help="default: all that were evaluated")
     arguments = parser.parse_args()
-    bench = Bench(RunFolder.existing(arguments.run), arguments.dtype)
+    bench = Bench(RunFolder.existing(arguments.run), arguments.dtype, arguments.tasks)
     print(json.dumps({key: own for way in arguments.ways for key, own in getattr(bench, way)().items()}))

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +24,6 @@ from misstep.core.episode import Messages, Turn
 from misstep.core.errors import describe
 from misstep.core.protocols import Request, Unavailable
 
-IDLE_SECONDS = 5.0
 PATIENCE_SECONDS = 3.0
 """After this long without a turn, a request's role goes next, however few are waiting for it."""
 LEAST_SECONDS = 0.5
@@ -47,25 +46,24 @@ class Batcher:
 
     def __init__(self, config: Config, adapters: Mapping[str, Path]) -> None:
         """`adapters` has each role's folder."""
-        model = Model(config.model, config.revision, config.runtime)
-        for role, folder in adapters.items():
-            model.load_adapter(role, folder)
-        self._sampler = Sampler(model)
+        # It loads there too. Once two threads have used OpenMP, its workers sleep between operations,
+        # which halves the speed.
+        self._thread = ThreadPoolExecutor(1)
+        self._sampler = self._thread.submit(_loaded, config, adapters).result()
         self.policies = {role: _Batched(LocalPolicy(self._sampler, role), self) for role in adapters}
         self.passes = self.rows = 0
         self._adapter: str | None = None
         self._waiting: list[_Waiter] = []
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._is_running, self._began = False, 0.0
 
     def submit(self, policy: LocalPolicy, request: Request) -> Future[Turn]:
         waiter = _Waiter(policy, request, policy.draft(request))
-        with self._changed:
+        with self._lock:
             self._waiting.append(waiter)
-            self._changed.notify()
             if not self._is_running:
                 self._is_running = True
-                threading.Thread(target=self._work, daemon=True).start()
+                self._thread.submit(self._work)
         return waiter.turn
 
     def _work(self) -> None:
@@ -82,10 +80,9 @@ class Batcher:
                         own.turn.set_exception(Unavailable(f"the model failed ({describe(error)})"))
 
     def _next_batch(self) -> list[_Waiter]:
-        with self._changed:
-            self._changed.wait_for(self._live, IDLE_SECONDS)
+        with self._lock:
             live = self._live()
-            self._is_running = bool(live)  # An idle thread ends, so that it does not keep the model alive.
+            self._is_running = bool(live)
             if (chosen := self._chosen(live) if live else None) != self._adapter:
                 for own in live:
                     own.since = time.monotonic() if own.policy.adapter == self._adapter else own.since
@@ -100,7 +97,7 @@ class Batcher:
         _deliver(going)
         if any(own.turn.cancelled() for own in batch):
             return True
-        with self._changed:
+        with self._lock:
             live = self._live()
         joining = sum(own.policy.adapter == self._adapter and own not in batch for own in live)
         return bool(live) and (4 * joining >= len(going) or self._chosen(live) != self._adapter)
@@ -119,6 +116,13 @@ class Batcher:
             return min(others, key=lambda own: own.since).policy.adapter
         counts = Counter(own.policy.adapter for own in live)
         return max(counts, key=lambda adapter: counts[adapter] * (STAYING if adapter == self._adapter else 1))
+
+
+def _loaded(config: Config, adapters: Mapping[str, Path]) -> Sampler:
+    model = Model(config.model, config.revision, config.runtime)
+    for role, folder in adapters.items():
+        model.load_adapter(role, folder)
+    return Sampler(model)
 
 
 def _deliver(batch: list[_Waiter]) -> None:

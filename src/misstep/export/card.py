@@ -20,7 +20,7 @@ def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict
     """`written` is where the files are now, and `folder` where they will be."""
     if kind == "gguf":
         base = folder / "base.gguf" if (written / "base.gguf").exists() else "BASE.gguf"
-        loras = [word for role in manifest.roles for word in ("--lora", folder / f"{role}.gguf")]
+        loras = ["--lora", ",".join(str(folder / f"{role}.gguf") for role in manifest.roles)]
         return {"llama-server": shlex.join(map(str, ["llama-server", "-m", base, *loras]))}
     if kind == "merged":
         return {
