@@ -18,7 +18,7 @@ from typing import Any
 import httpx2
 from serving import MISSTEP, server
 
-from misstep import plugins
+from misstep import plugins, tool
 from misstep.evaluate.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -48,7 +48,7 @@ def _ledgered(method: Callable[..., Any]) -> Callable[..., Any]:
         time.sleep(TOOL_SECONDS)
         return result
 
-    return call
+    return tool(call)  # The shop's own marks say idempotent, which would let a worker simply run it again.
 
 
 for _name, _method in vars(Shop).items():
