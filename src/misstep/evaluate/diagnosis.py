@@ -115,7 +115,7 @@ def sentences(found: dict[str, Any]) -> list[str]:
             "tool that failed was later called with success, so silent mistakes go unseen."
         )
     if found["estimated"]:
-        said.append(f"{found['estimated']} episodes lack `usage`, so their tokens are reckoned from length.")
+        said.append(f"{found['estimated']} episodes lack some `usage`, which is reckoned from length.")
     return said
 
 
