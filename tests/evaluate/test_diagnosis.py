@@ -25,3 +25,9 @@ def test_the_report_on_a_log_says_which_tools_fail_why_and_what_follows(cli, tmp
 
 def test_a_raw_log_is_not_taken_for_episodes(cli, tmp_path):
     assert "misstep import" in cli("report", write_log(tmp_path / "log.jsonl", lending()))["error"]
+
+
+def test_counts_of_one_episode_are_numbers(cli, tmp_path):
+    cli("import", write_log(tmp_path / "log.jsonl", lending()), "--out", tmp_path / "episodes.jsonl")
+    found = cli("report", tmp_path / "episodes.jsonl")
+    assert [repr(own) for own in (found["looped"], found["tools"]["lend_book"]["failed"])] == ["0", "0"]

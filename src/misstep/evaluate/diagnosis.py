@@ -32,9 +32,9 @@ def diagnose(episodes: Iterable[Episode], prices: AgentSettings) -> dict[str, An
         failed, looped = [step for step in episode.steps if not step.ok], _looped(episode)
         last = {step.tool: step for step in episode.steps}
         for step in episode.steps:
-            tools[step.tool].update(calls=1, failed=not step.ok)
+            tools[step.tool].update(calls=1, failed=int(not step.ok))
         for tool in {step.tool for step in failed}:
-            tools[tool].update(episodes_failed=1, recovered=last[tool].ok)
+            tools[tool].update(episodes_failed=1, recovered=int(last[tool].ok))
         for tool in looped:
             tools[tool]["looped"] += 1
         reasons.update(key for s in failed if (key := _reason(s)) in reasons or len(reasons) < MOST_REASONS)
@@ -48,10 +48,10 @@ def diagnose(episodes: Iterable[Episode], prices: AgentSettings) -> dict[str, An
         )
         totals.update(
             episodes=1,
-            looped=bool(looped),
+            looped=int(bool(looped)),
             wasted_calls=len(failed) + sum(step.outcome is Outcome.REPEATED for step in episode.steps),
-            unlabelled=bool(origin and not origin.is_labelled),
-            estimated=bool(origin and origin.is_estimated),
+            unlabelled=int(origin is not None and not origin.is_labelled),
+            estimated=int(origin is not None and origin.is_estimated),
         )
     return {
         **totals,
