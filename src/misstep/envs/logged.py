@@ -11,6 +11,7 @@ from misstep.core.keys import digest
 from misstep.core.plan import Call, Plan, parse_plan, render_plan, renumber
 from misstep.core.task import PastTurn, Task
 from misstep.core.tools import ENDINGS, TYPES, Tool
+from misstep.core.values import one_line
 
 MAX_TASKS = 10_000
 
@@ -89,7 +90,7 @@ def catalogue(files: Iterable[str]) -> list[Tool]:
 
 def conversation_key(task: Task) -> str:
     """Equal for a task and for an episode that was logged on the same words."""
-    return digest(*(" ".join(turn.goal.split()) for turn in task.history), " ".join(task.goal.split()))
+    return digest(*(one_line(turn.goal) for turn in task.history), one_line(task.goal))
 
 
 def what_worked(episode: Episode) -> Plan:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from misstep.backends.endpoints import CHARS_PER_TOKEN
 from misstep.config.schema import Config
 from misstep.core.episode import Messages, Turn
 from misstep.core.protocols import Request, Unavailable
 from misstep.evaluate.suite import Suite
 from misstep.rollouts.job import Job
-
-CHARS_PER_TOKEN = 3
 
 
 class _Listener:

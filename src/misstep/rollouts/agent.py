@@ -154,6 +154,13 @@ class FullAgent(Agent):
     def stage(self) -> Stage:
         return self._stage
 
+    async def next_plan(self, said: Reflection | None) -> Plan:
+        """The retry or the repair that a reflection asks for. With none, a first plan."""
+        if said is None:
+            return await self.plan()
+        again = self.retry(said.step) if said.next is Next.RETRY else []
+        return again or await self.replan(said)
+
     def restore(self, episode: Episode, plan: Plan, is_retry: bool) -> None:
         """Go on from a record, between two moves. `plan` is the last one made, whether or not it has run."""
         stage, own = self._stage, self._stage.episode

@@ -68,11 +68,10 @@ def _select(node: Node, width: int) -> Node | None:
 async def _expand(node: Node, key: str, copies: AsyncExitStack) -> Node | None:
     """A node's first plan is greedy, and the rest are sampled."""
     agent = await copies.enter_async_context(node.agent.fork(key, 1.0 if node.draws else 0.0))
-    said, stage = node.reflection, agent.stage
+    stage = agent.stage
     node.draws += 1
     try:
-        again = agent.retry(said.step) if said and said.next is Next.RETRY else []
-        await agent.execute(again or await (agent.replan(said) if said else agent.plan()))
+        await agent.execute(await agent.next_plan(node.reflection))
     except Halt as halt:
         if halt.stop is Stop.OUT_OF_BUDGET:
             raise

@@ -35,8 +35,7 @@ async def reflect(agent: FullAgent) -> Stop:
         reflection = await agent.critique()
         if reflection.next in STOPS:
             return STOPS[reflection.next]
-        again = agent.retry(reflection.step) if reflection.next is Next.RETRY else []
-        plan = again or await agent.replan(reflection)
+        plan = await agent.next_plan(reflection)
 
 
 async def plan_solve(agent: FullAgent) -> Stop:

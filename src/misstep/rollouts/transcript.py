@@ -168,7 +168,7 @@ class Transcript:
         """Replies that are not accepted still count in the cost."""
         key, role = digest(self._job.key, key), asked.role
         first = Request(role, prompt, asked.max_tokens, temperature, key, asked.enough, asked.pattern)
-        redraws = [replace(first, temperature=t, key=digest(key, draw)) for draw, t in enumerate(REDRAWS)]
+        redraws = (replace(first, temperature=t, key=digest(key, draw)) for draw, t in enumerate(REDRAWS))
         for request in redraws if asked.accept else [first]:
             if role != PERSON:
                 self._check_spending()

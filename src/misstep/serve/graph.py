@@ -15,7 +15,7 @@ from misstep.core.errors import UserError
 from misstep.core.plan import Plan, parse_plan
 from misstep.core.prompts import log_line
 from misstep.core.protocols import Halt
-from misstep.core.reflection import Next, Reflection
+from misstep.core.reflection import Reflection
 from misstep.core.task import Cannot
 from misstep.rollouts.agent import FullAgent
 from misstep.rollouts.stage import Round, Stage
@@ -68,11 +68,10 @@ def build_graph(runtime: Runtime, tools: Any, hand_over: bool) -> StateGraph[Sta
 
 
 async def _plan(agent: FullAgent, record: dict[str, Any]) -> None:
-    said = agent.stage.episode.reflections[-1] if agent.stage.attempts else None
-    again = agent.retry(said.step) if said and said.next is Next.RETRY else []
-    plan = again or await (agent.replan(said) if said else agent.plan())
+    episode, turns = agent.stage.episode, len(agent.stage.episode.turns)
+    plan = await agent.next_plan(episode.reflections[-1] if agent.stage.attempts else None)
     record["plan"] = [[call.number, str(call), call.line, call.problem] for call in plan]
-    record["is_retry"] = bool(again)
+    record["is_retry"] = len(episode.turns) == turns
 
 
 async def _execute(agent: FullAgent, record: dict[str, Any]) -> None:
