@@ -11,6 +11,7 @@ from misstep.core import prompts
 from misstep.core.calibration import Calibration
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
+from misstep.core.probes import Probe
 from misstep.core.routing import Routing
 from misstep.core.settings import AgentSettings
 from misstep.core.tools import Tool
@@ -32,6 +33,8 @@ class Manifest(BaseModel):
     tools: list[Tool]
     thresholds: dict[str, float] = {}
     routing: Routing | None = None
+    probes: dict[str, Probe] = {}
+    """By role. Only an export has them."""
     step: int
     """The RL step that the adapters come from."""
 

@@ -2,8 +2,11 @@ import shutil
 
 import pytest
 import torch
+from endpoint import endpoint
 from safetensors.torch import load_file, save_file
 
+import misstep
+from misstep.bundle import read_manifest
 from misstep.cli.main import main
 from misstep.core.episode import read_episodes
 from misstep.export import gguf
@@ -26,6 +29,24 @@ def test_each_format_matches_the_trained_model_and_has_a_card(
     assert (tmp_path / "out" / file).exists() and command in "\n".join(found["commands"].values())
     card = (tmp_path / "out/README.md").read_text()
     assert "| `trained` |" in card and "`lend_book`" in card and str(tmp_path.parent) not in card
+
+
+def test_a_server_that_does_not_apply_the_right_adapter_is_refused(cli, finished_run, tmp_path, caplog):
+    cli("export", finished_run, out := tmp_path / "out")
+    probe = read_manifest(out).probes["planner"]
+
+    def load(reply):
+        with endpoint(lambda body: reply) as server:
+            misstep.load(out, "strategy=plan_solve", *server.role("planner", trained=True, retries=0))
+        return server.requests
+
+    [asked] = load(probe.replies["planner"][:-2])
+    assert asked["messages"] == probe.prompt
+    for speaker in ("base model", "critic"):
+        with pytest.raises(misstep.UserError, match=f"`roles.planner`: the server answers as the {speaker}"):
+            load(probe.replies[speaker])
+    load((503, {}))
+    assert "could not be checked" in caplog.text
 
 
 def test_an_export_that_does_not_match_is_not_written(cli, finished_run, tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 """The policy of a role that an OpenAI-compatible endpoint plays."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from misstep.backends.remote import Remote
 from misstep.config.schema import Config, RoleEndpoint
+from misstep.core import probes
 from misstep.core.briefs import briefed
 from misstep.core.cost import price_of
 from misstep.core.episode import Messages, Turn
@@ -15,12 +17,14 @@ from misstep.core.protocols import Request, Unavailable
 CHARS_PER_TOKEN = 3
 """On the low side, since the endpoint's tokenizer is not known."""
 
+log = logging.getLogger(__name__)
+
 
 class RemotePolicy:
     is_batched = False
 
     def __init__(self, role: str, endpoint: RoleEndpoint) -> None:
-        self._key, self._endpoint = f"roles.{role}", endpoint
+        self._role, self._key, self._endpoint = role, f"roles.{role}", endpoint
         self._remote = Remote(endpoint, self._key)
 
     async def check(self) -> None:
@@ -30,6 +34,19 @@ class RemotePolicy:
             )
         except Unavailable as error:
             raise UserError(f"`{self._key}`: {error}. Check its `url`, its `model` and the key.") from None
+
+    async def check_adapter(self, probe: probes.Probe) -> None:
+        """A server that is not up yet may still come, so that is only a warning."""
+        try:
+            turn = await self._turn(Request(self._role, probe.prompt, probes.TOKENS))
+        except Unavailable as error:
+            log.warning("`%s`: its adapter could not be checked, since %s.", self._key, error)
+            return
+        if (speaker := probe.speaker(turn.text, self._role)) != self._role:
+            raise UserError(
+                f"`{self._key}`: the server answers as the {speaker}, not as this bundle's {self._role}. "
+                "Start it as `misstep export` said, and check the adapter that `model` or `extra_body` names."
+            )
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         return list(await asyncio.gather(*map(self._turn, requests)))

@@ -8,7 +8,7 @@ from typing import Any
 from misstep.bundle import Manifest, fill_bundle, find_bundle, read_manifest
 from misstep.config.reader import override
 from misstep.core import prompts
-from misstep.core.episode import Messages, read_episodes
+from misstep.core.episode import CRITIC, Messages, read_episodes
 from misstep.core.errors import UserError, describe
 from misstep.core.files import new_folder
 from misstep.core.values import one_line, shorten
@@ -28,12 +28,14 @@ def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] =
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give a new folder.")
     is_run = run.marker.exists() and bundle.resolve() == run.bundle
-    from misstep.export.weights import write_weights  # It loads torch.
+    from misstep.export.weights import load_trained, probe, write_weights  # It loads torch.
 
+    model = load_trained(bundle, manifest)
+    manifest.probes = {role: probe(model, _made_up(role, manifest), manifest.roles) for role in manifest.roles}
     with new_folder(out.resolve()) as partial:
         fill_bundle(partial, manifest, bundle)
         samples = {role: _samples(role, manifest, run if is_run else None) for role in manifest.roles}
-        checks = write_weights(kind, partial, bundle, manifest, samples)
+        checks = write_weights(kind, partial, bundle, manifest, model, samples)
         trained, results = (run.config(), run.results()) if is_run else (None, None)
         card = model_card(manifest, trained, results, commands(kind, Path(), manifest, partial))
         (partial / "README.md").write_text(card, encoding="utf-8")
@@ -61,10 +63,17 @@ def push(folder: Path, repository: str) -> str:
 
 
 def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple[Messages, str]]:
-    """The role's own turns on test tasks, or else a goal made of a tool's description."""
+    """The role's own turns on test tasks, or else a made-up one."""
     file = run.episodes_file("eval-trained") if run else None
     episodes = read_episodes(file) if file and file.exists() else ()
     turns = (turn for episode in episodes for turn in episode.turns if turn.role == role and turn.prompt)
-    goal = next((tool.description for tool in manifest.tools if tool.description), "Do it.")
-    made_up = next(prompts.planner_prompts(manifest.agent, manifest.tools[:16], goal)), "1."
+    made_up = _made_up(role, manifest), "1."
     return [(turn.prompt, turn.text) for turn in islice(turns, SAMPLES)] or [made_up]
+
+
+def _made_up(role: str, manifest: Manifest) -> Messages:
+    """A prompt whose goal is a tool's description, and so holds no text of the user's tasks."""
+    goal = next((tool.description for tool in manifest.tools if tool.description), "Do it.")
+    if role == CRITIC:
+        return next(prompts.critic_prompts(manifest.agent, goal, []))
+    return next(prompts.planner_prompts(manifest.agent, manifest.tools[:16], goal))

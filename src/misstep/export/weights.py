@@ -8,9 +8,12 @@ import torch
 import transformers
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 
+from misstep.backends.drafts import Draft
 from misstep.backends.model import Model
+from misstep.backends.sampler import Sampler
 from misstep.bundle import Manifest
 from misstep.config.schema import Runtime
+from misstep.core import probes
 from misstep.core.episode import Messages
 from misstep.core.errors import UserError
 
@@ -21,16 +24,33 @@ Sample = tuple[Messages, str]
 """A prompt and a reply."""
 
 
-def write_weights(
-    kind: str, folder: Path, bundle: Path, manifest: Manifest, samples: Mapping[str, Sequence[Sample]]
-) -> dict[str, dict[str, float]]:
-    """By role: the largest `gap` in log-probability from the trained model, and the adapter's `effect`."""
-    trained = Model(
-        manifest.model, manifest.revision, Runtime(device="cpu", dtype="float32", prefix_tree=False)
-    )
-    chat, found = trained.chat, {}
+def load_trained(bundle: Path, manifest: Manifest) -> Model:
+    runtime = Runtime(device="cpu", dtype="float32", prefix_tree=False)
+    trained = Model(manifest.model, manifest.revision, runtime)
     for role in manifest.roles:
         trained.load_adapter(role, bundle / role)
+    return trained
+
+
+def probe(trained: Model, prompt: Messages, roles: Sequence[str]) -> probes.Probe:
+    sampler, replies = Sampler(trained), {}
+    for adapter in (*roles, None):
+        sampler.sample(adapter, [draft := Draft(trained.chat.encode(prompt), probes.TOKENS)])
+        replies[adapter or probes.BASE] = trained.chat.decode(draft.ids)
+    return probes.Probe(prompt=prompt, replies=replies)
+
+
+def write_weights(
+    kind: str,
+    folder: Path,
+    bundle: Path,
+    manifest: Manifest,
+    trained: Model,
+    samples: Mapping[str, Sequence[Sample]],
+) -> dict[str, dict[str, float]]:
+    """By role: the largest `gap` in log-probability from the trained model, and the adapter's `effect`."""
+    chat, found = trained.chat, {}
+    for role in manifest.roles:
         texts = [chat.encode(prompt) + chat.encode_reply(reply) for prompt, reply in samples[role]]
         with trained.using(role):
             expected = _logprobs(trained.base, texts)

@@ -94,7 +94,11 @@ class Runtime:
         self.loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
         self.known = {tool.name: tool for tool in self.manifest.tools}
         self.batcher: Any = None
-        self.policies: dict[str, Policy] = {**remote_policies(config)}
+        remote = remote_policies(config)
+        self.policies: dict[str, Policy] = {**remote}
+        for role, endpoint in config.roles.items():
+            if endpoint.trained and role in self.manifest.probes:
+                run_to_end(remote[role].check_adapter(self.manifest.probes[role]))
         self._recorder = Recorder(Path(config.serve.record)) if config.serve.record else None
         self._bundle, self._own = bundle, threading.local()
         local = [role for role in self.loop.strategy.roles if role not in config.roles]

@@ -76,6 +76,7 @@ class Tracker:
         if mode == "online" and not _has_key():
             mode = "offline"
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_DISABLE_WEAVE", "1")  # Or it advertises whenever `openai` is loaded.
 
         def start(mode: Any) -> Any:
             return wandb.init(
