@@ -197,6 +197,15 @@ def test_keys_always_go_and_personal_details_on_request(imported, tmp_path, flag
     assert episode.steps[1].call == "read(session=$1.access_token)"
 
 
+def test_a_key_in_a_tools_schema_goes_and_its_arguments_stay(imported, tmp_path):
+    password = {"type": "string", "default": "swordfish"}
+    schema = {"properties": {"password": password, "id": {"description": f"As in {KEY}", "default": 7}}}
+    [episode] = imported({"messages": lending(), "tools": [{"name": "login", "parameters": schema}]})
+    assert not [own for own in (KEY, "swordfish") if own in (tmp_path / "out.jsonl").read_text()]
+    [tool] = episode.origin.tools
+    assert (tool.properties["password"]["type"], tool.properties["id"]["default"]) == ("string", 7)
+
+
 def test_half_a_character_does_not_stop_an_import(imported):
     [episode] = imported([user("cut \ud83d"), calls(("a", "f", {"x": "\ud83d"})), result("a", "\ud83d")])
     assert episode.task.goal.startswith("cut ") and len(episode.steps) == 1

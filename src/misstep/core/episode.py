@@ -60,6 +60,10 @@ class Outcome(StrEnum):
     HARMFUL = "harmful"
     FAULTED = "faulted"
 
+    @classmethod
+    def of_failure(cls, status: Status) -> "Outcome":
+        return {Status.INVALID: cls.INVALID, Status.ERROR: cls.FAILED}.get(status, cls.FAULTED)
+
     @property
     def is_wrong(self) -> bool:
         return self in (Outcome.INVALID, Outcome.FAILED, Outcome.HARMFUL)

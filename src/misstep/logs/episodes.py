@@ -26,7 +26,6 @@ from misstep.logs.results import observation_of, value_of
 
 EARLIER_TURNS = 3
 CHARS_PER_TOKEN = 4
-BLAMED = {Status.INVALID: Outcome.INVALID, Status.ERROR: Outcome.FAILED}
 NO_RESULT = "the log has no result for this call"
 
 
@@ -53,9 +52,7 @@ def episodes_of(
         redactor.learn(
             [said, [call.arguments for own in talk.messages for call in own.calls], [*values.values()]]
         )
-    tools = [tool for tool in map(read_tool, talk.tools) if tool]
-    for tool in tools:
-        tool.description = clean(tool.description)
+    tools = [redactor.clean_tool(tool) if redactor else tool for tool in map(read_tool, talk.tools) if tool]
     earlier: list[Earlier] = []
     for number, exchange in enumerate(exchanges, 1):
         goal = clean(exchange.goal)
@@ -146,7 +143,7 @@ def assign_outcomes(steps: list[Step]) -> None:
     made: dict[str, Step] = {}
     for step in steps:
         if not step.ok:
-            step.outcome, step.explanation = BLAMED.get(step.status, Outcome.FAULTED), step.error
+            step.outcome, step.explanation = Outcome.of_failure(step.status), step.error
         elif (first := made.setdefault(digest(step.tool, step.arguments, step.result), step)) is not step:
             step.outcome, step.explanation = Outcome.REPEATED, f"the same as step {first.number}"
         else:

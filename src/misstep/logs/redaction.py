@@ -6,6 +6,8 @@ Equal values get equal stand-ins, so that one step can still be seen to use anot
 import re
 from typing import Any
 
+from misstep.core.tools import Tool
+
 SECRET_NAME = r"api[_-]?key|secret(?:[_-]?(?:access[_-]?)?key)?|password|passwd|private[_-]?key|authorization"
 SECRET_NAME += r"|(?:access|auth|api|refresh|session|bearer)[_-]?token"
 SECRET_FIELD = re.compile(rf"(?:.*(?:{SECRET_NAME})|token)", re.IGNORECASE)
@@ -41,6 +43,7 @@ PERSONAL = {
 SHORTEST = 3
 """A shorter value is replaced in its field, but not looked for in other text."""
 MOST_SOUGHT = 1000
+SCHEMA_VALUES = ("default", "const", "example", "examples")
 
 
 class Redactor:
@@ -77,6 +80,29 @@ class Redactor:
         if self._known and (kind := self._kind_of(name, value)):
             return self._stand_in(kind, str(value))
         return self._clean_text(value) if isinstance(value, str) else value
+
+    def clean_tool(self, tool: Tool) -> Tool:
+        changes = {"description": self.clean(tool.description), "parameters": self._schema(tool.parameters)}
+        return tool.model_copy(update=changes)
+
+    def _schema(self, schema: Any, argument: str = "") -> Any:
+        """Only its values and descriptions: that an argument is called `password` is no secret."""
+        if isinstance(schema, list):
+            return [self._schema(item, argument) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        found = {}
+        for key, item in schema.items():
+            if key == "properties" and isinstance(item, dict):
+                found[key] = {name: self._schema(own, name) for name, own in item.items()}
+            elif key in SCHEMA_VALUES:
+                self.learn(item, argument)
+                found[key] = self.clean(item, argument)
+            elif key == "description":
+                found[key] = self.clean(item)
+            else:
+                found[key] = self._schema(item, argument)
+        return found
 
     def _clean_text(self, text: str) -> str:
         if len(text) >= 16 and any(mark in text for mark in KEY_MARKS):

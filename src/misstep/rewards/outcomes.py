@@ -10,14 +10,6 @@ from misstep.rewards.grader import Grader, Mark
 Replay = Callable[[list[Step]], Awaitable[Mark | None]]
 """Runs these steps alone on fresh state. None if one of them fails."""
 
-BY_STATUS = {
-    Status.INVALID: Outcome.INVALID,
-    Status.ERROR: Outcome.FAILED,
-    Status.TIMEOUT: Outcome.FAULTED,
-    Status.UNKNOWN: Outcome.FAULTED,
-    Status.DOWN: Outcome.FAULTED,
-}
-
 
 async def assign_outcomes(episode: Episode, grader: Grader, replay: Replay) -> None:
     seen: set[str] = set()
@@ -52,8 +44,8 @@ def _judge(
     )
     if misled:
         return Outcome.FAULTED, f"step {misled.number}'s result was {misled.fault}"
-    if step.status in BY_STATUS:
-        return BY_STATUS[step.status], step.error
+    if not step.ok:
+        return Outcome.of_failure(step.status), step.error
     gained = [name for name, now in after.milestones.items() if now and not before.milestones.get(name)]
     lost = [name for name, was in before.milestones.items() if was and not after.milestones.get(name, True)]
     if step.tool in ENDINGS:

@@ -29,15 +29,14 @@ class Recorder:
     def add(self, episode: Episode, tools: Iterable[Tool]) -> None:
         """Its `success` is the agent's own claim."""
         own = episode.model_copy(deep=True)
-        own.origin = Origin(place="served", tools=list(tools))
         own.task.history = [PastTurn(goal=turn.goal, plans=[]) for turn in own.earlier]
         own.success = own.stop is Stop.FINISHED
         assign_outcomes(own.steps)
         for attempt in own.attempts:
             attempt.success = own.success and attempt is own.attempts[-1]
         data, redactor = own.model_dump(mode="json"), Redactor(personal=False)
-        origin = data.pop("origin")  # A schema for an argument called `password` is no secret.
         redactor.learn(data)
+        origin = Origin(place="served", tools=[redactor.clean_tool(tool) for tool in tools])
         line = Episode.model_validate(redactor.clean(data) | {"origin": origin}).model_dump_json()
         try:
             with self._lock, self._path.open("r+b") as file:
