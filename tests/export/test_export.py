@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 import torch
-from endpoint import endpoint
 from safetensors.torch import load_file, save_file
 
 import misstep
+from endpoint import endpoint
 from misstep.bundle import read_manifest
 from misstep.cli.main import main
 from misstep.core.episode import read_episodes

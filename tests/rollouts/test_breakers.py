@@ -1,14 +1,12 @@
 """In each test the agent has all but endless attempts, and would go on for ever but for one breaker."""
 
-import asyncio
 from itertools import count, cycle
 
 import pytest
 
-from misstep import Episode, Task
 from misstep.core.episode import Stop
 from misstep.rollouts.job import Job
-from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, suite_for
+from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task
 
 ENDLESS = "agent.max_attempts=1000000000"
 
@@ -117,24 +115,3 @@ def test_a_stuck_agent_hands_over_to_a_person_and_goes_on_with_their_answer():
 
 def test_a_person_who_says_nothing_ends_it():
     assert run(Scripted("view(9)"), person=Scripted("")).stop is Stop.LOOPING
-
-
-def test_a_stored_hand_over_resumes_without_doing_anything_twice():
-    class Till:
-        def reset(self):
-            self.paid = []
-
-        def pay(self, amount: int):
-            self.paid.append(amount)
-
-    suite, task = suite_for(Till), Task(goal="g")
-    policies = {"planner": Scripted("pay(1)", "pay(2)"), "critic": Scripted(failed("escalate"), SOLVED)}
-
-    async def both():
-        async with suite.environments.open(task) as env:
-            stuck = await suite.loop.run(Job(task), env, policies)
-            stored = Episode.model_validate_json(stuck.model_dump_json())
-            return stuck, await suite.loop.resume(stored, env, policies, "pay 2 too"), await env.state()
-
-    stuck, resumed, state = asyncio.run(both())
-    assert (stuck.stop, resumed.stop, state) == (Stop.ESCALATED, Stop.FINISHED, {"paid": [1, 2]})

@@ -1,16 +1,11 @@
-import asyncio
 import math
 
 import pytest
 
-from misstep import Cannot, Episode, Task, tool
-from misstep.core.episode import Observation, Stop
-from misstep.core.protocols import Paused
-from misstep.core.settings import AgentSettings
-from misstep.core.tools import Tool
+from misstep import Cannot, Task, tool
+from misstep.core.episode import Stop
 from misstep.evaluate.rescore import rescore
 from misstep.rollouts.job import Job
-from misstep.rollouts.loop import Loop
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, suite_for
 
 
@@ -116,39 +111,6 @@ def test_history_is_compacted_to_fit_and_the_goal_and_tools_are_never_cut(contex
 
 def test_a_goal_that_cannot_fit_stops_the_episode():
     assert run(Scripted(RIGHT, context=20), Scripted(SOLVED)).stop is Stop.OUT_OF_CONTEXT
-
-
-def test_the_loop_pauses_at_each_batch_of_calls_and_resumes_from_its_stored_record():
-    class Client:
-        """Runs one batch for each request, as a server's client would."""
-
-        tools = {"pay": Tool(name="pay", parameters={"properties": {"n": {}}})}  # noqa: RUF012
-        paid = []  # noqa: RUF012
-        earlier = []  # noqa: RUF012
-
-        def __init__(self):
-            self.budget = 1
-
-        async def begin_attempt(self):
-            pass
-
-        async def run(self, calls):
-            if not self.budget:
-                raise Paused
-            self.budget -= 1
-            self.paid.append(calls[0][1]["n"])
-            return [Observation(result=10 * len(self.paid))]
-
-    loop = Loop("reflect", AgentSettings(checklist_first=False))
-    policies = {"planner": Scripted("pay(1)\npay($1)", "pay($2)"), "critic": Scripted(failed(), SOLVED)}
-    episode = asyncio.run(loop.run(Job(Task(goal="g")), Client(), policies))
-    for _ in range(2):
-        assert episode.stop is Stop.PAUSED
-        episode = asyncio.run(
-            loop.resume(Episode.model_validate_json(episode.model_dump_json()), Client(), policies)
-        )
-    assert (episode.stop, Client.paid) == (Stop.FINISHED, [1, 10, 20])
-    assert len(policies["planner"].prompts) == 2
 
 
 def test_the_critic_writes_its_checklist_once_and_before_it_sees_any_log():

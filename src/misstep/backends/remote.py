@@ -1,13 +1,12 @@
 """A model behind an OpenAI-compatible endpoint."""
 
 import asyncio
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from misstep.config.api_keys import api_key
 from misstep.config.schema import Endpoint, Server
 from misstep.core.episode import Messages
-from misstep.core.errors import UserError
 from misstep.core.protocols import Unavailable
 from misstep.core.values import as_data, one_line, shorten
 
@@ -48,14 +47,9 @@ def connect(server: Server, section: str, timeout: float, retries: int) -> tuple
     """An OpenAI client and its key. `section` is where the config names the server."""
     import openai  # It takes a second to import.
 
-    key = os.environ.get(server.api_key_env, "").strip() if server.api_key_env else ""
-    if server.api_key_env and not key:
-        raise UserError(
-            f"`{section}.api_key_env` names an environment variable that is not set. Set it to the key."
-        )
-    return openai.OpenAI(
-        base_url=server.url, api_key=key or "none", timeout=timeout, max_retries=retries
-    ), key
+    key = api_key(server.api_key_env, section)
+    client = openai.OpenAI(base_url=server.url, api_key=key or "none", timeout=timeout, max_retries=retries)
+    return client, key
 
 
 def quoted(error: Exception, key: str) -> str:

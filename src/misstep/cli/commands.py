@@ -232,10 +232,10 @@ def rollout(arguments: Namespace) -> Result:
     suite = _sized(arguments.config, arguments.overrides)
     config = suite.config
     bundle = find_bundle(arguments.bundle) if arguments.bundle else None
-    if bundle and (trained_on := read_manifest(bundle).model) != config.model:
-        raise UserError(f"{bundle} was trained on {trained_on}, not {config.model}. Set model={trained_on}.")
     if bundle:
-        check_roles(bundle, read_manifest(bundle), suite.local)
+        if (own := (manifest := read_manifest(bundle)).model) != config.model:
+            raise UserError(f"{bundle} was trained on {own}, not {config.model}. Set model={own}.")
+        check_roles(bundle, manifest, suite.local)
     if arguments.large and LARGE[PLANNER] not in config.roles:
         raise UserError(f"--large needs a large model. Give `roles.{LARGE[PLANNER]}` a `url` and a `model`.")
     checks.check(suite)

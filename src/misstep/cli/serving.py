@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import socket
 import sys
 from argparse import Namespace
@@ -12,17 +11,18 @@ from typing import Any
 from misstep.bundle import find_bundle, read_manifest
 from misstep.cli import terminal
 from misstep.cli.commands import Result
+from misstep.config.api_keys import api_key
 from misstep.config.schema import Config
-from misstep.core.episode import PERSON, Episode, Messages, Turn
+from misstep.core.episode import PERSON, Episode, Turn
 from misstep.core.errors import UserError
-from misstep.core.protocols import Request
+from misstep.core.protocols import Boundless, Request
 from misstep.core.task import Cannot
 from misstep.envs.loading import load_environments
 from misstep.envs.plain import Environments
 from misstep.serve.pair import Runtime, settings_for, task_for
 
 
-class Person:
+class Person(Boundless):
     """Whoever is at the terminal."""
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
@@ -30,12 +30,6 @@ class Person:
         question = terminal.printable(request.prompt[-1]["content"])
         print(question, "(nothing to stop)", file=sys.stderr, flush=True)
         return [Turn(role=PERSON, prompt=request.prompt, text=sys.stdin.readline().strip())]
-
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
-        return True
-
-    def length(self, prompt: Messages) -> int:
-        return 0
 
 
 def run(arguments: Namespace) -> Result:
@@ -67,10 +61,8 @@ def serve(arguments: Namespace) -> None:
     from misstep.serve.app import create_app, is_loopback
 
     config, host = _settings(arguments), arguments.host
-    name = config.serve.api_key_env
-    if name and not os.environ.get(name, "").strip():
-        raise UserError(f"`serve.api_key_env` names {name}, which is not set. Set it to the key.")
-    if not name and not is_loopback(host):
+    key = api_key(config.serve.api_key_env, "serve")
+    if not key and not is_loopback(host):
         raise UserError(
             f"Serving on {host} needs an API key. Put one in a variable, and add serve.api_key_env=NAME."
         )
@@ -85,7 +77,7 @@ def serve(arguments: Namespace) -> None:
         # Headers and body are written apart, and would otherwise wait 40 ms for each other.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         runtime, worker = _started(arguments, config)
-        app = create_app(runtime, os.environ[name].strip() if name else "", worker)
+        app = create_app(runtime, key, worker)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         print(f"Serving at {url}", file=sys.stderr, flush=True)
         if arguments.json:

@@ -40,6 +40,16 @@ class Policy(Protocol):
         ...
 
 
+class Boundless:
+    """The part of a policy that is no model, such as a person, and so has no context to fill."""
+
+    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+        return True
+
+    def length(self, prompt: Messages) -> int:
+        return 0
+
+
 class Environment(Protocol):
     """Tools with fresh state. It forks by reset and replay."""
 

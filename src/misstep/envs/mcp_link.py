@@ -19,6 +19,7 @@ from mcp import Client, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
+from misstep.config.api_keys import api_key
 from misstep.config.schema import Mcp
 from misstep.core import limits
 from misstep.core.errors import UserError, describe
@@ -130,7 +131,7 @@ class Link:
         settings = self.settings
         async with AsyncExitStack() as held:
             if settings.url:
-                key = settings.api_key_env and _variable(settings.api_key_env, "mcp.api_key_env")
+                key = api_key(settings.api_key_env, "mcp")
                 headers = {"Authorization": f"Bearer {key}"} if key else {}
                 http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(START_SECONDS, read=None))
                 transport = streamable_http_client(
@@ -178,13 +179,13 @@ def _process(settings: Mcp) -> StdioServerParameters:
         command=sys.executable if program == "python" else program,
         args=words,
         cwd=settings.cwd,
-        env={name: _variable(name, "mcp.env") for name in settings.env},
+        env={name: _variable(name) for name in settings.env},
     )
 
 
-def _variable(name: str, key: str) -> str:
+def _variable(name: str) -> str:
     if name not in os.environ:
-        raise UserError(f"`{key}` names {name}, which is not set. Export it.")
+        raise UserError(f"`mcp.env` names {name}, which is not set. Export it.")
     return os.environ[name]
 
 

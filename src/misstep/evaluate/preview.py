@@ -7,23 +7,17 @@ from typing import Any
 from misstep.backends.endpoints import CHARS_PER_TOKEN
 from misstep.config.schema import Config
 from misstep.core.episode import Messages, Turn
-from misstep.core.protocols import Request, Unavailable
+from misstep.core.protocols import Boundless, Request, Unavailable
 from misstep.evaluate.suite import Suite
 from misstep.rollouts.job import Job
 
 
-class _Listener:
+class _Listener(Boundless):
     prompt: Messages | None = None
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         self.prompt = requests[0].prompt
         raise Unavailable("only listening")
-
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
-        return True
-
-    def length(self, prompt: Messages) -> int:
-        return 0
 
 
 def preview(suite: Suite) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from misstep import plugins
 from misstep.backends.endpoints import RemotePolicy, remote_policies
 from misstep.config.schema import Config
+from misstep.core.calibration import UNCALIBRATED, Calibration
 from misstep.core.cost import current_cost
 from misstep.core.episode import Episode, Status, Step, Stop
 from misstep.core.executor import Executor
@@ -17,7 +18,7 @@ from misstep.core.protocols import Environment, Inspectable, Policy, Unavailable
 from misstep.core.task import Task
 from misstep.envs.faults import Faulty
 from misstep.envs.loading import load_environments
-from misstep.envs.tasks import Splits, load_splits
+from misstep.envs.tasks import Splits, first_few, load_splits
 from misstep.evaluate.judge import Judge
 from misstep.rewards.grader import Grader, Mark
 from misstep.rewards.outcomes import assign_outcomes
@@ -53,6 +54,11 @@ class Suite:
     @cached_property
     def remote(self) -> dict[str, RemotePolicy]:
         return remote_policies(self.config)
+
+    def test_jobs(self, calibration: Calibration = UNCALIBRATED) -> list[Job]:
+        """The same tasks and faults for whoever is tested."""
+        tasks = first_few(self.splits.test, self.config.eval.max_tasks)
+        return [Job(task, f"test/{task.id}", faults="test", calibration=calibration) for task in tasks]
 
     def run(
         self, jobs: Sequence[Job], policies: Mapping[str, Policy], on_done: Callable[[], None] = lambda: None

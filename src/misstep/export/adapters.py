@@ -31,7 +31,9 @@ def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] =
     from misstep.export.weights import load_trained, probe, write_weights  # It loads torch.
 
     model = load_trained(bundle, manifest)
-    manifest.probes = {role: probe(model, _made_up(role, manifest), manifest.roles) for role in manifest.roles}
+    manifest.probes = {
+        role: probe(model, _made_up(role, manifest), manifest.roles) for role in manifest.roles
+    }
     with new_folder(out.resolve()) as partial:
         fill_bundle(partial, manifest, bundle)
         samples = {role: _samples(role, manifest, run if is_run else None) for role in manifest.roles}

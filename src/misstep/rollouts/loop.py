@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from misstep.core import prompts
 from misstep.core.cost import current_cost
-from misstep.core.episode import CRITIC, LARGE, PERSON, PLANNER, ROUTER, Attempt, Episode, Stop, Turn
+from misstep.core.episode import CRITIC, LARGE, PERSON, PLANNER, ROUTER, Attempt, Episode, Stop
 from misstep.core.protocols import Environment, Halt, Paused, Policy, Unavailable, Watcher
 from misstep.core.reflection import Cause, Reflection
 from misstep.core.routing import DIRECT, LARGE_ROUTE, ROUTES, SMALL, Routing, confidence_in, words_of
@@ -17,7 +17,6 @@ from misstep.core.task import Cannot
 from misstep.core.values import one_line
 from misstep.rollouts.agent import FullAgent
 from misstep.rollouts.job import Job
-from misstep.rollouts.recorded import Recorded
 from misstep.rollouts.stage import Round, Stage
 from misstep.rollouts.strategies import CONTROLS, STOPS, STRATEGIES, Strategy, find_strategy
 from misstep.rollouts.transcript import Question
@@ -58,16 +57,6 @@ class Loop:
             episode.best = max(episode.attempts, key=lambda attempt: _promise(episode, attempt)).index
         episode.task = job.task
         return episode
-
-    async def resume(
-        self, episode: Episode, env: Environment, policies: Mapping[str, Policy], reply: str = ""
-    ) -> Episode:
-        """Go on from a paused episode, or with a person's reply from one that was stuck.
-
-        Its turns and its steps are read from the record, not made again.
-        """
-        script = [*episode.turns, *([Turn(role=PERSON, text=reply)] if reply else [])]
-        return await self.run(Job.after(episode, script=script), Recorded(env, episode), policies)
 
     async def _solve(self, job: Job, agent: FullAgent) -> None:
         stage, episode = agent.stage, agent.stage.episode

@@ -30,7 +30,11 @@ def reflection_is_over(text: str) -> bool:
     return "advice" in fields or len(fields) < sum(bool(line.strip()) for line in text.split("\n"))
 
 
-def confidence(turn: Turn) -> float | None:
-    """The probability of the verdict's first token."""
+def verdict_token(turn: Turn) -> int | None:
+    """The place of the verdict's first token."""
     start, _ = field_spans(turn.text).get("verdict", (len(turn.text), 0))
-    return next((math.exp(p) for p, end in zip(turn.logprobs, turn.ends, strict=False) if end > start), None)
+    return next((place for place, end in enumerate(turn.ends[: len(turn.logprobs)]) if end > start), None)
+
+
+def confidence(turn: Turn) -> float | None:
+    return None if (place := verdict_token(turn)) is None else math.exp(turn.logprobs[place])

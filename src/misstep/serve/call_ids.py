@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from misstep.core.episode import Episode, Turn
 from misstep.core.errors import UserError
-from misstep.core.reflection import field_spans
+from misstep.rollouts.replies import verdict_token
 
 PREFIX = "call_misstep1_"
 """The number is the format's version."""
@@ -66,7 +66,6 @@ def said_in(ids: Iterable[str]) -> Said:
 
 def _bare(turn: Turn) -> Turn:
     """Without its prompt, which is made again, or any token but the one that gives a verdict's confidence."""
-    start, _ = field_spans(turn.text).get("verdict", (len(turn.text), 0))
-    kept = [(p, end) for p, end in zip(turn.logprobs, turn.ends, strict=False) if end > start][:1]
+    kept = slice(0) if (place := verdict_token(turn)) is None else slice(place, place + 1)
     changes = {"prompt": [], "ids": [], "remote_tokens": turn.completion_tokens}
-    return turn.model_copy(update=changes | {"logprobs": [p for p, _ in kept], "ends": [e for _, e in kept]})
+    return turn.model_copy(update=changes | {"logprobs": turn.logprobs[kept], "ends": turn.ends[kept]})

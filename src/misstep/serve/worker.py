@@ -11,7 +11,7 @@ from typing import Any
 from misstep.core.episode import PERSON, Messages, Observation, Stop, Turn
 from misstep.core.errors import UserError, describe
 from misstep.core.keys import digest
-from misstep.core.protocols import Environment, Invocation, Paused, Policy, Request, Unavailable
+from misstep.core.protocols import Boundless, Environment, Invocation, Paused, Policy, Request, Unavailable
 from misstep.envs.plain import Environments
 from misstep.serve import webhooks
 from misstep.serve.chat import outcome_of
@@ -170,19 +170,13 @@ class _Replayed:
 
 
 @dataclass
-class _Person:
+class _Person(Boundless):
     play: _Play
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         [request] = requests
         answer = self.play.ask(f"turn/{request.key}", request.prompt[-1]["content"])
         return [Turn(role=PERSON, prompt=request.prompt, text=answer["advice"])]
-
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
-        return True
-
-    def length(self, prompt: Messages) -> int:
-        return 0
 
 
 class _Journalled:

@@ -11,7 +11,6 @@ from misstep.config.schema import LOGS
 from misstep.core.episode import CRITIC, PLANNER, Episode, write_episodes
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
-from misstep.envs.tasks import first_few
 from misstep.evaluate import controls, conversations, hierarchy, repairs
 from misstep.evaluate.fitting import fit
 from misstep.evaluate.judge import second_opinion
@@ -97,8 +96,7 @@ class _Arms:
         check_roles(run.bundle, manifest, bench.suite.local)
         bench.load(run.bundle)
         bench.load(run.checkpoint(0), WARM)
-        self.tasks = first_few(bench.suite.splits.test, bench.config.eval.max_tasks)
-        self.jobs = [Job(task, f"test/{task.id}", faults="test") for task in self.tasks]
+        self.jobs = bench.suite.test_jobs()
         self.played: dict[str, list[Episode]] = {}
         self.extras: dict[str, Any] = {}
 
@@ -157,7 +155,9 @@ class _Arms:
     def probe(self) -> dict[str, dict[str, Any]]:
         """By arm, the measures that need episodes of their own."""
         suite, found = self.bench.suite, {}
-        broken = self.bench.ranks.on_main(lambda: repairs.broken_plans(suite, self.tasks))
+        broken = self.bench.ranks.on_main(
+            lambda: repairs.broken_plans(suite, [job.task for job in self.jobs])
+        )
         tried = {}
         for arm in STAGES:
             found[arm] = conversations.whole_tasks(

@@ -13,14 +13,12 @@ from misstep.core.episode import Episode, write_episodes
 from misstep.core.files import write_text
 from misstep.core.plan import solution_plan
 from misstep.core.tools import ENDINGS
-from misstep.envs.tasks import first_few
 from misstep.evaluate.checks import Findings
 from misstep.evaluate.measures import measure
 from misstep.evaluate.rates import paired
 from misstep.evaluate.report import write_comparison
 from misstep.evaluate.run_folder import VERSION, RunFolder
 from misstep.evaluate.suite import Suite
-from misstep.rollouts.job import Job
 from misstep.train.checkpoints import read_state
 from misstep.train.pipeline import training
 from misstep.train.workbench import Workbench
@@ -62,8 +60,7 @@ def _enter(
     bench.load(run.bundle)
     bench.recall(run.bundle)
     manifest, state = read_manifest(run.bundle), read_state(run.checkpoint(run.saved_steps()[-1]))
-    tasks = first_few(bench.suite.splits.test, bench.config.eval.max_tasks)
-    jobs = [Job(task, f"test/{task.id}", faults="test", calibration=manifest.calibration) for task in tasks]
+    jobs = bench.suite.test_jobs(manifest.calibration)
     bench.run(jobs[:1])  # Merging the adapters and the like is done once, and is not a task's time.
     start = time.perf_counter()
     episodes = bench.run(jobs, title=f"test: {run.path.name}")

@@ -7,11 +7,9 @@ from typing import Any
 from misstep.bundle import check_roles, read_manifest
 from misstep.core.episode import Episode
 from misstep.core.errors import UserError
-from misstep.envs.tasks import first_few
 from misstep.evaluate.measures import measure
 from misstep.evaluate.rates import paired
 from misstep.evaluate.suite import Suite
-from misstep.rollouts.job import Job
 from misstep.train.workbench import Workbench
 
 
@@ -46,6 +44,4 @@ def _play(given: Suite, name: str, bundle: Path) -> list[Episode]:
     bench = Workbench(suite)
     bench.load(bundle)
     bench.recall(bundle)
-    tasks = first_few(suite.splits.test, config.eval.max_tasks)
-    jobs = [Job(task, f"test/{task.id}", faults="test", calibration=manifest.calibration) for task in tasks]
-    return bench.run(jobs, title=f"test: {name}")
+    return bench.run(suite.test_jobs(manifest.calibration), title=f"test: {name}")

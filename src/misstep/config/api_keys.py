@@ -1,0 +1,15 @@
+"""Keys, which a config names by their environment variable."""
+
+import os
+
+from misstep.core.errors import UserError
+
+
+def api_key(variable: str | None, section: str) -> str:
+    """Empty if none is named. The name is never shown, since a key may have been put in its place."""
+    key = os.environ.get(variable, "").strip() if variable else ""
+    if variable and not key:
+        raise UserError(
+            f"`{section}.api_key_env` names an environment variable that is not set. Set it to the key."
+        )
+    return key
