@@ -33,6 +33,9 @@ train:
   learning_rate: 3.0e-4
   critic_learning_rate: 6.0e-4
 
+runtime:
+  dtype: float32
+
 eval:
   max_tasks: 160
   max_base_tasks: 32
