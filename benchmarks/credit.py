@@ -26,13 +26,15 @@ from misstep.train.workbench import WARM, Workbench
 Curve = dict[int, float]
 """Greedy success, by the rollouts spent so far."""
 
-STEPS = {"outcome": 32, "steps": 16}
+ARMS = {
+    "outcome": ("train.max_steps=32", "train.learning_rate=1e-4"),
+    "steps": ("train.max_steps=16", "train.learning_rate=2e-4"),
+}
 SHARED = (
     "runtime.dtype=float32",
     "agent.max_attempts=1",
     "train.tasks_per_step=8",
     "train.num_generations=8",
-    "train.learning_rate=5e-4",
     "train.eval_steps=8",
     "eval.max_dev_tasks=200",
 )
@@ -40,7 +42,7 @@ SHARED = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--credit", nargs="+", choices=list(STEPS), default=list(STEPS))
+    parser.add_argument("--credit", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--split", choices=["dev", "test"], default="test", help="tune on dev")
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="a config override")
@@ -49,13 +51,13 @@ def main() -> None:
     curves: dict[str, dict[int, Curve]] = {credit: {} for credit in arguments.credit}
     for seed in arguments.seeds:
         for credit, own in curves.items():
-            arm = (f"seed={seed}", f"train.credit={credit}", f"train.max_steps={STEPS[credit]}", measured)
+            arm = (f"seed={seed}", f"train.credit={credit}", *ARMS[credit], measured)
             own[seed] = curve_of(Workload("shop", (*SHARED, *arm, *arguments.set)))
             print(f"{credit}, seed {seed}: {shown(own[seed])}", flush=True)
     means = {credit: mean_of(list(own.values())) for credit, own in curves.items()}
     for credit, curve in means.items():
         print(f"{credit}, mean: {shown(curve)}")
-    found = compared(means["steps"], means["outcome"]) if len(means) == len(STEPS) else {}
+    found = compared(means["steps"], means["outcome"]) if len(means) == len(ARMS) else {}
     print(json.dumps({"curves": curves, "means": means, **found}))
 
 

@@ -75,3 +75,13 @@ def test_outcome_credit_gives_every_token_of_an_attempt_the_same_advantage():
     suite = shop(*SMALL, "train.credit=outcome", "train.critic_groups=0")
     [group] = step(suite, Scripted(RIGHT, RIGHT.replace("mug", "hat"))).groups["planner"]
     assert sorted(round(a, 6) for member in group for a in set(member.advantages)) == [-0.5, 0.5]
+
+
+def test_without_lessons_a_whole_line_gets_its_credit_and_not_only_its_fork():
+    def credited(*overrides):
+        suite = shop(*SMALL, "train.critic_groups=0", *overrides)
+        [group] = step(suite, Scripted(RIGHT, RIGHT.replace("mug", "towel"))).groups["planner"]
+        return [sum(map(bool, member.advantages)) for member in group]
+
+    assert credited() == [1, 1]
+    assert min(credited("train.lesson_weight=0")) > 10

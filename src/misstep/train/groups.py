@@ -109,9 +109,12 @@ def _first_attempts(
 
 
 def _credit(suite: Suite, group: Sequence[Episode], index: int) -> list[Credited]:
-    if suite.config.train.credit == "outcome":
+    settings = suite.config.train
+    if settings.credit == "outcome":
         return credit_outcomes(group, index, suite.rubric)
-    return at_forks(credit_plans(group, index, suite.rubric))
+    credited = credit_plans(group, index, suite.rubric)
+    # Credit at forks leaves the rest of a right line to the lessons.
+    return at_forks(credited) if settings.lesson_weight else credited
 
 
 def _is_repair(episode: Episode) -> bool:
