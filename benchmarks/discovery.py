@@ -15,16 +15,19 @@ from misstep.rollouts.job import Job
 
 ROOT = Path(__file__).resolve().parent.parent
 SIZES, SHOWN = (10, 100, 500), (1, 3, 5, 10, 20)
+ONE_REPLY = ("strategy=plan_solve", "agent.max_attempts=1")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--split", choices=["train", "dev", "test"], default="test")
     parser.add_argument("--run", type=Path, help="a run on BFCL, whose planner's success is measured too")
+    parser.add_argument("--shown", type=int, default=3, help="tools that its planner is shown")
     arguments, found, engine = parser.parse_args(), {}, None
     config = RunFolder.existing(arguments.run).config_file if arguments.run else ROOT / "configs/bfcl.yaml"
     for size in SIZES:
-        suite = Suite(read_config(config, [f"env={ROOT}/rollouts/bfcl_catalogue.py:Catalogue{size}"]))
+        env = f"env={ROOT}/rollouts/bfcl_catalogue.py:Catalogue{size}"
+        suite = Suite(read_config(config, [env, f"agent.max_tools={arguments.shown}", *ONE_REPLY]))
         tasks = [t for t in getattr(suite.splits, arguments.split) if "headline" in t.tags and t.solution]
         ranks = [ranked(tools_of(suite, t), t.goal).index(solution_plan(t)[0].tool) for t in tasks]
         found[size] = {"n": len(tasks), "recall": {k: share(rank < k for rank in ranks) for k in SHOWN}}
