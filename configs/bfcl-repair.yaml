@@ -22,16 +22,16 @@ warm_start:
   checklist_examples: 0
 
 train:
-  max_steps: 16
+  max_steps: 32
   tasks_per_step: 12
   num_generations: 2
   resamples: 0
   critic_steps: 1
   critic_groups: 6
   failure_lessons: 12
-  broken_share: 0.75
-  learning_rate: 3.0e-4
-  critic_learning_rate: 6.0e-4
+  broken_share: 1.0
+  learning_rate: 8.0e-4
+  critic_learning_rate: 0  # At any rate, RL made this critic pass more broken calls.
 
 runtime:
   dtype: float32

@@ -114,6 +114,18 @@ def test_kl_is_measured_and_charged_against_the_warm_start(cli, project):
         assert charged[f"{role}/loss"] == pytest.approx(free[f"{role}/loss"], abs=1e-4)
 
 
+def test_a_rate_of_zero_keeps_the_warm_starts_critic_while_the_planner_learns(cli, project):
+    run = RunFolder(project.parent / "run")
+    cli("train", project, f"output_dir={run.path}", "train.max_steps=1", "train.critic_learning_rate=0")
+
+    def saved(step, role):
+        return (run.checkpoint(step) / role / "adapter_model.safetensors").read_bytes()
+
+    assert saved(1, "critic") == saved(0, "critic")
+    assert saved(1, "planner") != saved(0, "planner")
+    assert not any("critic/grad_norm" in line for line in run.metrics())
+
+
 def test_the_base_arm_can_be_shortened_and_is_compared_on_its_own_tasks(cli, finished_run, tmp_path):
     run = shutil.copytree(finished_run, tmp_path / "run")
     cli("eval", run, "eval.max_base_tasks=2")

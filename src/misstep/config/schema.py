@@ -88,7 +88,7 @@ class Train(Section):
     failure_lessons: NonNegativeInt = 4
     broken_share: Rate = 0.0
     learning_rate: Positive = 1e-3
-    critic_learning_rate: Positive = 2e-4
+    critic_learning_rate: float = Field(default=2e-4, ge=0, allow_inf_nan=False)
     temperature: Positive = 1.0
     beta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
     max_grad_norm: Positive = 1.0

@@ -107,7 +107,7 @@ class Reinforcement:
         bench.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         release_memory()
         tokens = 0
-        for role in bench.suite.local:
+        for role in (role for role, rate in bench.rl_rates.items() if rate):
             rows = [self._row(m) for group in rollouts.groups[role] for m in group if not m.turn.model]
             tokens += sum(len(row.ids) for row in rows)
             taught = self._taught(lessons.examples[role])
