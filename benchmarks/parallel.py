@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from discovery import ONE_REPLY
+
 from misstep import plugins
 from misstep.backends.local import local_policies
 from misstep.envs.plain import Environments
@@ -23,7 +25,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, nargs="+", default=[0.3, 1.0], help="that a call takes")
     arguments, found = parser.parse_args(), {}
     run = RunFolder.existing(arguments.run)
-    suite = Suite(run.config(["strategy=plan_solve", "agent.max_attempts=1"]))
+    suite = Suite(run.config(ONE_REPLY))
 
     class Slow(plugins.load(suite.config.env, "env")):
         def __init__(self, seconds: float, read_only: bool) -> None:

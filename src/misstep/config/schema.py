@@ -8,6 +8,7 @@ from misstep.core.settings import AgentSettings, Price
 
 NO_TOOLS, MCP, LOGS = BUILT_IN_ENVS = "none", "mcp", "logs"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Control = Literal[
     "first_attempt", "blind_retry", "no_critic", "untrained_critic", "shuffled_advice", "supervised_only"
 ]
@@ -84,13 +85,13 @@ class Train(Section):
     critic_steps: PositiveInt = 5
     critic_groups: NonNegativeInt = 4
     critic_generations: int = Field(default=4, ge=2)
-    lesson_weight: float = Field(default=3.0, ge=0, allow_inf_nan=False)
+    lesson_weight: NonNegative = 3.0
     failure_lessons: NonNegativeInt = 4
     broken_share: Rate = 0.0
     learning_rate: Positive = 1e-3
-    critic_learning_rate: float = Field(default=2e-4, ge=0, allow_inf_nan=False)
+    critic_learning_rate: NonNegative = 2e-4
     temperature: Positive = 1.0
-    beta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+    beta: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
 
 
@@ -125,7 +126,7 @@ class Mcp(Section):
     reset_tool: str | None = None
     state_tool: str | None = None
     allow_side_effects: bool = False
-    restart_seconds: float = Field(default=60.0, ge=0, allow_inf_nan=False)
+    restart_seconds: NonNegative = 60.0
 
     @model_validator(mode="after")
     def _one_transport(self) -> "Mcp":
@@ -142,7 +143,7 @@ class Server(Section):
 class Vllm(Server):
     adapter_dir: str | None = None
     timeout: Positive = 300.0
-    restart_seconds: float = Field(default=600.0, ge=0, allow_inf_nan=False)
+    restart_seconds: NonNegative = 600.0
 
 
 class Endpoint(Server):
