@@ -31,7 +31,7 @@ train:
   failure_lessons: 12
   broken_share: 1.0
   learning_rate: 8.0e-4
-  critic_learning_rate: 0  # At any rate, RL made this critic pass more broken calls.
+  critic_learning_rate: 0  # RL made this critic pass more broken calls, at every rate that was tried.
 
 runtime:
   dtype: float32
