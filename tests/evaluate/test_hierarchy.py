@@ -188,6 +188,13 @@ def test_a_failed_call_costs_only_its_own_episode_and_never_shows_the_key(monkey
     assert "sk-secret" not in json.dumps([episode.model_dump(mode="json") for episode in episodes])
 
 
+@pytest.mark.parametrize(("rate", "warned"), [(0, True), (1e-4, False)])
+def test_rl_with_no_role_left_to_train_is_warned_of(rate, warned):
+    with endpoint(str) as server:
+        found = check(shop(*server.role("planner"), f"train.critic_learning_rate={rate}"))
+    assert any("RL will train nothing" in warning for warning in found.warnings) is warned
+
+
 def test_an_endpoint_that_hangs_is_found_by_the_check():
     with (
         endpoint(str, delay=1) as server,

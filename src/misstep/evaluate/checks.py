@@ -187,6 +187,11 @@ def _warnings(suite: Suite, most_tools: int) -> list[str]:
     warnings += [
         f"`roles.{role}` is never asked by this strategy." for role in config.roles if idle.get(role)
     ]
+    if suite.local == (CRITIC,) and config.train.max_steps and not config.train.critic_learning_rate:
+        warnings.append(
+            "The planner is remote and `train.critic_learning_rate` is 0, so RL will train nothing. "
+            "Raise that rate, or set `train.max_steps=0`."
+        )
     goals = {task.goal.casefold() for task in splits.train if not task.history}
     if alike := [t for t in splits.test if t.fingerprint not in seen and t.goal.casefold() in goals]:
         warnings.append(
