@@ -8,7 +8,9 @@ from selenium.webdriver.support.select import Select
 
 from misstep.core.episode import write_episodes
 from misstep.evaluate.measures import measure
+from misstep.evaluate.rates import rate
 from misstep.evaluate.report import write_report
+from misstep.evaluate.report.charts import cost_chart
 from misstep.evaluate.run_folder import RunFolder
 from misstep.evaluate.summary import answers
 from scenes import FORGETFUL, RIGHT, SOLVED, failed, play, shop, shop_task
@@ -50,6 +52,21 @@ def results(verdicts=1.0, **intervals):
 )
 def test_the_plain_answers_claim_no_more_than_the_intervals_show(found, words):
     assert [answer.word for answer in answers(found)] == words
+
+
+@pytest.mark.parametrize(
+    ("price", "unit", "middle"), [(1, "cost per task", 150), (0, "large calls per task", 75)]
+)
+def test_the_cost_chart_spreads_the_models_lead_over_its_height(price, unit, middle):
+    def arm(solved, calls, cost):
+        spent = {"large_calls_per_task": calls, "cost_per_task": price * cost}
+        return rate([task < solved for task in range(200)]) | spent
+
+    arms = {"small_alone": arm(140, 0, 1), "hierarchy": arm(160, 1, 2), "large_alone": arm(170, 4, 4)}
+    chart = cost_chart(arms)
+    assert (chart.unit, chart.bottom, chart.top) == (unit, 0.6, 0.9)
+    assert [point.y for point in chart.points.values()] == [80, 40, 20]
+    assert chart.points["hierarchy"].x == middle
 
 
 @pytest.fixture

@@ -1,7 +1,10 @@
 """The training curves, and cost against success."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from misstep.evaluate.summary import percent
 
 WIDTH, HEIGHT = 300, 120
 CHARTS = {
@@ -56,23 +59,49 @@ def _chart(title: str, series: list[tuple[str, str, str]], metrics: list[dict[st
     return Chart(title, last_step, top, lines)
 
 
+class Point(NamedTuple):
+    """In the picture's coordinates."""
+
+    x: float
+    y: float
+    interval: list[float]
+
+
 @dataclass(frozen=True)
 class CostChart:
     unit: str
     most: float
-    points: dict[str, tuple[float, float]]
-    """By arm, in the picture's coordinates."""
+    bottom: float
+    top: float
+    points: dict[str, Point]
+    rows: list[tuple[str, ...]]
+    """The same arms in figures."""
 
 
 def cost_chart(arms: dict[str, Any]) -> CostChart | None:
-    """In money if anything has a price, and else in the large model's calls."""
+    """In money if anything has a price, and else in the large model's calls.
+
+    The success axis spans only the intervals: from 0, a lead of ten points could hardly be seen.
+    """
     if "large_alone" not in arms:
         return None
     shown = {name: arms[name] for name in ("small_alone", "hierarchy", "large_alone")}
     key = "cost_per_task" if shown["large_alone"]["cost_per_task"] else "large_calls_per_task"
     most = max(arm[key] for arm in shown.values()) or 1.0
+    ends = [end for arm in shown.values() for end in arm["ci95"]]
+    bottom, top = math.floor(10 * min(ends)) / 10, math.ceil(10 * max(ends)) / 10
+
+    def height(share: float) -> float:
+        return round(HEIGHT * (top - share) / (top - bottom), 1)
+
     points = {
-        name: (round(WIDTH * arm[key] / most, 1), round(HEIGHT * (1 - float(arm["success"] or 0)), 1))
+        name: Point(
+            round(WIDTH * arm[key] / most, 1), height(arm["success"] or 0), [*map(height, arm["ci95"])]
+        )
         for name, arm in shown.items()
     }
-    return CostChart(key.replace("_", " "), most, points)
+    rows: list[tuple[str, ...]] = [
+        (name, percent(arm["success"]), f"{arm['large_calls_per_task']:.2f}", f"{arm['cost_per_task']:.3g}")
+        for name, arm in shown.items()
+    ]
+    return CostChart(key.replace("_", " "), most, bottom, top, points, rows)
