@@ -234,3 +234,20 @@ def test_drafts_that_are_paused_and_given_again_in_any_company_write_the_same(ti
     sampler.sample("planner", [behind])
     assert ahead.ids == behind.ids == whole.ids
     assert ahead.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("count", [4, 12])
+def test_drafts_that_overfill_the_store_are_not_read_again_at_every_pause(tiny, count):
+    def written(pauses):
+        sampler = Sampler(load_tiny(tiny))
+        sampler._capacity = 500
+        sampler.reset()
+        drafts = {role: [Draft([5 + n] * 80, 12) for n in range(count)] for role in ("planner", "critic")}
+        while not all(draft.done for own in drafts.values() for draft in own):
+            for role, own in drafts.items():
+                sampler.sample(role, own, pauses)
+        return [draft.ids for own in drafts.values() for draft in own], sampler.computed_tokens
+
+    (whole, least), (paused, spent) = written(bool), written(lambda: True)
+    assert paused == whole
+    assert spent <= 2 * least

@@ -95,7 +95,9 @@ class Batcher:
         going = [own for own in batch if not own.turn.done()]
         self.passes, self.rows = self.passes + 1, self.rows + len(going)
         _deliver(going)
-        if any(own.turn.cancelled() for own in batch):
+        if gone := [own for own in batch if own.turn.cancelled()]:
+            for own in gone:  # This ends it even in a batch that cannot pause.
+                own.draft.max_tokens = 0
             return True
         with self._lock:
             live = self._live()

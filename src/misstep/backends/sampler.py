@@ -51,7 +51,7 @@ class Sampler:
 
     @torch.inference_mode()
     def sample(self, adapter: str | None, drafts: Sequence[Draft], pauses: Callable[[], bool] = bool) -> None:
-        """`pauses` is asked after each pass. Drafts that it leaves unfinished can be given again."""
+        """`pauses` is asked after each pass, and heeded if the store has room. Paused drafts can return."""
         for draft in (draft for draft in drafts if draft.pattern and not draft.matcher):
             draft.matcher = self._grammars.matcher(draft.pattern)
         waiting = sorted(drafts, key=lambda draft: draft.prompt)
@@ -88,6 +88,8 @@ class Sampler:
             self._store = KeyStore(len(drafts[0].prompt) + 2 * drafts[0].max_tokens + 2 * MAX_GUESSES)
             admitted = 1
         live, first_new = drafts[:admitted], len(self._tree)
+        # Where paused drafts lose their keys to others, each pause would have them all read again.
+        is_crowded = admitted < len(drafts) or any(self._has_lost_keys(draft, root) for draft in live)
         paths = [self._tree.add(draft.prompt + draft.ids, root) for draft in live]
         tips = [path[-1] for path in paths]
         new = set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree)))
@@ -103,10 +105,13 @@ class Sampler:
             if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
                 self._tree = Tree()
                 break
-            if pauses():
+            if pauses() and not is_crowded:
                 self._is_paused = True
                 self._unread.update(tip for _, tip in going)
                 break
+
+    def _has_lost_keys(self, draft: Draft, root: int) -> bool:
+        return bool(draft.ids) and self._tree.known(draft.prompt, root) < len(draft.prompt)
 
     def _guesser(self, adapter: str | None) -> Guesser:
         if adapter not in self._guessers:
