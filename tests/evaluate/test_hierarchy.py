@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -15,6 +16,7 @@ from misstep.evaluate.checks import check
 from misstep.evaluate.fitting import Fitted, choose
 from misstep.evaluate.rescore import rescore
 from misstep.rollouts.job import Job
+from misstep.rollouts.strategies import STRATEGIES
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task
 
 REST = '4. ship($1, "Rome")'
@@ -47,6 +49,36 @@ def test_a_doubtful_success_gets_the_large_critics_opinion_first(plan, reviews, 
     large = {"large_planner": Scripted(REST), "large_critic": Scripted(*reviews)}
     episode = run(routing=UNSURE, planner=Scripted(plan), critic=Scripted(SOLVED), **large)
     assert (episode.success, len(large["large_planner"].prompts)) == (True, plans)
+
+
+DOUBTING = Routing(plan_threshold=0.9)
+"""Each scripted token has a probability of 0.9, so no whole plan reaches it."""
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_doubtful_first_plan_is_never_run_and_the_large_model_gets_the_goal_untouched(strategy):
+    suite, large = shop(f"strategy={strategy}"), Scripted(RIGHT)
+    small = {"planner": Scripted(FORGETFUL), "critic": Scripted(SOLVED)}
+    episode = run(suite, routing=DOUBTING, large_planner=large, **small)
+    assert (episode.success, episode.route, len(episode.steps)) == (True, "large", 4)
+    assert large.prompts[0].endswith(shop_task().goal)
+    assert [turn.role for turn in episode.asides + episode.turns] == ["planner", "large_planner"]
+    [replayed] = rescore([episode], suite.config, replay=True)
+    assert (replayed.steps, replayed.success) == (episode.steps, True)
+
+
+def test_a_doubtful_first_plan_is_run_where_the_large_model_cannot_take_over():
+    large, cheap = Scripted(RIGHT), shop_task().model_copy(update={"tags": ["low_value"]})
+    small = {"planner": Scripted(RIGHT), "critic": Scripted(SOLVED)}
+    episodes = [run(routing=DOUBTING, **small), run(None, cheap, DOUBTING, large_planner=large, **small)]
+    assert ([(e.success, e.route) for e in episodes], large.prompts) == ([(True, "small")] * 2, [])
+
+
+def test_only_the_first_plan_can_be_too_doubtful_to_run():
+    first, large = Turn(role="planner", text=FORGETFUL), Scripted(REST)
+    policies = {"planner": Scripted(REST), "critic": Scripted(failed(), SOLVED), "large_planner": large}
+    [episode] = shop().run([Job(shop_task(), script=[first], routing=DOUBTING)], policies)
+    assert (episode.success, len(episode.attempts), large.prompts) == (True, 2, [])
 
 
 def test_neither_a_task_of_low_value_nor_a_spent_budget_is_escalated():
@@ -98,8 +130,9 @@ def outcome(success, money, confidence=1.0, goal="g", large_calls=0):
     )
 
 
+CHANCES = (0.1, 0.3, 0.5, 0.8, 0.9)
 PLAYED = {
-    "small": [outcome(c > 0.7, 1, c) for c in (0.1, 0.3, 0.5, 0.8, 0.9)],
+    "small": [outcome(c > 0.7, 1, c) for c in CHANCES],
     "escalated": [outcome(True, 11)] * 5,
 }
 
@@ -121,6 +154,16 @@ def test_the_threshold_is_the_cheapest_for_a_target_and_the_best_for_a_budget(
         (threshold, success, cost)
     )
     assert fitted.met is met
+
+
+def test_goals_are_handed_over_before_any_call_where_it_is_too_late_afterwards():
+    small = [outcome(chance > 0.4, 1) for chance in CHANCES]
+    for episode, chance in zip(small, CHANCES, strict=True):
+        episode.turns = [Turn(role="planner", text="", logprobs=[math.log(chance) / 2] * 2)]
+    played = {"small": small, "escalated": [outcome(e.success, 11) for e in small]}
+    fitted = choose(played | {"large": [outcome(True, 11)] * 5}, Hierarchy())
+    assert (fitted.routing.plan_threshold, fitted.success, fitted.cost) == pytest.approx((0.4, 1, 5))
+    assert (fitted.routing.threshold, fitted.routing.router) == (0, None)
 
 
 def test_the_router_learns_from_outcomes_which_goals_need_the_large_model():

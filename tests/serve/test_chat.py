@@ -12,6 +12,7 @@ from chats import calls, lending, result, user
 from endpoint import endpoint
 from misstep.cli.starter import MEMBERS, TITLES
 from misstep.core.episode import read_episodes
+from misstep.core.routing import Routing
 from scenes import SOLVED
 from served import TOOLS, ask, converse, librarian, library, scripted_roles, serving, step, until
 
@@ -95,6 +96,16 @@ def test_the_large_model_takes_over_in_the_middle_of_a_conversation(load):
     ):
         last = converse(client, [user("Lend Dune to nobody.")], tools := library())[-1]
     assert (last.misstep["status"], tools.loans, len(large.requests)) == ("completed", {"Dune": "Ana"}, 1)
+
+
+def test_a_goal_that_is_handed_over_before_any_call_stays_with_the_large_model(load, model):
+    with endpoint(lambda body: '1. find_member("Ana")\n2. lend_book($1.id, "Dune")') as large:
+        runtime = load(*large.role("large_planner"))._runtime
+        runtime.manifest.routing = Routing(plan_threshold=1.01)
+        with serving(runtime) as client:
+            replies = converse(client, [user("Lend Dune to Ben.")], tools := library())
+    assert (tools.loans, len(model.requests), len(large.requests)) == ({"Dune": "Ana"}, 1, 1)
+    assert sum(reply.usage.total_tokens for reply in replies) == 110 * 2
 
 
 def test_earlier_turns_may_be_another_models_work(client, model):

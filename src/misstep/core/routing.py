@@ -1,5 +1,6 @@
 """Which model gets a goal: what a run has fitted on its dev tasks, and a bundle keeps."""
 
+import math
 import re
 
 from pydantic import BaseModel
@@ -30,12 +31,19 @@ class Router(BaseModel):
 class Routing(BaseModel):
     threshold: float = 0.5
     """An episode that ends with less confidence than this is escalated."""
+    plan_threshold: float = 0.0
+    """A first plan with less probability than this is never run, and the large model gets the goal."""
     router: Router | None = None
 
 
 def words_of(goal: str) -> list[str]:
     """Without numbers, which are seldom seen twice."""
     return sorted(set(re.findall(r"[^\W\d_]+", goal.casefold())))
+
+
+def plan_probability(episode: Episode) -> float:
+    """The small planner's own, of its first reply. It is 1 where an endpoint wrote that."""
+    return math.exp(sum(episode.turns[0].logprobs)) if episode.turns else 1.0
 
 
 def confidence_in(episode: Episode) -> float:

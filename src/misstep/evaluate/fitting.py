@@ -1,8 +1,8 @@
-"""Fitting the router and the threshold for escalation to what each route did on the dev tasks."""
+"""Fitting the router and the thresholds for escalation to what each route did on the dev tasks."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,13 +10,24 @@ from numpy.typing import NDArray
 from misstep.config.schema import Hierarchy
 from misstep.core.calibration import Calibration
 from misstep.core.episode import LARGE, PLANNER, Episode
-from misstep.core.routing import DIRECT, LARGE_ROUTE, SMALL, Router, Routing, confidence_in, words_of
+from misstep.core.routing import (
+    DIRECT,
+    LARGE_ROUTE,
+    SMALL,
+    Router,
+    Routing,
+    confidence_in,
+    plan_probability,
+    words_of,
+)
 from misstep.evaluate.suite import Suite
 from misstep.rollouts.job import Job, Run
 
 Array = NDArray[np.float64]
 ESCALATED = "escalated"
 ALWAYS = 1.01
+PLAN_CUTS = 20
+"""About this many thresholds for the first plan are tried. Each more is a chance to fit noise."""
 RIDGE = 10.0
 """Dev tasks are few, so a word must be seen in about this many before it counts for much."""
 THRIFT = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0)
@@ -41,9 +52,10 @@ def fit(suite: Suite, run: Run, calibration: Calibration) -> Fitted:
     always = Routing(threshold=ALWAYS)
     escalating = [Job.after(episode, routing=always, calibration=calibration) for episode in small]
     played = {SMALL: small, ESCALATED: run(escalating) if has_large else small}
-    if aims.router or aims.executors:
-        for route in (DIRECT, *aims.executors, *([LARGE_ROUTE] if has_large else [])):
-            played[route] = run([replace(job, route=route) for job in jobs])
+    if has_large:  # It gets each goal untouched, so this also stands for the router's large route.
+        played[LARGE_ROUTE] = run([replace(job, routing=Routing(plan_threshold=ALWAYS)) for job in jobs])
+    for route in (DIRECT, *aims.executors) if aims.router or aims.executors else ():
+        played[route] = run([replace(job, route=route) for job in jobs])
     kept = [i for i in range(len(jobs)) if not any(own[i].excluded for own in played.values())]
     return choose({route: [own[i] for i in kept] for route, own in played.items()}, aims)
 
@@ -68,21 +80,27 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
 
 
 def _options(played: Mapping[str, Sequence[Episode]]) -> Iterator[Fitted]:
-    """Those with no router come first, so that they win a tie."""
+    """The simplest come first, so that they win a tie."""
     results, costs = _table(played)
     confidences = np.array([confidence_in(episode) for episode in played[SMALL]])
-    levels = sorted({0.0, *confidences[confidences >= 0]})
-    thresholds = [0.0, *((low + high) / 2 for low, high in pairwise(levels)), ALWAYS]
+    plans = np.array([plan_probability(episode) for episode in played[SMALL]])
+    thresholds = _cuts(confidences)
+    plan_thresholds = _cuts(plans)[:: 1 + len(plans) // PLAN_CUTS] if LARGE_ROUTE in played else [0.0]
     routes = [route for route in played if route != ESCALATED]
-    guesser = _Ridge([episode.task.goal for episode in played[SMALL]]) if len(routes) > 1 else None
+    guesser = _Ridge([episode.task.goal for episode in played[SMALL]]) if DIRECT in played else None
+
+    def small_route(table: Mapping[str, Array], threshold: float, plan_threshold: float = 0.0) -> Array:
+        begun = np.where(confidences < threshold, table[ESCALATED], table[SMALL])
+        return np.where(plans < plan_threshold, table[LARGE_ROUTE], begun) if plan_threshold else begun
 
     def by_route(table: Mapping[str, Array], threshold: float) -> Array:
-        small = np.where(confidences < threshold, table[ESCALATED], table[SMALL])
+        small = small_route(table, threshold)
         return np.stack([small if route == SMALL else table[route] for route in routes], axis=1)
 
-    for threshold in thresholds:
-        success, cost = (by_route(table, threshold)[:, routes.index(SMALL)] for table in (results, costs))
-        yield Fitted(Routing(threshold=threshold), float(success.mean()), float(cost.mean()))
+    for plan_threshold, threshold in product(plan_thresholds, thresholds):
+        success, cost = (small_route(table, threshold, plan_threshold) for table in (results, costs))
+        routing = Routing(threshold=threshold, plan_threshold=plan_threshold)
+        yield Fitted(routing, float(success.mean()), float(cost.mean()))
     for threshold in thresholds[:: 1 + len(thresholds) // 16] if guesser else ():
         success, cost = by_route(results, threshold), by_route(costs, threshold)
         for thrift in THRIFT:
@@ -91,6 +109,12 @@ def _options(played: Mapping[str, Sequence[Episode]]) -> Iterator[Fitted]:
             taken = np.arange(len(worth)), guesser.left_out(worth).argmax(axis=1)
             routing = Routing(threshold=threshold, router=guesser.router(routes, worth))
             yield Fitted(routing, float(success[taken].mean()), float(cost[taken].mean()))
+
+
+def _cuts(values: Array) -> list[float]:
+    """Thresholds that take none of the values, then one level more each, then all."""
+    levels = sorted({0.0, *values[values >= 0]})
+    return [0.0, *((low + high) / 2 for low, high in pairwise(levels)), ALWAYS]
 
 
 def _table(played: Mapping[str, Sequence[Episode]]) -> tuple[dict[str, Array], dict[str, Array]]:

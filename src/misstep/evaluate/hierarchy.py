@@ -8,7 +8,7 @@ from typing import Any
 
 from misstep.config.schema import Config
 from misstep.core.episode import LARGE, PLANNER, ROUTER, Episode
-from misstep.core.routing import LARGE_ROUTE, SMALL, Routing
+from misstep.core.routing import LARGE_ROUTE, SMALL, Routing, plan_probability
 from misstep.evaluate.fitting import Fitted
 from misstep.evaluate.measures import large_calls
 from misstep.rollouts.job import Job
@@ -24,9 +24,12 @@ def applies(config: Config) -> bool:
 def jobs(
     config: Config, small: Sequence[Episode], fresh: Sequence[Job], routing: Routing
 ) -> dict[str, list[Job]]:
-    """By arm. With no router the hierarchy begins as the small model did, so those turns are replayed."""
+    """By arm. Where the hierarchy begins as the small model did, those turns are replayed."""
     is_routed = routing.router or ROUTER in config.roles
-    begun = fresh if is_routed else [Job.after(episode) for episode in small]
+    begun = [
+        job if is_routed or plan_probability(episode) < routing.plan_threshold else Job.after(episode)
+        for job, episode in zip(fresh, small, strict=True)
+    ]
     large = {LARGE_ALONE: [replace(job, route=LARGE_ROUTE) for job in fresh]}
     whole = {WHOLE: [replace(job, routing=routing) for job in begun]}
     return large | whole if LARGE[PLANNER] in config.roles else whole
@@ -35,6 +38,7 @@ def jobs(
 def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[str, Any]:
     found = {
         "threshold": fitted.routing.threshold,
+        "plan_threshold": fitted.routing.plan_threshold,
         "dev": {"success": fitted.success, "cost": fitted.cost, "met": fitted.met},
         "routes": dict(Counter(map(_way, played[WHOLE]))),
     }

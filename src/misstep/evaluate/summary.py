@@ -133,9 +133,12 @@ def conclusions(results: dict[str, Any]) -> list[str]:
 
 
 def _of_hierarchy(found: dict[str, Any]) -> list[str]:
+    least = found.get("plan_threshold")
     routes = "; ".join(f"{route}: {count}" for route, count in found["routes"].items())
     said = [
-        f"The hierarchy escalates below a confidence of {found['threshold']:.3g}. Tasks by route: {routes}."
+        f"The hierarchy escalates below a confidence of {found['threshold']:.3g}"
+        + (f", and before any call below a first plan's probability of {least:.3g}" if least else "")
+        + f". Tasks by route: {routes}."
     ]
     if not found["dev"]["met"]:
         nearest = f"{percent(found['dev']['success'])} solved, at {found['dev']['cost'] or 0:.3g} a task"

@@ -70,8 +70,11 @@ class Loop:
         if episode.route == LARGE_ROUTE:
             strategy = await _escalate(agent)
         else:
+            if job.routing and episode.route == SMALL and not is_cheap:
+                stage.plan_threshold = job.routing.plan_threshold
             splits = self.settings.milestones and job.is_whole and strategy is self.strategy
             await _by_milestones(agent, strategy, job.is_split if job.script else splits)
+            stage.plan_threshold = 0.0
             is_unsure = job.routing and not is_cheap and confidence_in(episode) < job.routing.threshold
             may_spend = episode.stop is not Stop.OUT_OF_BUDGET and stage.transcript.offers(LARGE[PLANNER])
             if stage.transcript.is_scripted(*LARGE.values()) or (is_unsure and may_spend):

@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from misstep.core import prompts
-from misstep.core.episode import CRITIC, Attempt, Episode, Messages, Step, Stop, Turn
+from misstep.core.episode import CRITIC, LARGE, PLANNER, Attempt, Episode, Messages, Step, Stop, Turn
 from misstep.core.executor import Executor
 from misstep.core.plan import Plan
 from misstep.core.protocols import Environment, Halt, Policy, Watcher
 from misstep.core.reflection import CHECKLIST_PATTERN, Reflection
+from misstep.core.routing import LARGE_ROUTE, plan_probability
 from misstep.core.settings import AgentSettings
 from misstep.core.task import Task
 from misstep.rollouts.discovery import Shelf
@@ -54,6 +55,7 @@ class Stage:
         self.executor = Executor(env, self.episode.steps, watcher)
         self.shelf = Shelf(env.tools, settings.max_tools, (self.goal,))
         self.round = Round(advice=job.hint)
+        self.plan_threshold = 0.0
         self.strict = settings.constrained and job.is_whole
         self._is_whole, self._is_open = job.is_whole, False
         self._idle_since: int | None = None
@@ -71,6 +73,7 @@ class Stage:
             twin.episode = episode.model_copy(update=own)
             twin.transcript = self.transcript.fork(twin.episode, key, temperature)
             twin.executor, twin._is_open = Executor(env, twin.episode.steps), False
+            twin.plan_threshold = 0.0
             yield twin
 
     @property
@@ -113,6 +116,7 @@ class Stage:
     async def begin_attempt(self, turn: int | None) -> None:
         self.check_attempts()
         self.transcript.check_time()
+        self._check_first_plan()
         await self.end_attempt()
         milestone = self.round.milestones[-1] if self.round.is_partial else ""
         self.episode.attempts.append(
@@ -142,6 +146,14 @@ class Stage:
     def check_attempts(self) -> None:
         if (made := len(self.attempts)) >= self.settings.max_attempts:
             raise Halt(Stop.OUT_OF_ATTEMPTS, f"not solved in {made} attempts")
+
+    def _check_first_plan(self) -> None:
+        """Once a wrong plan has run, its side effects must be undone, and some cannot be."""
+        episode, least, self.plan_threshold = self.episode, self.plan_threshold, 0.0
+        if plan_probability(episode) < least and self.transcript.offers(LARGE[PLANNER]):
+            # As a record, this is the large route with a call on the side, and it replays as that.
+            episode.route, episode.asides, episode.turns = LARGE_ROUTE, episode.asides + episode.turns, []
+            raise Halt(Stop.ESCALATED, "the planner was unsure of its first plan")
 
     def check_progress(self) -> None:
         """Before another attempt is planned."""
