@@ -26,7 +26,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     for row in rows:
         grid.add_row(*row)
     text = io.StringIO()
-    Console(file=text, width=120, markup=False, color_system=None).print(grid)
+    Console(file=text, width=132, markup=False, color_system=None).print(grid)
     return text.getvalue().rstrip()
 
 

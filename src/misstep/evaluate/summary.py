@@ -21,6 +21,7 @@ STRATEGY_COLUMNS = (
     "seconds",
     "plan length",
     "training",
+    "RL steps",
 )
 SHARES = (
     "first_revision_gain",
@@ -82,6 +83,7 @@ def strategy_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
             f"{own['seconds_per_task']:.2f}",
             "-" if own["plan_length"] is None else f"{own['plan_length']:.2f}",
             f"{own['training_seconds'] / 60:.1f}",
+            str(own["rl_steps"]),
         )
         for name, own in results["strategies"].items()
     ]
