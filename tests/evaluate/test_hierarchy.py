@@ -130,6 +130,11 @@ def outcome(success, money, confidence=1.0, goal="g", large_calls=0):
     )
 
 
+def planned(success, chance):
+    turn = Turn(role="planner", text="", logprobs=[math.log(chance) / 2] * 2, price=0.25)
+    return outcome(success, 1).model_copy(update={"turns": [turn]})
+
+
 CHANCES = (0.1, 0.3, 0.5, 0.8, 0.9)
 PLAYED = {
     "small": [outcome(c > 0.7, 1, c) for c in CHANCES],
@@ -157,9 +162,7 @@ def test_the_threshold_is_the_cheapest_for_a_target_and_the_best_for_a_budget(
 
 
 def test_goals_are_handed_over_before_any_call_where_it_is_too_late_afterwards():
-    small = [outcome(chance > 0.4, 1) for chance in CHANCES]
-    for episode, chance in zip(small, CHANCES, strict=True):
-        episode.turns = [Turn(role="planner", text="", logprobs=[math.log(chance) / 2] * 2)]
+    small = [planned(chance > 0.4, chance) for chance in CHANCES]
     played = {"small": small, "escalated": [outcome(e.success, 11) for e in small]}
     fitted = choose(played | {"large": [outcome(True, 11)] * 5}, Hierarchy())
     assert (fitted.routing.plan_threshold, fitted.success, fitted.cost) == pytest.approx((0.4, 1, 5))
@@ -191,6 +194,24 @@ def test_the_gap_recovered_is_set_against_random_escalation():
     found = hierarchy.summarise(played, Fitted(SURE))
     figures = [found[key] for key in ("gap", "recovered", "large_calls", "random_calls")]
     assert figures == pytest.approx([0.5, 0.8, 0.5, 1.6])
+
+
+def swept(small, large):
+    alone = [outcome(success, 10, large_calls=2) for success in large]
+    played = {"small_alone": small, "large_alone": alone, "hierarchy": alone}
+    return hierarchy.summarise(played, Fitted(SURE))["sweep"]
+
+
+def test_a_sweep_hands_over_the_least_likely_plans_first_and_counts_only_a_lead_that_lasts():
+    small = [planned(*own) for own in zip([1, 0, 1, 0, 0], reversed(CHANCES), strict=True)]
+    sweep = swept(small, [1, 1, 0, 1, 1])
+    assert [point["success"] for point in sweep["curve"]] == [0.4, 0.6, 0.8, 0.6, 0.8, 0.8]
+    assert (sweep["large_calls"], sweep["random_calls"]) == pytest.approx((8 / 5, 1.6))
+    assert sweep["curve"][1]["cost_per_task"] == (4 + 10.25) / 5
+
+
+def test_plans_that_are_all_equally_likely_give_no_sweep():
+    assert swept([planned(success, 1) for success in (0, 1, 0)], [1, 1, 1]) is None
 
 
 def remotely(suite, tasks=1):

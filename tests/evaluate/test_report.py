@@ -63,10 +63,10 @@ def test_the_cost_chart_spreads_the_models_lead_over_its_height(price, unit, mid
         return rate([task < solved for task in range(200)]) | spent
 
     arms = {"small_alone": arm(140, 0, 1), "hierarchy": arm(160, 1, 2), "large_alone": arm(170, 4, 4)}
-    chart = cost_chart(arms)
+    chart = cost_chart({"arms": arms, "hierarchy": {"sweep": {"curve": [arms["hierarchy"]]}}})
     assert (chart.unit, chart.bottom, chart.top) == (unit, 0.6, 0.9)
     assert [point.y for point in chart.points.values()] == [80, 40, 20]
-    assert chart.points["hierarchy"].x == middle
+    assert [chart.points["hierarchy"][:2]] == chart.curve == [(middle, 40)]
 
 
 @pytest.fixture

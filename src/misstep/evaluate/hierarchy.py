@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby, takewhile
 from statistics import fmean
 from typing import Any
 
@@ -12,8 +13,12 @@ from misstep.core.routing import LARGE_ROUTE, SMALL, Routing, plan_probability
 from misstep.evaluate.fitting import Fitted
 from misstep.evaluate.measures import large_calls
 from misstep.rollouts.job import Job
+from misstep.rollouts.loop import LOW_VALUE
 
 SMALL_ALONE, LARGE_ALONE, WHOLE = "small_alone", "large_alone", "hierarchy"
+MOST = 0.8
+"""The share of the large model's lead at which a sweep is set against random escalation."""
+CURVE_POINTS = 50
 
 
 def applies(config: Config) -> bool:
@@ -58,6 +63,40 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
         "recovered": recovered,
         "large_calls": calls,
         "random_calls": random,
+        "sweep": _sweep([(own[0], own[1]) for own in tasks], small, large, alone),
+    }
+
+
+def _sweep(
+    tasks: Sequence[tuple[Episode, Episode]], small: float, large: float, alone: float
+) -> dict[str, Any] | None:
+    """What each threshold for the first plan would give, with no escalation after it.
+
+    A goal that is handed over untouched ends as it did with the large model alone, so nothing need be run.
+    """
+    free = [pair for pair in tasks if pair[0].turns and LOW_VALUE not in pair[0].task.tags]
+    free.sort(key=lambda pair: plan_probability(pair[0]))
+    solved, calls = sum(bool(own.success) for own, _ in tasks), 0
+    money = sum(own.cost.money for own, _ in tasks)
+    totals = [(solved, calls, money)]
+    for _, alike in groupby(free, lambda pair: plan_probability(pair[0])):
+        for own, other in alike:
+            solved += bool(other.success) - bool(own.success)
+            calls += large_calls(other)
+            money += other.cost.money + own.turns[0].price - own.cost.money
+        totals.append((solved, calls, money))
+    if len(totals) < 3:
+        return None
+    keys = ("success", "large_calls_per_task", "cost_per_task")
+    curve = [{key: total / len(tasks) for key, total in zip(keys, own, strict=True)} for own in totals]
+    # The first point to get there may owe that to luck, so all the later ones must be there too.
+    needed = small + MOST * (large - small) - 1e-9
+    held = list(takewhile(lambda point: point["success"] >= needed, reversed(curve))) if large > small else []
+    return {
+        "curve": [*curve[: -1 : 1 + len(curve) // CURVE_POINTS], curve[-1]],
+        "recovered": MOST,
+        "large_calls": held[-1]["large_calls_per_task"] if held else None,
+        "random_calls": MOST * alone,
     }
 
 

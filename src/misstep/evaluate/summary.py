@@ -153,6 +153,11 @@ def _of_hierarchy(found: dict[str, Any]) -> list[str]:
         )
     elif "gap" in found:
         said.append("The large model alone did no better than the small one.")
+    if (sweep := found.get("sweep")) and sweep["large_calls"] is not None:
+        said.append(
+            f"Sweeping the first plan's threshold over the test tasks, {sweep['recovered']:.0%} of the lead "
+            f"takes {sweep['large_calls']:.2f} calls a task, against {sweep['random_calls']:.2f} at random."
+        )
     return said
 
 

@@ -74,34 +74,35 @@ class CostChart:
     bottom: float
     top: float
     points: dict[str, Point]
+    curve: list[tuple[float, float]]
     rows: list[tuple[str, ...]]
-    """The same arms in figures."""
+    """The arms in figures."""
 
 
-def cost_chart(arms: dict[str, Any]) -> CostChart | None:
+def cost_chart(results: dict[str, Any]) -> CostChart | None:
     """In money if anything has a price, and else in the large model's calls.
 
     The success axis spans only the intervals: from 0, a lead of ten points could hardly be seen.
     """
+    arms = results["arms"]
     if "large_alone" not in arms:
         return None
     shown = {name: arms[name] for name in ("small_alone", "hierarchy", "large_alone")}
+    swept = (results["hierarchy"].get("sweep") or {}).get("curve", [])
     key = "cost_per_task" if shown["large_alone"]["cost_per_task"] else "large_calls_per_task"
-    most = max(arm[key] for arm in shown.values()) or 1.0
-    ends = [end for arm in shown.values() for end in arm["ci95"]]
-    bottom, top = math.floor(10 * min(ends)) / 10, math.ceil(10 * max(ends)) / 10
+    most = max(own[key] for own in [*shown.values(), *swept]) or 1.0
+    shares = [*(end for arm in shown.values() for end in arm["ci95"]), *(own["success"] for own in swept)]
+    bottom, top = math.floor(10 * min(shares)) / 10, math.ceil(10 * max(shares)) / 10
 
     def height(share: float) -> float:
         return round(HEIGHT * (top - share) / (top - bottom), 1)
 
-    points = {
-        name: Point(
-            round(WIDTH * arm[key] / most, 1), height(arm["success"] or 0), [*map(height, arm["ci95"])]
-        )
-        for name, arm in shown.items()
-    }
+    def place(own: dict[str, Any]) -> tuple[float, float]:
+        return round(WIDTH * own[key] / most, 1), height(own["success"] or 0)
+
+    points = {name: Point(*place(arm), [*map(height, arm["ci95"])]) for name, arm in shown.items()}
     rows: list[tuple[str, ...]] = [
         (name, percent(arm["success"]), f"{arm['large_calls_per_task']:.2f}", f"{arm['cost_per_task']:.3g}")
         for name, arm in shown.items()
     ]
-    return CostChart(key.replace("_", " "), most, bottom, top, points, rows)
+    return CostChart(key.replace("_", " "), most, bottom, top, points, [*map(place, swept)], rows)
