@@ -15,6 +15,7 @@ from misstep.evaluate import hierarchy
 from misstep.evaluate.checks import check
 from misstep.evaluate.fitting import Fitted, choose
 from misstep.evaluate.rescore import rescore
+from misstep.evaluate.summary import remarks
 from misstep.rollouts.job import Job
 from misstep.rollouts.strategies import STRATEGIES
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task
@@ -167,6 +168,15 @@ def test_goals_are_handed_over_before_any_call_where_it_is_too_late_afterwards()
     fitted = choose(played | {"large": [outcome(True, 11)] * 5}, Hierarchy())
     assert (fitted.routing.plan_threshold, fitted.success, fitted.cost) == pytest.approx((0.4, 1, 5))
     assert (fitted.routing.threshold, fitted.routing.router) == (0, None)
+
+
+def test_the_results_say_what_each_model_did_on_dev_tasks_so_that_an_aim_can_be_chosen():
+    played = PLAYED | {"large": [outcome(chance > 0.2, 10) for chance in CHANCES]}
+    found = hierarchy.summarise({"hierarchy": played["small"]}, choose(played, Hierarchy(target=0.6)))
+    assert remarks({"step": 1, "hierarchy": found})[1] == (
+        "On dev tasks, small: 40.0% solved, at 1 a task; large: 80.0% solved, at 10 a task; "
+        "as fitted: 60.0% solved, at 3 a task."
+    )
 
 
 def test_the_router_learns_from_outcomes_which_goals_need_the_large_model():

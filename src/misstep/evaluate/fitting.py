@@ -1,7 +1,7 @@
 """Fitting the router and the thresholds for escalation to what each route did on the dev tasks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 
 import numpy as np
@@ -41,21 +41,25 @@ class Fitted:
     cost: float | None = None
     """Like `success`, the mean on dev tasks, each routed by a router that had not seen it."""
     met: bool = True
+    routes: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The `success` and `cost` of each route that took every dev task. An aim is chosen between these."""
 
 
-def fit(suite: Suite, run: Run, calibration: Calibration) -> Fitted:
+def fit(suite: Suite, runner: Callable[[str], Run], calibration: Calibration) -> Fitted:
+    """`runner` is told the route that it will play."""
     aims, has_large = suite.config.hierarchy, LARGE[PLANNER] in suite.config.roles
     jobs = [Job(task, f"dev/{task.id}", faults="dev", calibration=calibration) for task in suite.splits.dev]
     if not jobs:
         return Fitted(Routing())
-    small = run(jobs)
+    small = runner(SMALL)(jobs)
     always = Routing(threshold=ALWAYS)
     escalating = [Job.after(episode, routing=always, calibration=calibration) for episode in small]
-    played = {SMALL: small, ESCALATED: run(escalating) if has_large else small}
+    played = {SMALL: small, ESCALATED: runner(ESCALATED)(escalating) if has_large else small}
     if has_large:  # It gets each goal untouched, so this also stands for the router's large route.
-        played[LARGE_ROUTE] = run([replace(job, routing=Routing(plan_threshold=ALWAYS)) for job in jobs])
+        handed = [replace(job, routing=Routing(plan_threshold=ALWAYS)) for job in jobs]
+        played[LARGE_ROUTE] = runner(LARGE_ROUTE)(handed)
     for route in (DIRECT, *aims.executors) if aims.router or aims.executors else ():
-        played[route] = run([replace(job, route=route) for job in jobs])
+        played[route] = runner(route)([replace(job, route=route) for job in jobs])
     kept = [i for i in range(len(jobs)) if not any(own[i].excluded for own in played.values())]
     return choose({route: [own[i] for i in kept] for route, own in played.items()}, aims)
 
@@ -76,7 +80,13 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
         cost, failure = round(option.cost or 0, 12), -(option.success or 0)
         return (cost, failure) if cheapest_first else (failure, cost)
 
-    return replace(min(fitting or options, key=rank), met=bool(fitting))
+    results, costs = _table(played)
+    routes = {
+        route: {"success": float(results[route].mean()), "cost": float(costs[route].mean())}
+        for route in played
+        if route != ESCALATED
+    }
+    return replace(min(fitting or options, key=rank), met=bool(fitting), routes=routes)
 
 
 def _options(played: Mapping[str, Sequence[Episode]]) -> Iterator[Fitted]:

@@ -44,7 +44,7 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
     found = {
         "threshold": fitted.routing.threshold,
         "plan_threshold": fitted.routing.plan_threshold,
-        "dev": {"success": fitted.success, "cost": fitted.cost, "met": fitted.met},
+        "dev": {"success": fitted.success, "cost": fitted.cost, "met": fitted.met, "routes": fitted.routes},
         "routes": dict(Counter(map(_way, played[WHOLE]))),
     }
     if LARGE_ALONE not in played:

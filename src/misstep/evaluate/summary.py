@@ -142,9 +142,14 @@ def _of_hierarchy(found: dict[str, Any]) -> list[str]:
         + (f", and before any call below a first plan's probability of {least:.3g}" if least else "")
         + f". Tasks by route: {routes}."
     ]
-    if not found["dev"]["met"]:
-        nearest = f"{percent(found['dev']['success'])} solved, at {found['dev']['cost'] or 0:.3g} a task"
-        said.append(f"No routing met your target or budget on dev tasks. The nearest was taken: {nearest}.")
+    dev = found["dev"]
+    if dev.get("routes"):
+        ways = [*dev["routes"].items(), ("as fitted", dev)]
+        said.append(f"On dev tasks, {'; '.join(f'{way}: {_value(own)}' for way, own in ways)}.")
+    if not dev["met"]:
+        said.append(
+            f"No routing met your target or budget on dev tasks. The nearest was taken: {_value(dev)}."
+        )
     if found.get("recovered") is not None:
         said.append(
             f"It recovered {found['recovered']:.0%} of the large model's lead of {100 * found['gap']:.1f} "
@@ -159,6 +164,10 @@ def _of_hierarchy(found: dict[str, Any]) -> list[str]:
             f"takes {sweep['large_calls']:.2f} calls a task, against {sweep['random_calls']:.2f} at random."
         )
     return said
+
+
+def _value(found: dict[str, Any]) -> str:
+    return f"{percent(found['success'])} solved, at {found['cost'] or 0:.3g} a task"
 
 
 def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:

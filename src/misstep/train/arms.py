@@ -113,7 +113,7 @@ class _Arms:
         """Fit the routing on dev tasks, keep it in the bundle, and test it beside each model alone."""
         bench, bundle = self.bench, self.folder.bundle
         calibration, played = self.calibrations[CURRENT[CRITIC]], self.played
-        fitted = fit(bench.suite, self._runner("trained", "dev: routes"), calibration)
+        fitted = fit(bench.suite, lambda route: self._runner("trained", f"dev: {route}"), calibration)
         manifest = read_manifest(bundle).model_copy(update={"routing": fitted.routing})
         bench.ranks.on_main(lambda: write_manifest(bundle, manifest))
         played[hierarchy.SMALL_ALONE] = played["trained"]
