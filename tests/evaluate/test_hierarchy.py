@@ -82,6 +82,36 @@ def test_only_the_first_plan_can_be_too_doubtful_to_run():
     assert (episode.success, len(episode.attempts), large.prompts) == (True, 2, [])
 
 
+@pytest.mark.parametrize(
+    ("screen", "small_review", "readers"),
+    [
+        (True, SOLVED, ["critic"]),
+        (True, failed(), ["critic", "large_critic"]),
+        (True, failed("give_up"), ["critic", "large_critic"]),
+        (False, SOLVED, ["large_critic"]),
+    ],
+)
+def test_a_screen_sends_the_large_critic_only_what_the_small_one_doubts(screen, small_review, readers):
+    large = {"large_planner": Scripted(RIGHT), "large_critic": Scripted(SOLVED)}
+    routing = DOUBTING.model_copy(update={"screen": screen})
+    episode = run(routing=routing, planner=Scripted(FORGETFUL), critic=Scripted(small_review), **large)
+    assert [turn.role for turn in episode.turns] == ["large_planner", *readers]
+    assert (episode.success, episode.stop, len(episode.reflections)) == (True, Stop.FINISHED, 1)
+    [replayed] = rescore([episode], shop().config, replay=True)
+    assert (replayed.turns, replayed.stop) == (episode.turns, episode.stop)
+
+
+def test_a_screen_does_not_stand_in_for_the_second_opinion_on_the_small_critics_own_verdict():
+    large = {"large_planner": Scripted(REST), "large_critic": Scripted(failed())}
+    routing = UNSURE.model_copy(update={"screen": True})
+    episode = run(routing=routing, planner=Scripted(FORGETFUL), critic=Scripted(SOLVED), **large)
+    roles = [turn.role for turn in episode.turns]
+    assert (roles, episode.success) == (
+        ["planner", "critic", "large_critic", "large_planner", "critic"],
+        True,
+    )
+
+
 def test_neither_a_task_of_low_value_nor_a_spent_budget_is_escalated():
     large, cheap = Scripted(REST), shop_task().model_copy(update={"tags": ["low_value"]})
     run(task=cheap, planner=Scripted("view(9)"), large_planner=large)
@@ -170,6 +200,15 @@ def test_goals_are_handed_over_before_any_call_where_it_is_too_late_afterwards()
     assert (fitted.routing.threshold, fitted.routing.router) == (0, None)
 
 
+@pytest.mark.parametrize(("failures", "threshold", "cost"), [(2, 0.65, 7), (0, 0, 1)])
+def test_a_budget_that_is_left_is_spent_only_if_the_large_model_is_better(failures, threshold, cost):
+    small = [planned(place >= failures, chance) for place, chance in enumerate(CHANCES)]
+    played = {"small": small, "escalated": small, "large": [outcome(True, 11)] * 5}
+    fitted = choose(played, Hierarchy(budget=7.5, screen=True))
+    assert (fitted.routing.plan_threshold, fitted.success, fitted.cost) == pytest.approx((threshold, 1, cost))
+    assert fitted.routing.screen
+
+
 def test_the_results_say_what_each_model_did_on_dev_tasks_so_that_an_aim_can_be_chosen():
     played = PLAYED | {"large": [outcome(chance > 0.2, 10) for chance in CHANCES]}
     found = hierarchy.summarise({"hierarchy": played["small"]}, choose(played, Hierarchy(target=0.6)))
@@ -218,6 +257,15 @@ def test_a_sweep_hands_over_the_least_likely_plans_first_and_counts_only_a_lead_
     assert [point["success"] for point in sweep["curve"]] == [0.4, 0.6, 0.8, 0.6, 0.8, 0.8]
     assert (sweep["large_calls"], sweep["random_calls"]) == pytest.approx((8 / 5, 1.6))
     assert sweep["curve"][1]["cost_per_task"] == (4 + 10.25) / 5
+
+
+def test_with_a_screen_the_sweep_uses_screened_episodes_and_random_escalation_does_not():
+    alone = [outcome(True, 10, large_calls=3)] * 5
+    played = {"small_alone": [planned(c > 0.4, c) for c in CHANCES], "large_alone": alone, "hierarchy": alone}
+    found = hierarchy.summarise(
+        played | {"large_screened": [outcome(True, 5, large_calls=1)] * 5}, Fitted(SURE)
+    )
+    assert (found["sweep"]["large_calls"], found["sweep"]["random_calls"]) == pytest.approx((2 / 5, 2.4))
 
 
 def test_plans_that_are_all_equally_likely_give_no_sweep():
@@ -282,6 +330,7 @@ def test_an_endpoint_that_hangs_is_found_by_the_check():
     [
         (["roles.critc.model=m"], "`roles.critc` is not a role. Did you mean `critic`"),
         (["hierarchy.target=0.8", "hierarchy.budget=1"], "not both"),
+        (["hierarchy.screen=true"], "needs `roles.large_planner`"),
         (["hierarchy.budget=1"], "nothing has a price"),
         (["hierarchy.executors.small=react"], "built-in route"),
         (["hierarchy.executors.mine=reakt"], "`hierarchy.executors.mine` is `reakt`.*`react`"),

@@ -164,6 +164,7 @@ class RoleEndpoint(Endpoint):
 class Hierarchy(Section):
     target: Rate | None = None
     budget: Positive | None = None
+    screen: bool = False
     router: bool = False
     executors: dict[str, str] = {}
 

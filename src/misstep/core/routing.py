@@ -33,6 +33,8 @@ class Routing(BaseModel):
     """An episode that ends with less confidence than this is escalated."""
     plan_threshold: float = 0.0
     """A first plan with less probability than this is never run, and the large model gets the goal."""
+    screen: bool = False
+    """The small critic reads the large planner's work first, and the large critic only what it doubts."""
     router: Router | None = None
 
 

@@ -81,6 +81,11 @@ def _check_roles(suite: Suite) -> None:
             f"`roles.{LARGE[CRITIC]}` reviews the work of `roles.{LARGE[PLANNER]}`. Add that, or use "
             f"`roles.{CRITIC}` or `roles.{FINAL_CRITIC}` to review the small planner's."
         )
+    if aims.screen and not (CRITIC in suite.roles and roles.keys() >= set(LARGE.values())):
+        raise UserError(
+            "`hierarchy.screen` needs `roles.large_planner`, `roles.large_critic` and a strategy with a "
+            "critic. Add what is missing, or turn it off."
+        )
     prices = [config.agent.input_price, config.agent.output_price]
     prices += [own.input_price + own.output_price for own in roles.values()]
     for key, value in (("agent.max_cost", config.agent.max_cost), ("hierarchy.budget", aims.budget)):

@@ -50,13 +50,13 @@ def fit(suite: Suite, runner: Callable[[str], Run], calibration: Calibration) ->
     aims, has_large = suite.config.hierarchy, LARGE[PLANNER] in suite.config.roles
     jobs = [Job(task, f"dev/{task.id}", faults="dev", calibration=calibration) for task in suite.splits.dev]
     if not jobs:
-        return Fitted(Routing())
+        return Fitted(Routing(screen=aims.screen))
     small = runner(SMALL)(jobs)
-    always = Routing(threshold=ALWAYS)
+    always = Routing(threshold=ALWAYS, screen=aims.screen)
     escalating = [Job.after(episode, routing=always, calibration=calibration) for episode in small]
     played = {SMALL: small, ESCALATED: runner(ESCALATED)(escalating) if has_large else small}
     if has_large:  # It gets each goal untouched, so this also stands for the router's large route.
-        handed = [replace(job, routing=Routing(plan_threshold=ALWAYS)) for job in jobs]
+        handed = [replace(job, routing=Routing(plan_threshold=ALWAYS, screen=aims.screen)) for job in jobs]
         played[LARGE_ROUTE] = runner(LARGE_ROUTE)(handed)
     for route in (DIRECT, *aims.executors) if aims.router or aims.executors else ():
         played[route] = runner(route)([replace(job, route=route) for job in jobs])
@@ -67,7 +67,7 @@ def fit(suite: Suite, runner: Callable[[str], Run], calibration: Calibration) ->
 def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
     """With no aim, the most success, as cheaply as that can be had."""
     if not played[SMALL]:
-        return Fitted(Routing(), met=aims.target is None and aims.budget is None)
+        return Fitted(Routing(screen=aims.screen), met=aims.target is None and aims.budget is None)
     options = list(_options(played))
     fitting = [
         option
@@ -75,18 +75,24 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
         if (option.success or 0) >= (aims.target or 0) and (option.cost or 0) <= (aims.budget or np.inf)
     ]
     cheapest_first = bool(fitting) if aims.target is not None else not fitting
-
-    def rank(option: Fitted) -> tuple[float, float]:
-        cost, failure = round(option.cost or 0, 12), -(option.success or 0)
-        return (cost, failure) if cheapest_first else (failure, cost)
-
     results, costs = _table(played)
     routes = {
         route: {"success": float(results[route].mean()), "cost": float(costs[route].mean())}
         for route in played
         if route != ESCALATED
     }
-    return replace(min(fitting or options, key=rank), met=bool(fitting), routes=routes)
+    # Dev tasks are too few to show every gain, so a budget that is left goes to the better model.
+    spends = aims.budget and LARGE_ROUTE in routes and results[LARGE_ROUTE].sum() > results[SMALL].sum()
+
+    def rank(option: Fitted) -> tuple[float, ...]:
+        cost, failure = round(option.cost or 0, 12), -(option.success or 0)
+        if cheapest_first:
+            return cost, failure
+        return failure, -option.routing.plan_threshold if spends else 0, cost
+
+    best = min(fitting or options, key=rank)
+    routing = best.routing.model_copy(update={"screen": aims.screen})
+    return replace(best, routing=routing, met=bool(fitting), routes=routes)
 
 
 def _options(played: Mapping[str, Sequence[Episode]]) -> Iterator[Fitted]:

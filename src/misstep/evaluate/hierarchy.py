@@ -16,6 +16,7 @@ from misstep.rollouts.job import Job
 from misstep.rollouts.loop import LOW_VALUE
 
 SMALL_ALONE, LARGE_ALONE, WHOLE = "small_alone", "large_alone", "hierarchy"
+SCREENED = "large_screened"
 MOST = 0.8
 """The share of the large model's lead at which a sweep is set against random escalation."""
 CURVE_POINTS = 50
@@ -36,6 +37,8 @@ def jobs(
         for job, episode in zip(fresh, small, strict=True)
     ]
     large = {LARGE_ALONE: [replace(job, route=LARGE_ROUTE) for job in fresh]}
+    if routing.screen:
+        large[SCREENED] = [replace(job, routing=routing) for job in large[LARGE_ALONE]]
     whole = {WHOLE: [replace(job, routing=routing) for job in begun]}
     return large | whole if LARGE[PLANNER] in config.roles else whole
 
@@ -49,7 +52,8 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
     }
     if LARGE_ALONE not in played:
         return found
-    arms = (played[arm] for arm in (SMALL_ALONE, LARGE_ALONE, WHOLE))
+    handed = SCREENED if SCREENED in played else LARGE_ALONE
+    arms = (played[arm] for arm in (SMALL_ALONE, LARGE_ALONE, WHOLE, handed))
     tasks = [own for own in zip(*arms, strict=True) if not any(episode.excluded for episode in own)]
     if not tasks:
         return found
@@ -63,7 +67,7 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
         "recovered": recovered,
         "large_calls": calls,
         "random_calls": random,
-        "sweep": _sweep([(own[0], own[1]) for own in tasks], small, large, alone),
+        "sweep": _sweep([(own[0], own[3]) for own in tasks], small, large, alone),
     }
 
 
@@ -72,7 +76,7 @@ def _sweep(
 ) -> dict[str, Any] | None:
     """What each threshold for the first plan would give, with no escalation after it.
 
-    A goal that is handed over untouched ends as it did with the large model alone, so nothing need be run.
+    A goal that is handed over untouched ends as it did on the large route, so nothing need be run.
     """
     free = [pair for pair in tasks if pair[0].turns and LOW_VALUE not in pair[0].task.tags]
     free.sort(key=lambda pair: plan_probability(pair[0]))

@@ -58,6 +58,8 @@ class Agent:
     async def critique(self) -> Reflection:
         """The critic's review of the log. It takes the place of any earlier one of the same attempt."""
         stage = self._stage
+        if stage.screens and (passed := await self._review(CRITIC)).next is Next.FINISH:
+            return passed
         reflection = await self._review(stage.playing(CRITIC))
         is_last = reflection.next in (Next.FINISH, Next.GIVE_UP) and not stage.round.is_partial
         if is_last and not stage.round.cast and stage.transcript.offers(FINAL_CRITIC):

@@ -67,6 +67,7 @@ class Loop:
         if is_cheap and not job.strategy and CRITIC in self.strategy.roles:
             episode.strategy = "plan_solve"
         strategy = self._strategy_of(episode)
+        stage.may_screen = bool(job.routing and job.routing.screen) and CRITIC in self.strategy.roles
         if episode.route == LARGE_ROUTE:
             strategy = await _escalate(agent)
         else:
@@ -131,7 +132,8 @@ async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -
 async def _escalate(agent: FullAgent) -> Strategy:
     """The large model goes on from the log and the last reflection. Returns the strategy that it follows."""
     stage, episode = agent.stage, agent.stage.episode
-    has_critic = stage.transcript.has(LARGE[CRITIC])
+    # The record of an attempt that passed the screen has only the small critic's review.
+    has_critic = stage.transcript.has(LARGE[CRITIC]) or stage.transcript.is_to_come(CRITIC)
     strategy = STRATEGIES["reflect" if has_critic else "plan_solve"]
     stage.round = Round(len(episode.attempts), cast=LARGE)
     said = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None

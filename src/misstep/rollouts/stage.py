@@ -55,7 +55,7 @@ class Stage:
         self.executor = Executor(env, self.episode.steps, watcher)
         self.shelf = Shelf(env.tools, settings.max_tools, (self.goal,))
         self.round = Round(advice=job.hint)
-        self.plan_threshold = 0.0
+        self.plan_threshold, self.may_screen = 0.0, False
         self.strict = settings.constrained and job.is_whole
         self._is_whole, self._is_open = job.is_whole, False
         self._idle_since: int | None = None
@@ -85,6 +85,13 @@ class Stage:
     def may_search(self) -> bool:
         """Training needs samples of the policy itself, and a replay has its turns already."""
         return self._is_whole and self.transcript.is_live and self.transcript.has(CRITIC)
+
+    @property
+    def screens(self) -> bool:
+        """The small critic is to read the large planner's last attempt before the large critic does."""
+        is_unread = bool(self.round.cast and self.attempts) and self.attempts[-1].critic_turn is None
+        speaks = self.transcript.offers if self.may_screen else self.transcript.is_scripted
+        return is_unread and speaks(CRITIC)
 
     def playing(self, role: str) -> str:
         return self.round.cast.get(role, role)

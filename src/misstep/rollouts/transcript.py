@@ -57,7 +57,11 @@ class Transcript:
         return not self._script and not self._is_over
 
     def has(self, role: str) -> bool:
-        return role in self._policies or any(turn.role == role for turn in self._script)
+        return role in self._policies or self.is_to_come(role)
+
+    def is_to_come(self, role: str) -> bool:
+        """In what is left of the script."""
+        return any(turn.role == role for turn in self._script)
 
     def offers(self, role: str) -> bool:
         """Whether a role that need not speak would speak now. In training, none does."""

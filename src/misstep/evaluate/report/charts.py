@@ -87,7 +87,8 @@ def cost_chart(results: dict[str, Any]) -> CostChart | None:
     arms = results["arms"]
     if "large_alone" not in arms:
         return None
-    shown = {name: arms[name] for name in ("small_alone", "hierarchy", "large_alone")}
+    names = ("small_alone", "hierarchy", "large_alone", "large_screened")
+    shown = {name: arms[name] for name in names if name in arms}
     swept = (results["hierarchy"].get("sweep") or {}).get("curve", [])
     key = "cost_per_task" if shown["large_alone"]["cost_per_task"] else "large_calls_per_task"
     most = max(own[key] for own in [*shown.values(), *swept]) or 1.0
