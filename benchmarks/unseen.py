@@ -1,0 +1,12 @@
+"""The shop's test tasks that the quickstart leaves out."""
+
+from pathlib import Path
+
+from misstep.config.reader import read_config
+from misstep.core.task import Task
+from misstep.envs.tasks import first_few, load_splits
+
+
+def tasks() -> list[Task]:
+    config = read_config(Path(__file__).parents[1] / "configs/quickstart.yaml")
+    return first_few(load_splits(config).test, None)[config.eval.max_tasks :]
