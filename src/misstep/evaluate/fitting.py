@@ -68,14 +68,14 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
     """With no aim, the most success, as cheaply as that can be had."""
     if not played[SMALL]:
         return Fitted(Routing(screen=aims.screen), met=aims.target is None and aims.budget is None)
-    options = list(_options(played))
+    results, costs = _table(played)
+    options = list(_options(played, results, costs))
     fitting = [
         option
         for option in options
         if (option.success or 0) >= (aims.target or 0) and (option.cost or 0) <= (aims.budget or np.inf)
     ]
     cheapest_first = bool(fitting) if aims.target is not None else not fitting
-    results, costs = _table(played)
     routes = {
         route: {"success": float(results[route].mean()), "cost": float(costs[route].mean())}
         for route in played
@@ -95,9 +95,10 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
     return replace(best, routing=routing, met=bool(fitting), routes=routes)
 
 
-def _options(played: Mapping[str, Sequence[Episode]]) -> Iterator[Fitted]:
+def _options(
+    played: Mapping[str, Sequence[Episode]], results: Mapping[str, Array], costs: Mapping[str, Array]
+) -> Iterator[Fitted]:
     """The simplest come first, so that they win a tie."""
-    results, costs = _table(played)
     confidences = np.array([confidence_in(episode) for episode in played[SMALL]])
     plans = np.array([plan_probability(episode) for episode in played[SMALL]])
     thresholds = _cuts(confidences)
