@@ -13,15 +13,15 @@ from statistics import fmean
 from turns import apart
 from workloads import ROOT, Workload
 
-from misstep.core.episode import PLANNER
 from misstep.core.files import write_text
 from misstep.core.keys import digest
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
-from misstep.train.horizon import Horizon
+from misstep.train.context import WARM, TrainContext
 from misstep.train.rl import Reinforcement
+from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
-from misstep.train.workbench import WARM, Workbench
+from misstep.types.episode import PLANNER
 
 Curve = dict[int, float]
 """Greedy success, by the rollouts spent so far."""
@@ -62,7 +62,7 @@ def main() -> None:
 
 
 def curve_of(workload: Workload) -> Curve:
-    kept = ROOT / "checkpoints" / "bench" / f"credit-{digest(workload.suite().config.model_dump())}.json"
+    kept = ROOT / "checkpoints" / "context" / f"credit-{digest(workload.runner().config.model_dump())}.json"
     if not workload.adapter.exists():
         apart(workload.warm_start)
     if not kept.exists():
@@ -71,15 +71,15 @@ def curve_of(workload: Workload) -> Curve:
 
 
 def train(workload: Workload, out: Path) -> None:
-    bench, state = Workbench(workload.suite()), State()
+    context, state = TrainContext(workload.runner()), State()
     for name in (WARM[PLANNER], PLANNER):
-        bench.model.load_adapter(name, workload.adapter)
+        context.model.load_adapter(name, workload.adapter)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))
-        tracker = Tracker(folder, "bench", bench.config, bench.ranks, bench.progress, keep=0)
-        stage = Reinforcement(bench, folder, tracker, state)
+        tracker = Tracker(folder, "context", context.config, context.ranks, context.progress, keep=0)
+        stage = Reinforcement(context, folder, tracker, state)
         stage.checkpoint(None, measured=True)
-        stage.train(Horizon(bench.config.train.max_steps))
+        stage.train(Schedule(context.config.train.max_steps))
         spent = [line["rollouts"] for line in folder.metrics() if line["stage"] == "rl"]
     write_text(out, json.dumps({sum(spent[:step]): success for step, success in state.dev_success.items()}))
 

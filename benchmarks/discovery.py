@@ -4,14 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
+from misstep.agents.discovery import ranked
+from misstep.agents.spec import RolloutSpec
 from misstep.config.reader import read_config
-from misstep.core.plan import solution_plan
-from misstep.evaluate.broken import tools_of
-from misstep.evaluate.rates import rate, share
-from misstep.evaluate.run_folder import RunFolder
-from misstep.evaluate.suite import Suite
-from misstep.rollouts.discovery import ranked
-from misstep.rollouts.job import Job
+from misstep.rollouts.broken import tools_of
+from misstep.rollouts.rates import rate, share
+from misstep.rollouts.runner import RolloutRunner
+from misstep.run_folder import RunFolder
+from misstep.types.plan import solution_plan
 
 ROOT = Path(__file__).resolve().parent.parent
 SIZES, SHOWN = (10, 100, 500), (1, 3, 5, 10, 20)
@@ -27,16 +27,19 @@ def main() -> None:
     config = RunFolder.existing(arguments.run).config_file if arguments.run else ROOT / "configs/bfcl.yaml"
     for size in SIZES:
         env = f"env={ROOT}/rollouts/bfcl_catalogue.py:Catalogue{size}"
-        suite = Suite(read_config(config, [env, f"agent.max_tools={arguments.shown}", *ONE_REPLY]))
-        tasks = [t for t in getattr(suite.splits, arguments.split) if "headline" in t.tags and t.solution]
-        ranks = [ranked(tools_of(suite, t), t.goal).index(solution_plan(t)[0].tool) for t in tasks]
+        runner = RolloutRunner(read_config(config, [env, f"agent.max_tools={arguments.shown}", *ONE_REPLY]))
+        tasks = [t for t in getattr(runner.splits, arguments.split) if "headline" in t.tags and t.solution]
+        ranks = [ranked(tools_of(runner, t), t.goal).index(solution_plan(t)[0].tool) for t in tasks]
         found[size] = {"n": len(tasks), "recall": {k: share(rank < k for rank in ranks) for k in SHOWN}}
         if arguments.run:
-            from misstep.train.workbench import Workbench
+            from misstep.train.context import TrainContext
 
-            bench = Workbench(suite, engine)
-            bench.load(RunFolder(arguments.run).bundle)
-            episodes, engine = bench.run([Job(t, f"test/{t.id}") for t in tasks], title="tasks"), bench.engine
+            context = TrainContext(runner, engine)
+            context.load(RunFolder(arguments.run).bundle)
+            episodes, engine = (
+                context.run([RolloutSpec(t, f"test/{t.id}") for t in tasks], title="tasks"),
+                context.engine,
+            )
             found[size] |= rate([episode.success for episode in episodes])
         print(size, found[size], flush=True)
     print(json.dumps(found))

@@ -33,11 +33,11 @@ def main() -> None:
             f"runtime.device={arguments.device}",
             *CHECKED,
         ]
-        bench = ["--workloads", "shop", "--steps", "3", "--device", arguments.device]
+        context = ["--workloads", "shop", "--steps", "3", "--device", arguments.device]
         for title, command in {
             "The parity tests": ["-m", "pytest", "-q", *TESTS],
             "The training run": ["-m", "misstep", "train", *train, *([f"model={model}"] if model else [])],
-            "The benchmark": ["benchmarks/speed.py", *bench, *(["--model", model] if model else [])],
+            "The benchmark": ["benchmarks/speed.py", *context, *(["--model", model] if model else [])],
         }.items():
             print(f"== {title}", flush=True)
             if subprocess.run([sys.executable, *command], cwd=ROOT).returncode:

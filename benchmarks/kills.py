@@ -19,7 +19,7 @@ import httpx2
 from serving import MISSTEP, server
 
 from misstep import plugins, tool
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 
 ROOT = Path(__file__).resolve().parent.parent
 Shop = plugins.load(f"{ROOT}/rollouts/shop.py:Shop", "env")

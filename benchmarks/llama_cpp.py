@@ -26,8 +26,8 @@ CHECKED_TOKENS = 12
 
 
 def run(gate: Gate, workload: Workload, program: str) -> None:
-    suite = workload.suite()
-    config, group = suite.config, suite.config.train.num_generations
+    runner = workload.runner()
+    config, group = runner.config, runner.config.train.num_generations
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model)
     base = transformers.AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
     model, chat = PeftModel.from_pretrained(base, workload.adapter).merge_and_unload(), Chat(tokenizer)
@@ -46,7 +46,7 @@ def run(gate: Gate, workload: Workload, program: str) -> None:
         )
 
     def prompts_at(step: int) -> list[list[int]]:
-        return [chat.encode(prompt) for prompt in prompts_for(suite, tasks_at(suite, step))]
+        return [chat.encode(prompt) for prompt in prompts_for(runner, tasks_at(runner, step))]
 
     with tempfile.TemporaryDirectory() as scratch:
         write_base(model, tokenizer, path := Path(scratch) / "planner.gguf", config.runtime.dtype)

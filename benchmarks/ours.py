@@ -11,18 +11,19 @@ from datasets import Dataset
 from turns import Gate
 from workloads import Workload, tasks_at
 
+from misstep.algorithms.curriculum import Curriculum
 from misstep.backends.model import Model
-from misstep.core.episode import PLANNER
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
-from misstep.train.curriculum import Curriculum
+from misstep.train.context import TrainContext
 from misstep.train.gradients import Gradients
-from misstep.train.horizon import Horizon
 from misstep.train.optimiser import optimiser_for
 from misstep.train.rl import Reinforcement
+from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
-from misstep.train.trl_trainers import Reinforced, Row
-from misstep.train.workbench import Workbench
+from misstep.train.trl_trainers import Reinforced
+from misstep.types.episode import PLANNER
+from misstep.types.sample import Sample
 
 NEGLIGIBLE = 1e-7
 """An advantage that changes next to nothing, but keeps its token in the training pass."""
@@ -30,16 +31,16 @@ NEGLIGIBLE = 1e-7
 
 def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
     start = time.perf_counter()
-    bench = Workbench(workload.suite())
-    bench.model.load_adapter(PLANNER, workload.adapter)
-    flops = _count_flops(bench.model)
-    _write_to_the_end(bench)
+    context = TrainContext(workload.runner())
+    context.model.load_adapter(PLANNER, workload.adapter)
+    flops = _count_flops(context.model)
+    _write_to_the_end(context)
 
     class SameTasks(Curriculum):
         def take(self, *_: Any) -> Any:  # type: ignore[override]
-            return tasks_at(bench.suite, state.step)
+            return tasks_at(context.runner, state.step)
 
-    class InTurn(Horizon):
+    class InTurn(Schedule):
         def bar(self, progress: Any, title: str, done: int) -> Any:
             flops.clear()
             gate.ready(seconds=time.perf_counter() - start)
@@ -53,43 +54,43 @@ def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
             )
 
     class EveryToken(Reinforcement):
-        def _row(self, member: Any) -> Row:
+        def _row(self, member: Any) -> Sample:
             row = super()._row(member)
             return replace(row, weights=[weight or NEGLIGIBLE for weight in row.weights])
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, state = RunFolder(Path(scratch)), State(curriculum=SameTasks())
-        tracker = Tracker(folder, "bench", bench.config, bench.ranks, bench.progress, keep=0)
-        stage = (EveryToken if every_token else Reinforcement)(bench, folder, tracker, state)
-        stage.train(InTurn(bench.config.train.max_steps))
+        tracker = Tracker(folder, "context", context.config, context.ranks, context.progress, keep=0)
+        stage = (EveryToken if every_token else Reinforcement)(context, folder, tracker, state)
+        stage.train(InTurn(context.config.train.max_steps))
 
 
 def gradient_error(workload: Workload, saved: Path) -> float:
     """How far our gradient on stock TRL's first batch is from its own, as a share of that one's length."""
-    theirs, bench = torch.load(saved), Workbench(workload.suite())
-    model = bench.model
+    theirs, context = torch.load(saved), TrainContext(workload.runner())
+    model = context.model
     model.load_adapter(PLANNER, workload.adapter)
-    optimisers = optimiser_for(model, {PLANNER: 1e-6}, {}, Horizon(1))
+    optimisers = optimiser_for(model, {PLANNER: 1e-6}, {}, Schedule(1))
     trainer = Reinforced(
-        model, Dataset.from_dict({"step": [1]}), optimisers, bench.config.train.temperature, 0
+        model, Dataset.from_dict({"step": [1]}), optimisers, context.config.train.temperature, 0
     )
-    rows = [Row(prompt, ids, [advantage] * len(ids)) for prompt, ids, advantage in theirs["rows"]]
-    if not Gradients(model, bench.ranks, 1.0).reinforced(trainer, PLANNER, rows, PLANNER):
+    rows = [Sample(prompt, ids, [advantage] * len(ids)) for prompt, ids, advantage in theirs["rows"]]
+    if not Gradients(model, context.ranks, 1.0).reinforced(trainer, PLANNER, rows, PLANNER):
         return theirs["gradient"].norm().item()
     ours = torch.cat([weight.grad.flatten().cpu() for weight in model.parameters(PLANNER)])
     return ((ours - theirs["gradient"]).norm() / theirs["gradient"].norm()).item()
 
 
-def _write_to_the_end(bench: Workbench) -> None:
+def _write_to_the_end(context: TrainContext) -> None:
     """A run stops a plan once the rest would go unread. Stock TRL cannot, so here neither does."""
-    sample = bench.engine.sample
+    sample = context.engine.sample
 
     def whole(adapter: str | None, drafts: Any) -> None:
         for draft in drafts:
             draft.enough = None
         sample(adapter, drafts)
 
-    bench.engine.sample = whole
+    context.engine.sample = whole
 
 
 def _count_flops(model: Model) -> list[int]:

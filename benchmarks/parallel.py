@@ -11,12 +11,12 @@ from typing import Any
 from discovery import ONE_REPLY
 
 from misstep import plugins
+from misstep.agents.spec import RolloutSpec
 from misstep.backends.local import local_policies
-from misstep.envs.plain import Environments
-from misstep.evaluate.run_folder import RunFolder
-from misstep.evaluate.suite import Suite
-from misstep.rollouts.job import Job
-from misstep.train.workbench import CURRENT, Workbench
+from misstep.envs.classes import Environments
+from misstep.rollouts.runner import RolloutRunner
+from misstep.run_folder import RunFolder
+from misstep.train.context import CURRENT, TrainContext
 
 
 def main() -> None:
@@ -25,9 +25,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, nargs="+", default=[0.3, 1.0], help="that a call takes")
     arguments, found = parser.parse_args(), {}
     run = RunFolder.existing(arguments.run)
-    suite = Suite(run.config(ONE_REPLY))
+    runner = RolloutRunner(run.config(ONE_REPLY))
 
-    class Slow(plugins.load(suite.config.env, "env")):
+    class Slow(plugins.load(runner.config.env, "env")):
         def __init__(self, seconds: float, read_only: bool) -> None:
             self._seconds, self._read_only = seconds, read_only
 
@@ -38,16 +38,16 @@ def main() -> None:
             time.sleep(self._seconds)
             super().call_tool(name, arguments)
 
-    bench, quick = Workbench(suite), suite.environments
-    bench.load(run.bundle)
-    jobs = [Job(task, task.id) for task in suite.splits.test if "parallel" in task.tags]
-    calls = sum(episode.cost.tool_calls for episode in bench.run(jobs)) / len(jobs)
+    context, quick = TrainContext(runner), runner.environments
+    context.load(run.bundle)
+    jobs = [RolloutSpec(task, task.id) for task in runner.splits.test if "parallel" in task.tags]
+    calls = sum(episode.cost.tool_calls for episode in context.run(jobs)) / len(jobs)
     for seconds in arguments.seconds:
         spent = {True: 0.0, False: 0.0}
         for job in jobs:
             for read_only in spent:  # In turns, so that a busy machine slows both alike.
                 slow = Environments(partial(Slow, seconds, read_only), quick.timeout, quick.align)
-                spent[read_only] += timed(bench, slow, job) / len(jobs)
+                spent[read_only] += timed(context, slow, job) / len(jobs)
         found[seconds] = {
             "at_once": spent[True],
             "in_turn": spent[False],
@@ -57,12 +57,12 @@ def main() -> None:
     print(json.dumps({"n": len(jobs), "calls_per_task": calls, "by_seconds": found}))
 
 
-def timed(bench: Workbench, environments: Environments, job: Job) -> float:
+def timed(context: TrainContext, environments: Environments, job: RolloutSpec) -> float:
     """From the goal to the end, with no grading and nothing left in the model's cache."""
 
     async def play() -> None:
         async with environments.open(job.task) as env:
-            await bench.suite.loop.run(job, env, local_policies(bench.engine, CURRENT))
+            await context.runner.loop.run(job, env, local_policies(context.engine, CURRENT))
 
     start = time.perf_counter()
     asyncio.run(play())

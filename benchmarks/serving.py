@@ -20,7 +20,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 import misstep
 from misstep import plugins
 from misstep.bundle import read_manifest
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 
 MISSTEP = [sys.executable, "-m", "misstep"]
 CLIENTS = 32
@@ -187,5 +187,5 @@ if __name__ == "__main__":
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the run's")
     parser.add_argument("--tasks", type=int, help="default: all that were evaluated")
     arguments = parser.parse_args()
-    bench = Bench(RunFolder.existing(arguments.run), arguments.dtype, arguments.tasks)
-    print(json.dumps({key: own for way in arguments.ways for key, own in getattr(bench, way)().items()}))
+    context = Bench(RunFolder.existing(arguments.run), arguments.dtype, arguments.tasks)
+    print(json.dumps({key: own for way in arguments.ways for key, own in getattr(context, way)().items()}))

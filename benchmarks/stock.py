@@ -13,9 +13,9 @@ from trl import GRPOConfig, GRPOTrainer
 from turns import Gate, now
 from workloads import Workload, prompts_for, tasks_at
 
+from misstep.agents.spec import RolloutSpec
 from misstep.backends.hardware import choose_hardware
-from misstep.core.episode import PLANNER, Turn
-from misstep.rollouts.job import Job
+from misstep.types.episode import PLANNER, Turn
 
 FASTEST = {
     "cpu": {"per_device_train_batch_size": 1, "pad_to_multiple_of": None},
@@ -26,10 +26,10 @@ FASTEST = {
 
 def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], saved: Path) -> None:
     """Its first batch and that batch's gradient are written to `saved`."""
-    suite = workload.suite()
-    config, hardware = suite.config, choose_hardware(suite.config.runtime)
-    tasks = [task for step in range(steps) for task in tasks_at(suite, step)]
-    prompts = Dataset.from_dict({"prompt": prompts_for(suite, tasks), "index": range(len(tasks))})
+    runner = workload.runner()
+    config, hardware = runner.config, choose_hardware(runner.config.runtime)
+    tasks = [task for step in range(steps) for task in tasks_at(runner, step)]
+    prompts = Dataset.from_dict({"prompt": prompts_for(runner, tasks), "index": range(len(tasks))})
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model)
     base = transformers.AutoModelForCausalLM.from_pretrained(config.model, dtype=hardware.dtype)
     model = PeftModel.from_pretrained(base, workload.adapter, is_trainable=True)
@@ -40,9 +40,11 @@ def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], sa
             Turn(role=PLANNER, text=reply[0]["content"], cut=ids[-1] != tokenizer.eos_token_id)
             for reply, ids in zip(completions, completion_ids, strict=True)
         ]
-        jobs = [Job(tasks[i], script=[turn], max_turns=1) for i, turn in zip(index, turns, strict=True)]
+        jobs = [
+            RolloutSpec(tasks[i], script=[turn], max_turns=1) for i, turn in zip(index, turns, strict=True)
+        ]
         rewards = [
-            suite.rubric.total(episode.attempts[0].rewards[PLANNER]) for episode in suite.run(jobs, {})
+            runner.rubric.total(episode.attempts[0].rewards[PLANNER]) for episode in runner.run(jobs, {})
         ]
         found["reward"] = fmean(rewards)
         return rewards

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from misstep.config.reader import read_config
-from misstep.core.task import Task
-from misstep.envs.tasks import first_few, load_splits
+from misstep.data.tasks import first_few, load_splits
+from misstep.types.task import Task
 
 
 def tasks() -> list[Task]:

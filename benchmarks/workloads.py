@@ -4,18 +4,18 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from misstep.agents.spec import scripted
+from misstep.checks import tasks as checks
 from misstep.config.reader import read_config
-from misstep.core.episode import PLANNER, Messages
 from misstep.core.files import new_folder
 from misstep.core.keys import digest, keyed_random
-from misstep.core.task import Task
-from misstep.evaluate import checks
-from misstep.evaluate.run_folder import RunFolder
-from misstep.evaluate.suite import Suite
-from misstep.rollouts.job import scripted
+from misstep.rollouts.runner import RolloutRunner
+from misstep.run_folder import RunFolder
+from misstep.train.context import TrainContext
 from misstep.train.tracking import Tracker
 from misstep.train.warm_start import warm_start
-from misstep.train.workbench import Workbench
+from misstep.types.episode import PLANNER, Prompt
+from misstep.types.task import Task
 
 ROOT = Path(__file__).resolve().parent.parent
 CONFIGS = {"shop": "quickstart.yaml", "bfcl": "bfcl-repair.yaml"}
@@ -42,37 +42,40 @@ class Workload:
     name: str
     overrides: tuple[str, ...] = ()
 
-    def suite(self) -> Suite:
-        suite = Suite(read_config(ROOT / "configs" / CONFIGS[self.name], [*PLAIN_GRPO, *self.overrides]))
-        checks.check(suite)
-        return suite
+    def runner(self) -> RolloutRunner:
+        runner = RolloutRunner(
+            read_config(ROOT / "configs" / CONFIGS[self.name], [*PLAIN_GRPO, *self.overrides])
+        )
+        checks.check(runner)
+        return runner
 
     @property
     def adapter(self) -> Path:
         config = read_config(ROOT / "configs" / CONFIGS[self.name], self.overrides)
         settings = config.model_dump(include={"model", "lora", "warm_start", "agent", "seed"})
-        return ROOT / "checkpoints" / "bench" / f"{self.name}-{digest(settings)}"
+        return ROOT / "checkpoints" / "context" / f"{self.name}-{digest(settings)}"
 
     def warm_start(self) -> None:
         """The config's own, for the planner alone. It is kept for the next time."""
-        suite = self.suite()
-        bench = Workbench(suite)
-        config = suite.config
-        if len(bench.examples.solved) > SOLUTIONS:
-            bench.examples.solved = keyed_random("bench").sample(bench.examples.solved, SOLUTIONS)
+        runner = self.runner()
+        context = TrainContext(runner)
+        config = runner.config
+        if len(context.examples.solved) > SOLUTIONS:
+            context.examples.solved = keyed_random("context").sample(context.examples.solved, SOLUTIONS)
             config.warm_start.repair_examples, config.warm_start.epochs = 0, 2
-        bench.model.add_adapter(PLANNER, config.lora, config.seed)
+        context.model.add_adapter(PLANNER, config.lora, config.seed)
         with tempfile.TemporaryDirectory() as scratch:
             warm_start(
-                bench, Tracker(RunFolder(Path(scratch)), "bench", config, bench.ranks, bench.progress, 0)
+                context,
+                Tracker(RunFolder(Path(scratch)), "context", config, context.ranks, context.progress, 0),
             )
         with new_folder(self.adapter) as folder:
-            bench.model.save_adapter(PLANNER, folder)
+            context.model.save_adapter(PLANNER, folder)
 
 
-def tasks_at(suite: Suite, step: int) -> list[Task]:
-    return keyed_random("bench", step).sample(suite.splits.train, suite.config.train.tasks_per_step)
+def tasks_at(runner: RolloutRunner, step: int) -> list[Task]:
+    return keyed_random("context", step).sample(runner.splits.train, runner.config.train.tasks_per_step)
 
 
-def prompts_for(suite: Suite, tasks: list[Task]) -> list[Messages]:
-    return [episode.turns[0].prompt for episode in suite.run([scripted(task, "") for task in tasks], {})]
+def prompts_for(runner: RolloutRunner, tasks: list[Task]) -> list[Prompt]:
+    return [episode.turns[0].prompt for episode in runner.run([scripted(task, "") for task in tasks], {})]

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file
 
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 
 ROLES = ("planner", "critic")
 KILL = """

@@ -4,14 +4,14 @@ import asyncio
 import re
 from pathlib import Path
 
+from misstep.agents.spec import RolloutSpec
 from misstep.config.reader import read_config
-from misstep.core.episode import CRITIC, PLANNER, Turn
-from misstep.core.executor import Executor
-from misstep.core.plan import parse_plan
-from misstep.core.task import Task
-from misstep.envs.plain import Environments
-from misstep.evaluate.suite import Suite
-from misstep.rollouts.job import Job
+from misstep.envs.classes import Environments
+from misstep.envs.executor import Executor
+from misstep.rollouts.runner import RolloutRunner
+from misstep.types.episode import CRITIC, PLANNER, Turn
+from misstep.types.plan import parse_plan
+from misstep.types.task import Task
 
 ROOT = Path(__file__).parent.parent
 OPEN = '1. find_order("Ana")\n2. unlock($1)\n'
@@ -63,7 +63,7 @@ PLAIN = ["agent.checklist_first=false", "agent.max_attempts=3"]
 
 
 def shop(*overrides):
-    return Suite(read_config(ROOT / "configs/quickstart.yaml", [*PLAIN, *overrides]))
+    return RolloutRunner(read_config(ROOT / "configs/quickstart.yaml", [*PLAIN, *overrides]))
 
 
 def shop_task(requests=(("add", "mug"), ("ship", "Rome")), solution=None, **customer):
@@ -74,18 +74,18 @@ def shop_task(requests=(("add", "mug"), ("ship", "Rome")), solution=None, **cust
     return Task(goal="I'm Ana: add a mug and ship it to Rome.", setup=setup, solution=solution)
 
 
-def play(suite, task, *texts, faults=""):
+def play(runner, task, *texts, faults=""):
     """A graded episode in which planner and critic say these texts in turn."""
     script = [turn(CRITIC if index % 2 else PLANNER, text) for index, text in enumerate(texts)]
-    [episode] = suite.run([Job(task, script=script, max_turns=len(script), faults=faults)], {})
+    [episode] = runner.run([RolloutSpec(task, script=script, max_turns=len(script), faults=faults)], {})
     return episode
 
 
-def suite_for(factory, *overrides, checker=None):
-    suite = shop(*overrides)
-    suite.environments = Environments(factory, suite.config.agent.tool_timeout)
-    suite.checker = checker
-    return suite
+def runner_for(factory, *overrides, checker=None):
+    runner = shop(*overrides)
+    runner.environments = Environments(factory, runner.config.agent.tool_timeout)
+    runner.checker = checker
+    return runner
 
 
 def execute(factory, *plans, timeout=5.0):

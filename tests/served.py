@@ -11,7 +11,7 @@ import openai
 import uvicorn
 
 from misstep.cli.starter.tools import Library
-from misstep.envs.plain import Environments
+from misstep.envs.classes import Environments
 from misstep.serve.app import create_app
 from scenes import SOLVED, failed
 

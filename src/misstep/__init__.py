@@ -3,13 +3,13 @@
 The names below are the public Python interface.
 """
 
-from misstep.core.cost import record_usage
-from misstep.core.episode import Attempt, Episode, Score, read_episodes
+from misstep.agents.agent import Agent
 from misstep.core.errors import UserError
-from misstep.core.task import Cannot, Task
-from misstep.core.tools import tool
-from misstep.rollouts.agent import Agent
 from misstep.serve.pair import Pair, load
+from misstep.types.cost import record_usage
+from misstep.types.episode import Attempt, Episode, Score, read_episodes
+from misstep.types.task import Cannot, Task
+from misstep.types.tools import tool
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,14 +7,14 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from misstep.config.schema import Config
-from misstep.core import prompts
-from misstep.core.calibration import Calibration
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
-from misstep.core.probes import Probe
-from misstep.core.routing import Routing
-from misstep.core.settings import AgentSettings
-from misstep.core.tools import Tool
+from misstep.render import plan as prompts
+from misstep.types.calibration import Calibration
+from misstep.types.probes import Probe
+from misstep.types.routing import Routing
+from misstep.types.settings import AgentSettings
+from misstep.types.tools import Tool
 
 VERSION = 1
 MANIFEST, MEMORY = "manifest.json", "memory.sqlite"

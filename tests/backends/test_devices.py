@@ -7,7 +7,7 @@ import torch
 
 from misstep.backends import flex
 from misstep.backends.attention import Layout, tree_attention
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Sampler
 from misstep.backends.tree import Tree
@@ -51,7 +51,9 @@ def test_training_and_sampling_match_transformers(tmp_path, device, dtype, toler
     name = write_tiny_model(tmp_path, architecture, head_dim=32, initializer_range=0.1)
     model, texts = load_tiny(name, device=device, dtype=dtype, activation_checkpointing=True), sequences(3)
     assert (model.uses_tree, model.uses_flex) == (True, device == "cuda")
-    Sampler(model).sample("planner", drafts := [Draft(text, 6, 1.0, str(n)) for n, text in enumerate(texts)])
+    Sampler(model).sample(
+        "planner", completions := [Completion(text, 6, 1.0, str(n)) for n, text in enumerate(texts)]
+    )
     parameters = model.parameters("planner")
 
     def flat_gradient(logprobs):
@@ -65,9 +67,9 @@ def test_training_and_sampling_match_transformers(tmp_path, device, dtype, toler
     assert (found - expected).abs().max() < tolerance
     assert (gradient - reference).norm() < tolerance * reference.norm()
 
-    for draft in drafts:
-        own = plain(model, draft.prompt + draft.ids, len(draft.prompt))
-        assert draft.logprobs == pytest.approx(own.tolist(), abs=tolerance)
+    for completion in completions:
+        own = plain(model, completion.prompt + completion.ids, len(completion.prompt))
+        assert completion.logprobs == pytest.approx(own.tolist(), abs=tolerance)
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])

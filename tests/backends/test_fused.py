@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from misstep.backends import fused, packed
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Sampler
 from misstep.config.schema import Lora
@@ -42,7 +42,7 @@ def test_fused_layers_match_transformers(tmp_path, monkeypatch, architecture, ta
         return torch.cat([part.flatten() for part in torch.autograd.grad(logprobs.sum(), parameters)])
 
     model.base.get_decoder().layers[0].mlp.register_forward_hook(lambda *_: unfused.append(1))
-    Sampler(model).sample("planner", drafts := [Draft(text, 6, 1.0, str(text)) for text in TEXTS])
+    Sampler(model).sample("planner", completions := [Completion(text, 6, 1.0, str(text)) for text in TEXTS])
     with model.using("planner"):
         found = token_logprobs(model, TEXTS, [range(20, 60)] * 3)
         ours = gradient(found)
@@ -51,9 +51,9 @@ def test_fused_layers_match_transformers(tmp_path, monkeypatch, architecture, ta
     expected = torch.cat([plain(model, text, 20) for text in TEXTS])
     assert (found - expected).abs().max() < tolerance
     assert (ours - gradient(expected)).norm() < tolerance * ours.norm()
-    for draft in drafts:
-        assert draft.logprobs == pytest.approx(
-            plain(model, draft.prompt + draft.ids, 60).tolist(), abs=tolerance
+    for completion in completions:
+        assert completion.logprobs == pytest.approx(
+            plain(model, completion.prompt + completion.ids, 60).tolist(), abs=tolerance
         )
 
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from misstep.backends import attention, packed
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Sampler
 from misstep.backends.tree import Tree, split_by_size
 from misstep.config.schema import Lora
 from misstep.core.errors import UserError
-from misstep.core.reflection import PATTERN, parse_reflection
+from misstep.types.reflection import PATTERN, parse_reflection
 from scenes import load_tiny, write_tiny_model
 
 
@@ -54,12 +54,12 @@ def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture, 
 def test_a_model_that_cannot_take_the_tree_falls_back_and_says_so(tmp_path, caplog, architecture, settings):
     model = load_tiny(write_tiny_model(tmp_path, architecture, **settings))
     assert "slower plain path" in caplog.text
-    [draft] = sample(model, [branching()[0]], temperature=1.0)
-    sequence = draft.prompt + draft.ids
-    expected = plain_logprobs(model, "planner", sequence, len(draft.prompt))
+    [completion] = sample(model, [branching()[0]], temperature=1.0)
+    sequence = completion.prompt + completion.ids
+    expected = plain_logprobs(model, "planner", sequence, len(completion.prompt))
     with model.using("planner"):
-        found = token_logprobs(model, [sequence], [range(len(draft.prompt), len(sequence))])
-    assert draft.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        found = token_logprobs(model, [sequence], [range(len(completion.prompt), len(sequence))])
+    assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     torch.testing.assert_close(found, expected)
 
 
@@ -107,29 +107,33 @@ def test_pieces_keep_to_the_budget_and_hold_every_sequence_once():
 
 
 def sample(model, prompts, temperature=0.0, adapter="planner", sampler=None, tokens=12):
-    drafts = [Draft(prompt, tokens, temperature, key=str(index)) for index, prompt in enumerate(prompts)]
-    (sampler or Sampler(model)).sample(adapter, drafts)
-    return drafts
+    completions = [
+        Completion(prompt, tokens, temperature, key=str(index)) for index, prompt in enumerate(prompts)
+    ]
+    (sampler or Sampler(model)).sample(adapter, completions)
+    return completions
 
 
 def test_greedy_sampling_matches_generate(tiny):
     model = load_tiny(tiny)
-    for draft in sample(model, branching(4)):
+    for completion in sample(model, branching(4)):
         model.peft.set_adapter("planner")
         expected = model.peft.generate(
-            input_ids=torch.tensor([draft.prompt]), max_new_tokens=12, do_sample=False
+            input_ids=torch.tensor([completion.prompt]), max_new_tokens=12, do_sample=False
         )
-        assert draft.prompt + draft.ids == expected[0].tolist()
-        assert draft.cut != draft.ended
+        assert completion.prompt + completion.ids == expected[0].tolist()
+        assert completion.cut != completion.ended
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
 def test_sampled_logprobs_match_transformers_at_the_temperature(tiny, dtype, tolerance):
     model = load_tiny(tiny, dtype=dtype)
     assert model.uses_tree
-    for draft in sample(model, branching(4) * 2, temperature=0.7):
-        expected = plain_logprobs(model, "planner", draft.prompt + draft.ids, len(draft.prompt), 0.7)
-        assert draft.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
+    for completion in sample(model, branching(4) * 2, temperature=0.7):
+        expected = plain_logprobs(
+            model, "planner", completion.prompt + completion.ids, len(completion.prompt), 0.7
+        )
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
 def test_samples_follow_the_models_distribution(tiny):
@@ -144,16 +148,20 @@ def test_samples_follow_the_models_distribution(tiny):
 @pytest.mark.parametrize("capacity", [50, 160, 400])
 def test_samples_do_not_depend_on_the_path_or_on_how_full_the_store_is(tiny, capacity):
     prompts, model = branching(6) * 2, load_tiny(tiny)
-    expected = [draft.ids for draft in sample(load_tiny(tiny, prefix_tree=False), prompts, 1.0, tokens=30)]
+    expected = [
+        completion.ids for completion in sample(load_tiny(tiny, prefix_tree=False), prompts, 1.0, tokens=30)
+    ]
     cramped = Sampler(model)
     cramped._store.capacity = capacity
-    assert [draft.ids for draft in sample(model, prompts, 1.0, sampler=cramped, tokens=30)] == expected
+    assert [
+        completion.ids for completion in sample(model, prompts, 1.0, sampler=cramped, tokens=30)
+    ] == expected
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])
 def test_sampling_that_runs_out_of_memory_goes_on_in_smaller_batches(tiny, prefix_tree):
     prompts, model = branching(6) * 2, load_tiny(tiny, prefix_tree=prefix_tree)
-    expected = [draft.ids for draft in sample(model, prompts, 1.0)]
+    expected = [completion.ids for completion in sample(model, prompts, 1.0)]
     passes, room = [], 14
 
     def check(_, inputs):
@@ -162,7 +170,7 @@ def test_sampling_that_runs_out_of_memory_goes_on_in_smaller_batches(tiny, prefi
             torch.empty(2**60, dtype=torch.uint8)
 
     model.head.register_forward_pre_hook(check)
-    assert [draft.ids for draft in sample(model, prompts, 1.0)] == expected
+    assert [completion.ids for completion in sample(model, prompts, 1.0)] == expected
     assert max(passes[3:]) > room
     room = 0
     with pytest.raises(UserError, match=r"sampling one reply.*runtime\.max_context"):
@@ -186,11 +194,11 @@ def test_typical_replies_save_passes_and_change_no_sample(tiny):
 def test_each_distinct_token_is_computed_once_and_adapters_never_share_keys(tiny):
     model, prompt = load_tiny(tiny), branching()[0]
     sampler = Sampler(model)
-    drafts = sample(model, [prompt] * 8, sampler=sampler)
+    completions = sample(model, [prompt] * 8, sampler=sampler)
     alone = Sampler(model)
     sample(model, [prompt], sampler=alone)
     assert sampler.computed_tokens == alone.computed_tokens < 2 * len(prompt)
-    texts = {tuple(drafts[0].ids)}
+    texts = {tuple(completions[0].ids)}
     for adapter in ("critic", None):
         [after_planner] = sample(model, [prompt], adapter=adapter, sampler=sampler)
         assert after_planner.ids == sample(model, [prompt], adapter=adapter)[0].ids
@@ -200,8 +208,8 @@ def test_each_distinct_token_is_computed_once_and_adapters_never_share_keys(tiny
 
 def test_an_adapter_samples_alike_beside_one_that_is_on_other_layers(tiny):
     def sampled(model):
-        Sampler(model).sample("planner", [draft := Draft([5, 6, 7], 6)])
-        return draft.logprobs
+        Sampler(model).sample("planner", [completion := Completion([5, 6, 7], 6)])
+        return completion.logprobs
 
     model = load_tiny(tiny, ())
     model.add_adapter("planner", Lora(r=4, target_modules=["q_proj"]), seed=0)
@@ -214,16 +222,16 @@ def test_an_adapter_samples_alike_beside_one_that_is_on_other_layers(tiny):
 @pytest.mark.parametrize("prefix_tree", [True, False])
 def test_a_random_model_can_be_held_to_the_reflection_format(tiny, prefix_tree):
     sampler = Sampler(load_tiny(tiny, prefix_tree=prefix_tree))
-    drafts = [Draft([5, 6, 7], 300, 1.0, str(key), pattern=PATTERN) for key in range(6)]
-    sampler.sample(None, drafts)
-    texts = {sampler.model.chat.decode(draft.ids) for draft in drafts}
+    completions = [Completion([5, 6, 7], 300, 1.0, str(key), pattern=PATTERN) for key in range(6)]
+    sampler.sample(None, completions)
+    texts = {sampler.model.chat.decode(completion.ids) for completion in completions}
     assert [parse_reflection(text).problem for text in texts] == [""] * 6
 
 
 def test_drafts_that_are_paused_and_given_again_in_any_company_write_the_same(tiny):
     sampler, prompt = Sampler(load_tiny(tiny)), list(range(5, 25))
-    sampler.sample("planner", [whole := Draft(prompt, 12)])
-    ahead, behind = Draft(prompt, 12), Draft(prompt, 12)
+    sampler.sample("planner", [whole := Completion(prompt, 12)])
+    ahead, behind = Completion(prompt, 12), Completion(prompt, 12)
     sampler.reset()
     for _ in range(5):
         sampler.sample("planner", [ahead], lambda: True)
@@ -242,11 +250,13 @@ def test_drafts_that_overfill_the_store_are_not_read_again_at_every_pause(tiny, 
         sampler = Sampler(load_tiny(tiny))
         sampler._capacity = 500
         sampler.reset()
-        drafts = {role: [Draft([5 + n] * 80, 12) for n in range(count)] for role in ("planner", "critic")}
-        while not all(draft.done for own in drafts.values() for draft in own):
-            for role, own in drafts.items():
+        completions = {
+            role: [Completion([5 + n] * 80, 12) for n in range(count)] for role in ("planner", "critic")
+        }
+        while not all(completion.done for own in completions.values() for completion in own):
+            for role, own in completions.items():
                 sampler.sample(role, own, pauses)
-        return [draft.ids for own in drafts.values() for draft in own], sampler.computed_tokens
+        return [completion.ids for own in completions.values() for completion in own], sampler.computed_tokens
 
     (whole, least), (paused, spent) = written(bool), written(lambda: True)
     assert paused == whole

@@ -4,13 +4,13 @@ import threading
 import pytest
 import torch
 
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.sampler import Sampler
 from misstep.backends.vllm import VllmEngine
 from misstep.backends.vllm_client import Client
 from misstep.config.schema import Vllm
 from misstep.core.errors import UserError
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 from scenes import load_tiny
 from vllm_server import Server
 
@@ -30,9 +30,9 @@ def engine(server, tiny, tmp_path):
 
 
 def written(engine, adapter, temperature=0.0, **settings):
-    drafts = [Draft([5, 6, 7 + n], 10, temperature, str(n), **settings) for n in range(4)]
-    engine.sample(adapter, drafts)
-    return drafts
+    completions = [Completion([5, 6, 7 + n], 10, temperature, str(n), **settings) for n in range(4)]
+    engine.sample(adapter, completions)
+    return completions
 
 
 def test_each_adapter_and_the_base_model_write_what_they_do_in_this_process(engine):
@@ -53,8 +53,8 @@ def test_a_reply_is_cut_where_the_rest_would_go_unread_and_a_pattern_is_passed_o
     engine, server, monkeypatch
 ):
     monkeypatch.setattr(engine.model.chat, "decode", lambda ids: "line\n" * len(ids))
-    drafts = written(engine, None, enough=lambda text: text.count("line") == 3, pattern="a+")
-    assert [(len(draft.ids), draft.cut) for draft in drafts] == [(3, False)] * 4
+    completions = written(engine, None, enough=lambda text: text.count("line") == 3, pattern="a+")
+    assert [(len(completion.ids), completion.cut) for completion in completions] == [(3, False)] * 4
     assert server.requests[-1]["structured_outputs"] == {"regex": "a+"}
 
 
@@ -72,7 +72,7 @@ def test_changed_weights_get_a_new_name_and_the_old_one_is_unloaded(engine, serv
 
 def test_a_restart_in_the_middle_of_a_batch_costs_a_retry(engine, server, caplog):
     engine.publish(["planner"])
-    expected, asked = [draft.ids for draft in written(engine, "planner", 1.0)], len(server.requests)
+    expected, asked = [completion.ids for completion in written(engine, "planner", 1.0)], len(server.requests)
 
     def restart_once():
         if len(server.requests) == asked + 2:
@@ -81,7 +81,7 @@ def test_a_restart_in_the_middle_of_a_batch_costs_a_retry(engine, server, caplog
             threading.Timer(0.5, server.start).start()
 
     server.before_completion = restart_once
-    assert [draft.ids for draft in written(engine, "planner", 1.0)] == expected
+    assert [completion.ids for completion in written(engine, "planner", 1.0)] == expected
     assert server.loads == [server.loads[0]] * 2
     assert "Waiting for vLLM" in caplog.text
 

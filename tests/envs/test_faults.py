@@ -2,8 +2,8 @@ import pytest
 
 from misstep import Task, tool
 from misstep.core.errors import UserError
-from misstep.evaluate.rescore import rescore
-from scenes import OPEN, RIGHT, SOLVED, failed, play, shop, shop_task, suite_for
+from misstep.rollouts.rescore import rescore
+from scenes import OPEN, RIGHT, SOLVED, failed, play, runner_for, shop, shop_task
 
 
 class Till:
@@ -19,8 +19,8 @@ class Till:
 
 
 def at_till(fault, *texts):
-    suite = suite_for(Till, f"faults.{fault}=1", checker=lambda task, env, answer: env.paid == 5)
-    return play(suite, Task(goal="pay 5"), *texts, faults="key")
+    runner = runner_for(Till, f"faults.{fault}=1", checker=lambda task, env, answer: env.paid == 5)
+    return play(runner, Task(goal="pay 5"), *texts, faults="key")
 
 
 @pytest.mark.parametrize(
@@ -42,10 +42,10 @@ def test_a_fault_is_never_held_against_the_planner_and_the_truth_says_what_to_do
 
 
 def test_faults_follow_the_key_and_the_tool_whatever_the_plan_and_strike_at_their_rate():
-    suite = shop("faults.transient=0.25")
+    runner = shop("faults.transient=0.25")
 
     def struck(plan, key):
-        return [step.tool for step in play(suite, shop_task(), plan, faults=key).steps if step.fault]
+        return [step.tool for step in play(runner, shop_task(), plan, faults=key).steps if step.fault]
 
     keys = [str(number) for number in range(60)]
     plain, padded = ([struck(plan, key) for key in keys] for plan in (OPEN, OPEN + "view($1)"))
@@ -56,18 +56,18 @@ def test_faults_follow_the_key_and_the_tool_whatever_the_plan_and_strike_at_thei
 
 @pytest.mark.parametrize("fault", ["transient", "empty", "timeout", "rate_limit"])
 def test_a_retry_gets_past_a_passing_fault_and_the_episode_replays(fault):
-    suite = shop(f"faults.{fault}=0.3")
+    runner = shop(f"faults.{fault}=0.3")
     retry = failed("retry", cause="transient").replace("none", "1")
-    tried = (play(suite, shop_task(), RIGHT, faults=str(key)) for key in range(200))
+    tried = (play(runner, shop_task(), RIGHT, faults=str(key)) for key in range(200))
     keys = (episode.faults for episode in tried if episode.steps[0].fault)
 
     def retried(key):
-        episode = play(suite, shop_task(), RIGHT, retry, faults=key)
+        episode = play(runner, shop_task(), RIGHT, retry, faults=key)
         return episode if episode.success else None
 
     episode = next(filter(None, map(retried, keys)))
     assert [attempt.turn for attempt in episode.attempts] == [0, None]
-    assert rescore([episode], suite.config, replay=True)[0].steps == episode.steps
+    assert rescore([episode], runner.config, replay=True)[0].steps == episode.steps
 
 
 def test_a_change_that_times_out_takes_effect_once_and_is_not_made_again():

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from misstep.agents.spec import scripted
 from misstep.config.reader import read_config
-from misstep.core.task import Task
-from misstep.evaluate.broken import tools_of
-from misstep.evaluate.suite import Suite
-from misstep.rollouts.job import scripted
+from misstep.rollouts.broken import tools_of
+from misstep.rollouts.runner import RolloutRunner
+from misstep.types.task import Task
 from scenes import ROOT, play
 
 CONFIG, SERVER = ROOT / "configs/mcp.yaml", ROOT / "rollouts/home_server.py"
@@ -47,7 +47,7 @@ anyio.run(main)
 
 
 def home(*overrides):
-    return Suite(read_config(CONFIG, overrides))
+    return RolloutRunner(read_config(CONFIG, overrides))
 
 
 def kill_servers():
@@ -61,18 +61,18 @@ def kill_servers():
     return len(found)
 
 
-def solutions(suite, count):
-    return suite.run([scripted(task, "\n".join(task.solution)) for task in suite.splits.train[:count]], {})
+def solutions(runner, count):
+    return runner.run([scripted(task, "\n".join(task.solution)) for task in runner.splits.train[:count]], {})
 
 
 def test_hints_schemas_errors_and_structured_results_come_through():
-    suite = home()
-    task = next(task for task in suite.splits.train if task.goal.startswith("Shut"))
-    tools = tools_of(suite, task)
+    runner = home()
+    task = next(task for task in runner.splits.train if task.goal.startswith("Shut"))
+    tools = tools_of(runner, task)
     assert list(tools) == ["rooms.find", "set-light", "set-heat", "set-window"]
     assert (tools["rooms.find"].read_only, tools["set-heat"].idempotent) == (True, True)
     assert tools["rooms.find"].result_fields == ["id", "degrees"]
-    steps = play(suite, task, f"{task.solution[0]}\nset-heat($1.id, 20)").steps
+    steps = play(runner, task, f"{task.solution[0]}\nset-heat($1.id, 20)").steps
     assert (steps[0].result["degrees"], steps[1].status, steps[1].error) == (
         18,
         "error",
@@ -81,9 +81,9 @@ def test_hints_schemas_errors_and_structured_results_come_through():
 
 
 def test_episodes_that_share_a_server_never_see_each_others_state():
-    suite = home()
-    assert all(episode.success for episode in solutions(suite, 24))
-    assert not play(suite, suite.splits.train[0], suite.splits.train[0].solution[0]).success
+    runner = home()
+    assert all(episode.success for episode in solutions(runner, 24))
+    assert not play(runner, runner.splits.train[0], runner.splits.train[0].solution[0]).success
 
 
 def test_a_server_with_side_effects_and_no_reset_is_refused(cli):
@@ -98,10 +98,10 @@ def test_a_server_that_will_not_start_is_reported_with_its_last_words(cli):
 def test_pages_are_followed_and_a_call_that_was_cut_off_is_never_repeated(tmp_path):
     (tmp_path / "paged.py").write_text(PAGED)
     own = f"mcp={{command: [python, {tmp_path / 'paged.py'}], allow_side_effects: true}}"
-    suite, task = home(own, "agent.tool_timeout=2"), Task(goal="g", answer=1)
-    assert list(tools_of(suite, task)) == ["text", "crash", "hang"]
-    assert [play(suite, task, call).steps[0].status for call in ("crash()", "hang()")] == ["unknown"] * 2
-    assert play(suite, task, "text()").steps[0].result == {"id": 7}
+    runner, task = home(own, "agent.tool_timeout=2"), Task(goal="g", answer=1)
+    assert list(tools_of(runner, task)) == ["text", "crash", "hang"]
+    assert [play(runner, task, call).steps[0].status for call in ("crash()", "hang()")] == ["unknown"] * 2
+    assert play(runner, task, "text()").steps[0].result == {"id": 7}
 
 
 @contextmanager
@@ -122,11 +122,11 @@ def test_a_server_over_http_may_restart():
         port = free.getsockname()[1]
     words = ["mcp.command=null", f"mcp.url=http://127.0.0.1:{port}/mcp", "mcp.restart_seconds=0"]
     with http_server(port):
-        suite = home(*words)
-        assert all(episode.success for episode in solutions(suite, 3))
-    assert all(episode.excluded for episode in solutions(suite, 1))
+        runner = home(*words)
+        assert all(episode.success for episode in solutions(runner, 3))
+    assert all(episode.excluded for episode in solutions(runner, 1))
     with http_server(port):
-        assert all(episode.success for episode in solutions(suite, 3))
+        assert all(episode.success for episode in solutions(runner, 3))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="finds the server among child processes")

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from misstep.config.reader import read_config
-from misstep.core.task import Task
-from misstep.evaluate.suite import Suite
+from misstep.rollouts.runner import RolloutRunner
+from misstep.types.task import Task
 from scenes import execute, play
 
 FUNCTIONS = '''
@@ -65,15 +65,15 @@ def test_a_modules_own_functions_are_tools_and_its_globals_start_fresh(own, cli)
         'ship(to: list[{city, floor}], speed?: "slow"|"fast")  # Send'
         in cli("check", config)["prompt"]["text"]
     )
-    suite = Suite(read_config(config))
-    [task] = suite.splits.train
-    assert [(e.success, e.steps[0].result) for e in (play(suite, task, SHIP) for _ in "ab")] == [
+    runner = RolloutRunner(read_config(config))
+    [task] = runner.splits.train
+    assert [(e.success, e.steps[0].result) for e in (play(runner, task, SHIP) for _ in "ab")] == [
         (True, 1)
     ] * 2
-    assert not play(suite, task, SHIP.replace("fast", "slow")).success
-    assert "`to.city`: Field required" in play(suite, task, "ship([{}])").steps[0].error
-    suite.checker = lambda task, env, answer: env.parcels == [["Rome", 2, True]]
-    assert play(suite, task, SHIP).success
+    assert not play(runner, task, SHIP.replace("fast", "slow")).success
+    assert "`to.city`: Field required" in play(runner, task, "ship([{}])").steps[0].error
+    runner.checker = lambda task, env, answer: env.parcels == [["Rome", 2, True]]
+    assert play(runner, task, SHIP).success
 
 
 def test_names_may_hold_dots_and_dashes():
@@ -92,8 +92,10 @@ def test_what_a_trl_environment_says_on_reset_reaches_the_prompt(own):
     code = (
         "class Count:\n def reset(self, **row): self.n = 0; return 'Stop at 3.'\n def up(self): self.n += 1"
     )
-    suite = Suite(read_config(own(code + "\n def get_reward(self): return float(self.n == 3)", ":Count")))
-    episode = play(suite, Task(goal="Count."), "up()\nup()\nup()")
+    runner = RolloutRunner(
+        read_config(own(code + "\n def get_reward(self): return float(self.n == 3)", ":Count"))
+    )
+    episode = play(runner, Task(goal="Count."), "up()\nup()\nup()")
     assert episode.success and "Stop at 3." in episode.turns[0].prompt[-1]["content"]
 
 

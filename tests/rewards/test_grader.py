@@ -1,7 +1,7 @@
 import pytest
 
 from misstep import Task, tool
-from scenes import play, suite_for
+from scenes import play, runner_for
 
 
 class Notes:
@@ -37,11 +37,11 @@ TASK = Task(goal="g", solution=['write("a", "x")', 'write("b", "y")', "count()",
     ],
 )
 def test_any_way_to_the_solutions_end_state_and_answer_counts(plan, solved):
-    assert play(suite_for(Notes), TASK, plan).success is solved
+    assert play(runner_for(Notes), TASK, plan).success is solved
 
 
 def test_the_solutions_steps_give_the_checklist():
-    truth = play(suite_for(Notes), TASK, 'write("b", "y")\nwrite("c", "x")').attempts[0].truth
+    truth = play(runner_for(Notes), TASK, 'write("b", "y")\nwrite("c", "x")').attempts[0].truth
     assert str(truth).split("\n")[:4] == [
         "evidence: write a x: missing; write b y: 1; no other change: missing; answer: missing",
         "verdict: failed",
@@ -52,7 +52,7 @@ def test_the_solutions_steps_give_the_checklist():
 
 def test_doing_nothing_does_not_solve_a_task_whose_solution_only_reads():
     task = Task(goal="g", solution=["count()"])
-    assert [play(suite_for(Notes), task, plan).success for plan in ("", "count()")] == [False, True]
+    assert [play(runner_for(Notes), task, plan).success for plan in ("", "count()")] == [False, True]
 
 
 def test_the_checker_outranks_get_reward_which_outranks_the_solution():
@@ -64,8 +64,8 @@ def test_the_checker_outranks_get_reward_which_outranks_the_solution():
         return "d" in env.notes
 
     plans = ['write("c", 1)', 'write("d", 1)', "\n".join(TASK.solution)]
-    assert [play(suite_for(Rewarded), TASK, plan).success for plan in plans] == [True, False, False]
-    assert [play(suite_for(Rewarded, checker=checker), TASK, p).success for p in plans] == [
+    assert [play(runner_for(Rewarded), TASK, plan).success for plan in plans] == [True, False, False]
+    assert [play(runner_for(Rewarded, checker=checker), TASK, p).success for p in plans] == [
         False,
         True,
         False,
@@ -74,10 +74,10 @@ def test_the_checker_outranks_get_reward_which_outranks_the_solution():
 
 @pytest.mark.parametrize("verdict", [None, float("nan"), "yes", {}])
 def test_a_checker_with_no_verdict_leaves_the_episode_out(verdict):
-    episode = play(suite_for(Notes, checker=lambda *_: verdict), TASK, "count()")
+    episode = play(runner_for(Notes, checker=lambda *_: verdict), TASK, "count()")
     assert episode.success is None
     assert "the checker returned" in episode.excluded
 
 
 def test_an_episode_that_failed_because_a_tool_is_down_is_left_out():
-    assert play(suite_for(Notes), TASK, "call()").excluded == "`call` is down: refused"
+    assert play(runner_for(Notes), TASK, "call()").excluded == "`call` is down: refused"

@@ -1,7 +1,7 @@
 import pytest
 
 from misstep.core.errors import UserError
-from misstep.evaluate.measures import measure
+from misstep.rollouts.metrics import measure
 from scenes import RIGHT, play, shop, shop_task
 
 
@@ -13,10 +13,10 @@ def with_reward(tmp_path, body):
 
 
 def test_a_users_reward_is_weighted_into_the_total_and_step_scores_are_not(tmp_path):
-    suite = with_reward(tmp_path, "return len(episode.steps_of(attempt)), 'steps taken'")
-    scores = play(suite, shop_task(), RIGHT).attempts[0].rewards["planner"]
+    runner = with_reward(tmp_path, "return len(episode.steps_of(attempt)), 'steps taken'")
+    scores = play(runner, shop_task(), RIGHT).attempts[0].rewards["planner"]
     assert scores["mine"] == (4, "steps taken")
-    assert suite.rubric.total(scores) == 1 - 0.5 * 4
+    assert runner.rubric.total(scores) == 1 - 0.5 * 4
 
 
 @pytest.mark.parametrize("body", ["return None", "return float('nan')", "return 1 / 0", "return 'good'"])

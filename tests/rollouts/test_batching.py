@@ -1,9 +1,9 @@
 import asyncio
 
 from misstep import Task
-from misstep.core.protocols import Unavailable
-from misstep.rollouts.job import Job
-from scenes import SOLVED, Scripted, failed, suite_for, turn
+from misstep.agents.spec import RolloutSpec
+from misstep.types.protocols import Unavailable
+from scenes import SOLVED, Scripted, failed, runner_for, turn
 
 
 class Slow:
@@ -15,12 +15,12 @@ class Slow:
         return f"episode-{self._name}"
 
 
-JOBS = [Job(Task(goal=f"episode-{n}", setup={"name": n}, answer=1), key=str(n)) for n in range(6)]
+JOBS = [RolloutSpec(Task(goal=f"episode-{n}", setup={"name": n}, answer=1), key=str(n)) for n in range(6)]
 
 
 def test_model_calls_are_batched_however_long_tools_take():
     critic = Scripted(SOLVED)
-    suite_for(Slow, "runtime.concurrency=4").run(JOBS, {"planner": Scripted("whoami()"), "critic": critic})
+    runner_for(Slow, "runtime.concurrency=4").run(JOBS, {"planner": Scripted("whoami()"), "critic": critic})
     assert [len(batch) for batch in critic.batches] == [4, 2]
 
 
@@ -33,7 +33,7 @@ def test_episodes_that_finish_at_different_times_never_see_each_others_history()
                 for r, o in zip(requests, odd, strict=True)
             ]
 
-    episodes = suite_for(Slow).run(JOBS, {"planner": Scripted("whoami()"), "critic": Picky()})
+    episodes = runner_for(Slow).run(JOBS, {"planner": Scripted("whoami()"), "critic": Picky()})
     assert [len(episode.attempts) for episode in episodes] == [1, 2] * 3
     for number, episode in enumerate(episodes):
         text = "".join(message["content"] for turn in episode.turns for message in turn.prompt)
@@ -45,5 +45,5 @@ def test_a_backend_that_is_down_leaves_episodes_out_unscored():
         async def complete(self, requests):
             raise Unavailable("connection refused")
 
-    episodes = suite_for(Slow).run(JOBS, {"planner": Scripted("whoami()"), "critic": Down()})
+    episodes = runner_for(Slow).run(JOBS, {"planner": Scripted("whoami()"), "critic": Down()})
     assert {(episode.excluded, episode.success) for episode in episodes} == {("connection refused", None)}

@@ -11,8 +11,8 @@ import misstep
 from chats import calls, lending, result, user
 from endpoint import endpoint
 from misstep.cli.starter import MEMBERS, TITLES
-from misstep.core.episode import read_episodes
-from misstep.core.routing import Routing
+from misstep.types.episode import read_episodes
+from misstep.types.routing import Routing
 from scenes import SOLVED
 from served import TOOLS, ask, converse, librarian, library, scripted_roles, serving, step, until
 

@@ -1,8 +1,8 @@
 import pytest
 
+from misstep.algorithms.groups import Rollouts
 from misstep.train.alerts import after_dev, after_step
 from misstep.train.checkpoints import State
-from misstep.train.groups import Rollouts
 from scenes import FORGETFUL, RIGHT, SOLVED, failed, play, shop, shop_task
 
 

@@ -9,10 +9,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from misstep.core.errors import UserError
 from misstep.train.gradients import Gradients
-from misstep.train.horizon import Horizon
 from misstep.train.optimiser import optimiser_for
 from misstep.train.ranks import Ranks
-from misstep.train.trl_trainers import PRIVATE, Reinforced, Row, Supervised
+from misstep.train.schedule import Schedule
+from misstep.train.trl_trainers import PRIVATE, Reinforced, Supervised
+from misstep.types.sample import Sample
 from scenes import load_tiny
 
 STEPS = Dataset.from_dict({"step": [1]})
@@ -32,11 +33,11 @@ def rows_for(model, temperature=1.0):
         for sample in range(4):
             ids = stem + tokens(rng.randrange(1, 9)) + [END] * (sample % 2)
             rows.append(
-                Row(prompt, ids, [rng.choice([0.0, 1.0, -0.5]) for _ in ids[1:]] + [float(sample % 2)])
+                Sample(prompt, ids, [rng.choice([0.0, 1.0, -0.5]) for _ in ids[1:]] + [float(sample % 2)])
             )
-    rows.append(Row(tools, tokens(6), [0.0] * 6))
+    rows.append(Sample(tools, tokens(6), [0.0] * 6))
     found = Gradients(model, Ranks(True), 1e9).logprobs("planner", rows, temperature)
-    return [Row(row.prompt, row.ids, row.weights, own) for row, own in zip(rows, found, strict=True)]
+    return [Sample(row.prompt, row.ids, row.weights, own) for row, own in zip(rows, found, strict=True)]
 
 
 def gradient_of(model, role):
@@ -44,7 +45,7 @@ def gradient_of(model, role):
 
 
 def reinforced(model, temperature=1.0, beta=0.0):
-    optimisers = optimiser_for(model, {"planner": 0.01, "critic": 0.01}, {}, Horizon(1))
+    optimisers = optimiser_for(model, {"planner": 0.01, "critic": 0.01}, {}, Schedule(1))
     return Reinforced(model, STEPS, optimisers, temperature, beta), Gradients(model, Ranks(True), 1e9)
 
 
@@ -91,8 +92,8 @@ def test_tree_gradient_matches_stock_trl(tiny, tmp_path, runtime, beta):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
 def test_the_warm_starts_gradient_matches_the_models_own_loss(tiny, dtype, tolerance):
     model, twin = load_tiny(tiny, tree_tokens=60, dtype=dtype), load_tiny(tiny)
-    rows = [Row(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
-    trainer = Supervised(model, STEPS, optimiser_for(model, {"critic": 0.01}, {}, Horizon(1)))
+    rows = [Sample(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
+    trainer = Supervised(model, STEPS, optimiser_for(model, {"critic": 0.01}, {}, Schedule(1)))
     Gradients(model, Ranks(True), 1e9).supervised(trainer, "critic", rows)
     twin.peft.set_adapter("critic")
     for row in rows:
@@ -120,7 +121,7 @@ def test_training_one_adapter_leaves_the_other_bit_identical(tiny):
 
 def test_loading_or_using_an_adapter_thaws_and_freezes_nothing(tiny, tmp_path):
     model = load_tiny(tiny)
-    optimiser_for(model, {"critic": 0.01}, {}, Horizon(1))
+    optimiser_for(model, {"critic": 0.01}, {}, Schedule(1))
     model.save_adapter("planner", tmp_path)
     model.load_adapter("planner", tmp_path)
     model.load_adapter("copy", tmp_path)
@@ -134,7 +135,7 @@ def test_loading_or_using_an_adapter_thaws_and_freezes_nothing(tiny, tmp_path):
 
 def test_stale_sampler_logprobs_show_as_a_gap(tiny):
     model = load_tiny(tiny)
-    stale = [Row(r.prompt, r.ids, r.weights, [p - 0.5 for p in r.logprobs]) for r in rows_for(model)]
+    stale = [Sample(r.prompt, r.ids, r.weights, [p - 0.5 for p in r.logprobs]) for r in rows_for(model)]
     trainer, gradients = reinforced(model)
     assert gradients.reinforced(trainer, "planner", stale, "critic")["logprob_gap"] == pytest.approx(
         0.5, abs=1e-3
@@ -145,7 +146,7 @@ def test_stale_sampler_logprobs_show_as_a_gap(tiny):
 def test_another_engines_samples_are_weighted_by_the_ratio_of_probabilities_up_to_a_limit(tiny, gap, weight):
     def gradient(gap, corrected):
         model = load_tiny(tiny)
-        rows = [Row(r.prompt, r.ids, r.weights, [p - gap for p in r.logprobs]) for r in rows_for(model)]
+        rows = [Sample(r.prompt, r.ids, r.weights, [p - gap for p in r.logprobs]) for r in rows_for(model)]
         trainer, gradients = reinforced(model)
         if corrected:
             trainer.correct_for_sampler()
@@ -203,10 +204,10 @@ def test_trl_still_has_the_private_methods_that_are_overridden(name):
 
 def test_rows_that_were_not_sampled_get_the_supervised_gradient(tiny):
     model, twin = load_tiny(tiny), load_tiny(tiny)
-    rows = [Row(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
+    rows = [Sample(row.prompt, row.ids, [1.0] * len(row.ids)) for row in rows_for(model)]
     trainer, gradients = reinforced(model)
     assert "logprob_gap" not in gradients.reinforced(trainer, "planner", rows, "critic")
-    supervised = Supervised(twin, STEPS, optimiser_for(twin, {"planner": 0.01}, {}, Horizon(1)))
+    supervised = Supervised(twin, STEPS, optimiser_for(twin, {"planner": 0.01}, {}, Schedule(1)))
     Gradients(twin, Ranks(True), 1e9).supervised(supervised, "planner", rows)
     expected = gradient_of(twin, "planner")
     assert (gradient_of(model, "planner") - expected).norm() < 1e-4 * expected.norm()

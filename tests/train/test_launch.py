@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 from misstep.train import launch
 from runs import KILL, untimed, weights
 from scenes import ROOT

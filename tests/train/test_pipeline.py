@@ -11,8 +11,8 @@ import pytest
 import torch
 from filelock import FileLock
 
-from misstep.backends.drafts import Draft
-from misstep.evaluate.run_folder import RunFolder
+from misstep.backends.completions import Completion
+from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
 from runs import KILL, ROLES, untimed, weights
 
@@ -95,8 +95,8 @@ def test_flat_steps_are_counted_and_raise_an_alert(cli, project, tmp_path, monke
 
 
 def test_a_gap_between_sampler_and_trainer_raises_an_alert(cli, project, monkeypatch):
-    append = Draft.append
-    monkeypatch.setattr(Draft, "append", lambda self, token, p, chat: append(self, token, p - 0.5, chat))
+    append = Completion.append
+    monkeypatch.setattr(Completion, "append", lambda self, token, p, chat: append(self, token, p - 0.5, chat))
     cli("train", project, f"output_dir={project.parent}/run", "train.max_steps=1")
     assert "Sampler and trainer disagree" in cli.stderr
 

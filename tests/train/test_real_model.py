@@ -4,7 +4,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from misstep.evaluate.run_folder import RunFolder
+from misstep.run_folder import RunFolder
 from scenes import write_project
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

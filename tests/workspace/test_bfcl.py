@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from misstep import Task, plugins
+from misstep.agents.spec import RolloutSpec
 from misstep.config.reader import read_config
-from misstep.core.plan import parse_plan
-from misstep.evaluate.suite import Suite
-from misstep.rollouts.job import Job
+from misstep.rollouts.runner import RolloutRunner
+from misstep.types.plan import parse_plan
 from scenes import ROOT, SOLVED, Scripted, failed, play
 
 as_task = plugins.load(f"{ROOT}/rollouts/bfcl.py:as_task", "tasks")
@@ -20,8 +20,10 @@ milestones = plugins.load(f"{ROOT}/rewards/bfcl_checker.py:milestones", "checker
 
 
 @pytest.fixture(scope="module")
-def suite():
-    return Suite(read_config(ROOT / "configs/bfcl.yaml", ["agent.max_attempts=2", "strategy=reflect"]))
+def runner():
+    return RolloutRunner(
+        read_config(ROOT / "configs/bfcl.yaml", ["agent.max_attempts=2", "strategy=reflect"])
+    )
 
 
 @pytest.fixture
@@ -89,32 +91,34 @@ def test_the_checker_agrees_with_bfcls_own_on_right_and_wrong_answers(official, 
     assert min(verdicts[True], verdicts[False]) > 1000
 
 
-def test_irrelevance_is_solved_by_making_no_call(suite):
+def test_irrelevance_is_solved_by_making_no_call(runner):
     task = Task(**as_task(entries("irrelevance")[2], "irrelevance"))
     call = "distance_calculator.calculate([1.0], [2.0])"
-    assert [play(suite, task, plan).success for plan in ('cannot("no")', call)] == [True, False]
+    assert [play(runner, task, plan).success for plan in ('cannot("no")', call)] == [True, False]
 
 
-def test_a_later_attempt_replaces_the_reply_before_it(suite):
+def test_a_later_attempt_replaces_the_reply_before_it(runner):
     task = Task(**as_task(entries("simple_python")[2], "simple_python"))
-    episode = play(suite, task, "math.hypot(4, 6)", failed(), "math.hypot(4, 5)")
+    episode = play(runner, task, "math.hypot(4, 6)", failed(), "math.hypot(4, 5)")
     assert [attempt.success for attempt in episode.attempts] == [False, True]
 
 
-def test_training_never_sees_a_held_out_function(suite):
+def test_training_never_sees_a_held_out_function(runner):
     train, dev, test = (
         {function["name"] for task in part for function in task.setup["functions"]}
-        for part in (suite.splits.train, suite.splits.dev, suite.splits.test)
+        for part in (runner.splits.train, runner.splits.dev, runner.splits.test)
     )
     assert not (train & test or train & dev or dev & test)
-    tags = Counter(tag for task in suite.splits.test for tag in task.tags)
+    tags = Counter(tag for task in runner.splits.test for tag in task.tags)
     assert tags["headline"] >= 300
     assert len(tags) == 8
 
 
-def test_each_task_sees_its_own_tool_schemas_and_no_others(suite):
-    planner, tasks = Scripted("nothing"), suite.splits.train[::40]
-    episodes = suite.run([Job(task) for task in tasks], {"planner": planner, "critic": Scripted(SOLVED)})
+def test_each_task_sees_its_own_tool_schemas_and_no_others(runner):
+    planner, tasks = Scripted("nothing"), runner.splits.train[::40]
+    episodes = runner.run(
+        [RolloutSpec(task) for task in tasks], {"planner": planner, "critic": Scripted(SOLVED)}
+    )
     for task, episode in zip(tasks, episodes, strict=True):
         signatures = episode.turns[0].prompt[0]["content"].split("\n")[2:]
         assert [line.split("(")[0] for line in signatures] == [f["name"] for f in task.setup["functions"]]

@@ -4,7 +4,7 @@ from collections import Counter
 
 from misstep import Task, plugins
 from misstep.config.reader import read_config
-from misstep.evaluate.suite import Suite
+from misstep.rollouts.runner import RolloutRunner
 from scenes import ROOT, play
 
 as_task = plugins.load(f"{ROOT}/rollouts/bfcl_turns.py:as_task", "tasks")
@@ -13,7 +13,7 @@ CONFIG = ROOT / "configs/bfcl-multi-turn.yaml"
 
 
 def test_the_checker_agrees_with_bfcls_own_on_right_and_altered_turns():
-    suite, rng, verdicts = Suite(read_config(CONFIG)), random.Random(0), Counter()
+    runner, rng, verdicts = RolloutRunner(read_config(CONFIG)), random.Random(0), Counter()
     for entry in entries("multi_turn_base")[::4]:
         if not (row := as_task(entry)):
             continue
@@ -25,7 +25,7 @@ def test_the_checker_agrees_with_bfcls_own_on_right_and_altered_turns():
         for index, calls in enumerate(
             [right, right[:-1], right[::-1], [*right, right[-1]], [*right, truth[0][0]]]
         ):
-            episode = play(suite, task, "\n".join(calls))
+            episode = play(runner, task, "\n".join(calls))
             made = [[turn] for turn in [*truth[:-1], calls[: len(episode.steps)]]]
             verdict = official.multi_turn_checker(made, truth, entry, "multi_turn_base", f"try{index}")
             assert episode.success == verdict["valid"], (entry["id"], calls)
@@ -34,10 +34,12 @@ def test_the_checker_agrees_with_bfcls_own_on_right_and_altered_turns():
 
 
 def test_no_scenario_is_in_two_splits_and_episodes_share_no_state():
-    suite = Suite(read_config(CONFIG))
-    train, test = ({t.id.partition("#")[0] for t in part} for part in (suite.splits.train, suite.splits.test))
+    runner = RolloutRunner(read_config(CONFIG))
+    train, test = (
+        {t.id.partition("#")[0] for t in part} for part in (runner.splits.train, runner.splits.test)
+    )
     assert len(test) > 30
     assert not train & test
-    task = next(task for task in suite.splits.train if "mkdir" in task.solution[0])
-    assert [play(suite, task, task.solution[0]).steps[0].ok for _ in range(2)] == [True, True]
-    assert "exists" in play(suite, task, "\n".join(task.solution[:1] * 2)).steps[1].error
+    task = next(task for task in runner.splits.train if "mkdir" in task.solution[0])
+    assert [play(runner, task, task.solution[0]).steps[0].ok for _ in range(2)] == [True, True]
+    assert "exists" in play(runner, task, "\n".join(task.solution[:1] * 2)).steps[1].error

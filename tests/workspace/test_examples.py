@@ -3,7 +3,7 @@ import json
 import pytest
 
 from misstep.config.reader import read_config
-from misstep.evaluate.suite import Suite
+from misstep.rollouts.runner import RolloutRunner
 from scenes import ROOT, SOLVED, play
 
 CODING = ROOT / "configs/coding.yaml"
@@ -12,9 +12,9 @@ CODING = ROOT / "configs/coding.yaml"
 def test_the_help_desk_checks_and_is_graded_on_its_database(cli):
     found = cli("check", ROOT / "configs/helpdesk.yaml")
     assert (found["tools"], found["tasks"], found["solutions"], found["warnings"]) == (7, 160, 160, [])
-    suite = Suite(read_config(ROOT / "configs/helpdesk.yaml"))
-    task = next(task for task in suite.splits.train if '"urgent"' in task.solution[-1])
-    assert not play(suite, task, "\n".join(task.solution).replace("urgent", "low")).success
+    runner = RolloutRunner(read_config(ROOT / "configs/helpdesk.yaml"))
+    task = next(task for task in runner.splits.train if '"urgent"' in task.solution[-1])
+    assert not play(runner, task, "\n".join(task.solution).replace("urgent", "low")).success
 
 
 def test_model_written_code_runs_only_when_the_config_allows_it(cli):
@@ -33,6 +33,6 @@ def test_model_written_code_runs_only_when_the_config_allows_it(cli):
     ],
 )
 def test_the_critic_reads_why_the_tests_failed(code, seen):
-    suite = Suite(read_config(CODING, ["allow_code=true"]))
-    episode = play(suite, suite.splits.train[0], f"submit({json.dumps(code)})", SOLVED)
+    runner = RolloutRunner(read_config(CODING, ["allow_code=true"]))
+    episode = play(runner, runner.splits.train[0], f"submit({json.dumps(code)})", SOLVED)
     assert not episode.success and seen in episode.turns[1].prompt[-1]["content"]

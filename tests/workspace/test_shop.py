@@ -1,9 +1,9 @@
 import pytest
 
 from misstep import Task, plugins
+from misstep.checks.tasks import check
 from misstep.config.reader import read_config
-from misstep.evaluate.checks import check
-from misstep.evaluate.suite import Suite
+from misstep.rollouts.runner import RolloutRunner
 from scenes import OPEN, ROOT, play, shop, shop_task
 
 generate = plugins.load(f"{ROOT}/rollouts/shop_tasks.py:generate", "tasks")
@@ -11,7 +11,7 @@ generate = plugins.load(f"{ROOT}/rollouts/shop_tasks.py:generate", "tasks")
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_passes_check(path):
-    findings = check(Suite(read_config(path, ["allow_code=true"])))
+    findings = check(RolloutRunner(read_config(path, ["allow_code=true"])))
     assert len(findings.tools) >= {"coding": 1, "helpdesk": 7, "mcp": 4}.get(path.stem, 12)
     assert not [warning for warning in findings.warnings if "also training" in warning]
 
@@ -32,17 +32,17 @@ def test_test_tasks_have_wordings_and_combinations_of_their_own():
 
 
 def test_every_task_can_be_solved_in_six_steps_and_none_by_doing_nothing():
-    suite = shop()
+    runner = shop()
     for row in generate("test", 120):
         task = Task(**row)
         if task.solution:
-            assert play(suite, task, "\n".join(task.solution)).success
+            assert play(runner, task, "\n".join(task.solution)).success
             assert len(task.solution) <= 6
         else:
             name = task.setup["ticket"]["name"]
-            assert play(suite, task, OPEN.replace("Ana", name), "", 'cannot("shipped")').success
-            assert not play(suite, task, 'cannot("a guess")').success
-        assert not play(suite, task, "").success
+            assert play(runner, task, OPEN.replace("Ana", name), "", 'cannot("shipped")').success
+            assert not play(runner, task, 'cannot("a guess")').success
+        assert not play(runner, task, "").success
 
 
 def test_an_old_coupon_shows_only_as_an_error_and_can_be_repaired():

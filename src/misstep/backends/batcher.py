@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.local import LocalPolicy
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
 from misstep.config.schema import Config
-from misstep.core.episode import Messages, Turn
 from misstep.core.errors import describe
-from misstep.core.protocols import Request, Unavailable
+from misstep.types.episode import Prompt, Turn
+from misstep.types.protocols import Request, Unavailable
 
 PATIENCE_SECONDS = 3.0
 """After this long without a turn, a request's role goes next, however few are waiting for it."""
@@ -36,7 +36,7 @@ STAYING = 3
 class _Waiter:
     policy: LocalPolicy
     request: Request
-    draft: Draft
+    completion: Completion
     turn: Future[Turn] = field(default_factory=Future)
     since: float = field(default_factory=time.monotonic)
 
@@ -58,7 +58,7 @@ class Batcher:
         self._is_running, self._began = False, 0.0
 
     def submit(self, policy: LocalPolicy, request: Request) -> Future[Turn]:
-        waiter = _Waiter(policy, request, policy.draft(request))
+        waiter = _Waiter(policy, request, policy.completion(request))
         with self._lock:
             self._waiting.append(waiter)
             if not self._is_running:
@@ -70,7 +70,7 @@ class Batcher:
         while batch := self._next_batch():
             try:
                 self._sampler.sample(
-                    self._adapter, [own.draft for own in batch], partial(self._pauses, batch)
+                    self._adapter, [own.completion for own in batch], partial(self._pauses, batch)
                 )
                 _deliver(batch)
             except Exception as error:
@@ -97,7 +97,7 @@ class Batcher:
         _deliver(going)
         if gone := [own for own in batch if own.turn.cancelled()]:
             for own in gone:  # This ends it even in a batch that cannot pause.
-                own.draft.max_tokens = 0
+                own.completion.max_tokens = 0
             return True
         with self._lock:
             live = self._live()
@@ -129,9 +129,9 @@ def _loaded(config: Config, adapters: Mapping[str, Path]) -> Sampler:
 
 def _deliver(batch: list[_Waiter]) -> None:
     for own in batch:
-        if own.draft.done and not own.turn.done():
+        if own.completion.done and not own.turn.done():
             with suppress(InvalidStateError):  # Its caller has just gone.
-                own.turn.set_result(own.policy.turn(own.request, own.draft))
+                own.turn.set_result(own.policy.turn(own.request, own.completion))
 
 
 @dataclass(frozen=True)
@@ -143,8 +143,8 @@ class _Batched:
         turns = (asyncio.wrap_future(self.batcher.submit(self.policy, request)) for request in requests)
         return list(await asyncio.gather(*turns))
 
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
         return self.policy.fits(prompt, max_tokens)
 
-    def length(self, prompt: Messages) -> int:
+    def length(self, prompt: Prompt) -> int:
         return self.policy.length(prompt)

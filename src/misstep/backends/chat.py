@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from misstep.core.episode import Messages
+from misstep.types.episode import Prompt
 
 PROBE = [{"role": "system", "content": "first-probe"}, {"role": "user", "content": "second-probe"}]
 
@@ -26,7 +26,7 @@ class Chat:
             self._keeps_system = False
         self._encode = lru_cache(maxsize=1024)(self._encode_pair)
 
-    def encode(self, prompt: Messages) -> list[int]:
+    def encode(self, prompt: Prompt) -> list[int]:
         return list(self._encode(*(message["content"] for message in prompt)))
 
     def encode_reply(self, text: str) -> list[int]:
@@ -53,7 +53,7 @@ class Chat:
             messages = [{"role": "user", "content": f"{system}\n\n{user}"}]
         return self.tokenizer.encode(self._render(messages), add_special_tokens=False, verbose=False)
 
-    def _render(self, messages: Messages) -> str:
+    def _render(self, messages: Prompt) -> str:
         if not self.tokenizer.chat_template:
             return "".join(f"{message['content']}\n\n" for message in messages)
         return self.tokenizer.apply_chat_template(

@@ -7,12 +7,12 @@ from typing import Any
 
 from misstep.backends.remote import Remote
 from misstep.config.schema import Config, RoleEndpoint
-from misstep.core import probes
-from misstep.core.briefs import briefed
-from misstep.core.cost import price_of
-from misstep.core.episode import Messages, Turn
 from misstep.core.errors import UserError
-from misstep.core.protocols import Request, Unavailable
+from misstep.render.briefs import briefed
+from misstep.types import probes
+from misstep.types.cost import price_of
+from misstep.types.episode import Prompt, Turn
+from misstep.types.protocols import Request, Unavailable
 
 CHARS_PER_TOKEN = 3
 """On the low side, since the endpoint's tokenizer is not known."""
@@ -51,10 +51,10 @@ class RemotePolicy:
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         return list(await asyncio.gather(*map(self._turn, requests)))
 
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
         return self.length(prompt) + max_tokens <= self._endpoint.context
 
-    def length(self, prompt: Messages) -> int:
+    def length(self, prompt: Prompt) -> int:
         return sum(len(message["content"]) for message in prompt) // CHARS_PER_TOKEN
 
     async def _turn(self, request: Request) -> Turn:
@@ -84,7 +84,7 @@ class RemotePolicy:
         return own | {"extra_body": self._endpoint.extra_body}
 
 
-def _defused(prompt: Messages) -> Messages:
+def _defused(prompt: Prompt) -> Prompt:
     """A server would read `<|im_end|>` in a tool's output as the control token."""
     return [message | {"content": message["content"].replace("<|", "< |")} for message in prompt]
 

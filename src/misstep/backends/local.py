@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from misstep.backends.drafts import Draft, Engine
-from misstep.core.episode import Messages, Turn
-from misstep.core.protocols import Policy, Request
+from misstep.backends.completions import Completion, Engine
+from misstep.types.episode import Prompt, Turn
+from misstep.types.protocols import Policy, Request
 
 
 @dataclass(frozen=True)
@@ -16,33 +16,37 @@ class LocalPolicy:
     """Hold each reply to its request's pattern."""
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
-        drafts = [self.draft(request) for request in requests]
-        self.sampler.sample(self.adapter, drafts)
-        return [self.turn(request, draft) for request, draft in zip(requests, drafts, strict=True)]
+        completions = [self.completion(request) for request in requests]
+        self.sampler.sample(self.adapter, completions)
+        return [
+            self.turn(request, completion) for request, completion in zip(requests, completions, strict=True)
+        ]
 
-    def draft(self, request: Request) -> Draft:
+    def completion(self, request: Request) -> Completion:
         pattern = request.pattern if self.constrained or request.strict else ""
         prompt = self.sampler.model.chat.encode(request.prompt)
-        return Draft(prompt, request.max_tokens, request.temperature, request.key, request.enough, pattern)
+        return Completion(
+            prompt, request.max_tokens, request.temperature, request.key, request.enough, pattern
+        )
 
-    def turn(self, request: Request, draft: Draft) -> Turn:
+    def turn(self, request: Request, completion: Completion) -> Turn:
         chat = self.sampler.model.chat
         return Turn(
             role=request.role,
             prompt=request.prompt,
-            text=chat.decode(draft.ids),
-            ids=draft.ids,
-            logprobs=draft.logprobs,
-            ends=chat.ends(draft.ids),
-            prompt_tokens=len(draft.prompt),
-            cut=draft.cut,
-            ended=draft.ended,
+            text=chat.decode(completion.ids),
+            ids=completion.ids,
+            logprobs=completion.logprobs,
+            ends=chat.ends(completion.ids),
+            prompt_tokens=len(completion.prompt),
+            cut=completion.cut,
+            ended=completion.ended,
         )
 
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
         return self.length(prompt) + max_tokens <= self.sampler.model.context
 
-    def length(self, prompt: Messages) -> int:
+    def length(self, prompt: Prompt) -> int:
         return len(self.sampler.model.chat.encode(prompt))
 
 

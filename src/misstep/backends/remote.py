@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from misstep.config.api_keys import api_key
 from misstep.config.schema import Endpoint, Server
-from misstep.core.episode import Messages
-from misstep.core.protocols import Unavailable
 from misstep.core.values import as_data, one_line, shorten
+from misstep.types.episode import Prompt
+from misstep.types.protocols import Unavailable
 
 
 class Reply(NamedTuple):
@@ -27,10 +27,10 @@ class Remote:
         self._client, self._key = connect(endpoint, section, endpoint.timeout, endpoint.retries)
         self._threads = ThreadPoolExecutor(endpoint.concurrency)
 
-    async def ask(self, prompt: Messages, **options: Any) -> Reply:
+    async def ask(self, prompt: Prompt, **options: Any) -> Reply:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, prompt, options)
 
-    def _ask(self, prompt: Messages, options: dict[str, Any]) -> Reply:
+    def _ask(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
         try:
             reply = self._client.chat.completions.create(
                 model=self._endpoint.model, messages=prompt, **options

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from misstep.backends.attention import KeyStore
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.grammar import Grammars, forbid
-from misstep.backends.guesser import MAX_GUESSES, Guesser
 from misstep.backends.hardware import release_memory, runs_out
 from misstep.backends.model import Model
+from misstep.backends.ngram_speculation import MAX_GUESSES, NgramSpeculator
 from misstep.backends.picking import pick
 from misstep.backends.tree import Tree
 from misstep.backends.trials import head_shape
@@ -38,70 +38,82 @@ class Sampler:
         heads, width = head_shape(model.base.config)
         token_bytes = 2 * model.base.config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
         self._capacity = min(model.runtime.cache_mb * 2**20 // token_bytes, 2**20)
-        self._most_drafts = sys.maxsize if model.uses_tree else PLAIN_ROWS
+        self._most_completions = sys.maxsize if model.uses_tree else PLAIN_ROWS
         self.reset()
 
     def reset(self) -> None:
         """Forget every key, and give the memory back. Needed whenever an adapter's weights change."""
         self._tree, self._store = Tree(), KeyStore(self._capacity)
         self._unread: set[int] = set()
-        """Nodes with no keys yet, at which drafts were paused."""
+        """Nodes with no keys yet, at which completions were paused."""
         self._roots: dict[str | None, int] = {}
-        self._guessers: dict[str | None, Guesser] = {}
+        self._speculators: dict[str | None, NgramSpeculator] = {}
 
     @torch.inference_mode()
-    def sample(self, adapter: str | None, drafts: Sequence[Draft], pauses: Callable[[], bool] = bool) -> None:
-        """`pauses` is asked after each pass, and heeded if the store has room. Paused drafts can return."""
-        for draft in (draft for draft in drafts if draft.pattern and not draft.matcher):
-            draft.matcher = self._grammars.matcher(draft.pattern)
-        waiting = sorted(drafts, key=lambda draft: draft.prompt)
+    def sample(
+        self, adapter: str | None, completions: Sequence[Completion], pauses: Callable[[], bool] = bool
+    ) -> None:
+        """`pauses` is asked after each pass, and heeded if the store has room. A paused one can return."""
+        for completion in (
+            completion for completion in completions if completion.pattern and not completion.matcher
+        ):
+            completion.matcher = self._grammars.matcher(completion.pattern)
+        waiting = sorted(completions, key=lambda completion: completion.prompt)
         write = partial(self._sample_tree, adapter, pauses) if self.model.uses_tree else self._sample_plain
         self._is_paused = False
         with self.model.using(adapter, sampling=True):
-            while not self._is_paused and (waiting := [draft for draft in waiting if not draft.done]):
-                batch = waiting[: self._most_drafts]
+            while not self._is_paused and (
+                waiting := [completion for completion in waiting if not completion.done]
+            ):
+                batch = waiting[: self._most_completions]
                 if runs_out(partial(write, batch)):
                     self._shrink(batch)
 
-    def _shrink(self, batch: list[Draft]) -> None:
-        """The drafts keep what they have written, and are read again in smaller batches."""
+    def _shrink(self, batch: list[Completion]) -> None:
+        """Halve the batch. Completions keep what they have written, and are read again."""
         if len(batch) == 1 and self._capacity <= len(batch[0].prompt):
             raise UserError(
                 f"Out of memory while sampling one reply to a prompt of {len(batch[0].prompt)} tokens. "
                 "Lower `runtime.max_context`, or use runtime.dtype=bfloat16 or a smaller model."
             )
-        self._most_drafts, self._capacity = max(1, len(batch) // 2), self._capacity // 2
+        self._most_completions, self._capacity = max(1, len(batch) // 2), self._capacity // 2
         self.reset()
         release_memory()
         log.warning(
             "Out of memory while sampling, so `runtime.cache_mb` and the batch are halved from here on."
         )
 
-    def _sample_tree(self, adapter: str | None, pauses: Callable[[], bool], drafts: list[Draft]) -> None:
+    def _sample_tree(
+        self, adapter: str | None, pauses: Callable[[], bool], completions: list[Completion]
+    ) -> None:
         """Write as much as the store has room for."""
         root = self._roots.setdefault(adapter, -1 - len(self._roots))
-        admitted = self._admissible(drafts, root)
-        if admitted < len(drafts) and len(self._tree):
+        admitted = self._admissible(completions, root)
+        if admitted < len(completions) and len(self._tree):
             self._tree = Tree()
-            admitted = self._admissible(drafts, root)
+            admitted = self._admissible(completions, root)
         if not admitted:  # One request alone outgrows the store.
-            self._store = KeyStore(len(drafts[0].prompt) + 2 * drafts[0].max_tokens + 2 * MAX_GUESSES)
+            self._store = KeyStore(
+                len(completions[0].prompt) + 2 * completions[0].max_tokens + 2 * MAX_GUESSES
+            )
             admitted = 1
-        live, first_new = drafts[:admitted], len(self._tree)
-        # Where paused drafts lose their keys to others, each pause would have them all read again.
-        is_crowded = admitted < len(drafts) or any(self._has_lost_keys(draft, root) for draft in live)
-        paths = [self._tree.add(draft.prompt + draft.ids, root) for draft in live]
+        live, first_new = completions[:admitted], len(self._tree)
+        # Where paused completions lose their keys to others, each pause would have them all read again.
+        is_crowded = admitted < len(completions) or any(
+            self._has_lost_keys(completion, root) for completion in live
+        )
+        paths = [self._tree.add(completion.prompt + completion.ids, root) for completion in live]
         tips = [path[-1] for path in paths]
         new = set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree)))
         inner = sorted(new.union(*(self._unread.intersection(path[:-1]) for path in paths if self._unread)))
         for start in range(0, len(inner), PREFILL_TOKENS):
             self._forward(inner[start : start + PREFILL_TOKENS])
-        going, guesser = list(zip(live, tips, strict=True)), self._guesser(adapter)
-        for draft in {
+        going, speculator = list(zip(live, tips, strict=True)), self._speculator(adapter)
+        for completion in {
             tip: d for d, tip in going if not d.ids
         }.values():  # Replies often quote the prompt's end.
-            guesser.read(draft.prompt, len(draft.prompt) - QUOTED_TOKENS)
-        while going := self._advance(going, guesser):
+            speculator.read(completion.prompt, len(completion.prompt) - QUOTED_TOKENS)
+        while going := self._advance(going, speculator):
             if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
                 self._tree = Tree()
                 break
@@ -110,61 +122,70 @@ class Sampler:
                 self._unread.update(tip for _, tip in going)
                 break
 
-    def _has_lost_keys(self, draft: Draft, root: int) -> bool:
-        return bool(draft.ids) and self._tree.known(draft.prompt, root) < len(draft.prompt)
+    def _has_lost_keys(self, completion: Completion, root: int) -> bool:
+        return bool(completion.ids) and self._tree.known(completion.prompt, root) < len(completion.prompt)
 
-    def _guesser(self, adapter: str | None) -> Guesser:
-        if adapter not in self._guessers:
-            guesser = self._guessers[adapter] = Guesser()
+    def _speculator(self, adapter: str | None) -> NgramSpeculator:
+        if adapter not in self._speculators:
+            speculator = self._speculators[adapter] = NgramSpeculator()
             for prompt, reply in self.typical.get(adapter, []):
-                guesser.read(prompt + reply, len(prompt))
-        return self._guessers[adapter]
+                speculator.read(prompt + reply, len(prompt))
+        return self._speculators[adapter]
 
-    def _advance(self, going: list[tuple[Draft, int]], guesser: Guesser) -> list[tuple[Draft, int]]:
-        """One forward pass, which moves each draft on from its node by a token or more."""
-        distinct = {tip: draft for draft, tip in sorted(going, key=lambda g: (g[0].prompt, g[0].ids))}
+    def _advance(
+        self, going: list[tuple[Completion, int]], speculator: NgramSpeculator
+    ) -> list[tuple[Completion, int]]:
+        """One forward pass, which moves each completion on from its node by a token or more."""
+        distinct = {
+            tip: completion for completion, tip in sorted(going, key=lambda g: (g[0].prompt, g[0].ids))
+        }
         # The more rows there are, the more a wasted one costs beside what a pass saves.
         least_chance = min(0.9, 0.25 + len(distinct) / 40)
         rows: dict[int, int] = {}
-        for tip, draft in distinct.items():
-            guesses = guesser.guess(draft.recent, least_chance)[: self._store.capacity - len(self._tree)]
+        for tip, completion in distinct.items():
+            guesses = speculator.guess(completion.recent, least_chance)[
+                : self._store.capacity - len(self._tree)
+            ]
             for node in [tip, *self._tree.add(guesses, tip)]:
                 rows.setdefault(node, len(rows))
         logits = self.model.logits(self._forward(list(rows)))
         waiting = []
         while going:
-            self._extend([draft for draft, _ in going], logits, [rows[tip] for _, tip in going])
-            for draft in {(tip, draft.ids[-1]): draft for draft, tip in going}.values():
-                guesser.learn(draft.recent)
+            self._extend([completion for completion, _ in going], logits, [rows[tip] for _, tip in going])
+            for completion in {(tip, completion.ids[-1]): completion for completion, tip in going}.values():
+                speculator.learn(completion.recent)
             moved = [(d, self._tree.add(d.ids[-1:], tip)[0]) for d, tip in going if not d.done]
-            going = [(draft, tip) for draft, tip in moved if tip in rows]
-            waiting += [(draft, tip) for draft, tip in moved if tip not in rows]
+            going = [(completion, tip) for completion, tip in moved if tip in rows]
+            waiting += [(completion, tip) for completion, tip in moved if tip not in rows]
         return waiting
 
-    def _admissible(self, drafts: list[Draft], root: int) -> int:
-        """How many of the drafts fit, with room for a usual reply. If it runs out, all are read again."""
+    def _admissible(self, completions: list[Completion], root: int) -> int:
+        """How many completions fit, with room for a usual reply. If it runs out, all are read again."""
         room, new = self._store.capacity - len(self._tree), Tree()
-        for count, draft in enumerate(drafts):
-            tokens = draft.prompt + draft.ids
+        for count, completion in enumerate(completions):
+            tokens = completion.prompt + completion.ids
             unread = len(tokens) - max(self._tree.known(tokens, root), new.known(tokens))
-            room -= unread + max(min(draft.max_tokens, USUAL_REPLY), draft.max_tokens // 4) + 1
+            room -= unread + max(min(completion.max_tokens, USUAL_REPLY), completion.max_tokens // 4) + 1
             if room < 0:
                 return count
             new.add(tokens)
-        return len(drafts)
+        return len(completions)
 
     def _forward(self, nodes: list[int]) -> Tensor:
         self.computed_tokens += len(nodes)
         self._unread.difference_update(nodes)
         return self.model.hidden_of(nodes, self._tree, self._store)
 
-    def _sample_plain(self, drafts: list[Draft]) -> None:
-        device, texts = self.model.hardware.device, [draft.prompt + draft.ids for draft in drafts]
+    def _sample_plain(self, completions: list[Completion]) -> None:
+        device, texts = (
+            self.model.hardware.device,
+            [completion.prompt + completion.ids for completion in completions],
+        )
         width = max(map(len, texts))
         ids = torch.tensor([[0] * (width - len(text)) + text for text in texts], device=device)
         mask = torch.tensor([[0] * (width - len(text)) + [1] * len(text) for text in texts], device=device)
         cache = None
-        while live := [row for row, draft in enumerate(drafts) if not draft.done]:
+        while live := [row for row, completion in enumerate(completions) if not completion.done]:
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
             output = self.model.base(
                 ids,
@@ -175,19 +196,22 @@ class Sampler:
                 logits_to_keep=1,
             )
             self.computed_tokens += ids.numel()
-            self._extend([drafts[row] for row in live], output.logits[:, -1].float(), live)
-            cache, ids = output.cache, torch.tensor([draft.ids[-1:] for draft in drafts], device=device)
+            self._extend([completions[row] for row in live], output.logits[:, -1].float(), live)
+            cache, ids = (
+                output.cache,
+                torch.tensor([completion.ids[-1:] for completion in completions], device=device),
+            )
             mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
 
-    def _extend(self, drafts: list[Draft], logits: Tensor, rows: list[int]) -> None:
-        """Give each draft one more token, from its row of `logits`."""
+    def _extend(self, completions: list[Completion], logits: Tensor, rows: list[int]) -> None:
+        """Give each completion one more token, from its row of `logits`."""
         for row, matcher in {
-            row: d.matcher for row, d in zip(rows, drafts, strict=True) if d.matcher
+            row: d.matcher for row, d in zip(rows, completions, strict=True) if d.matcher
         }.items():
             forbid(logits[row], matcher)
-        for temperature in {draft.temperature for draft in drafts}:
-            members = [i for i, draft in enumerate(drafts) if draft.temperature == temperature]
-            draws = [drafts[i].draws.random() for i in members] if temperature else []
+        for temperature in {completion.temperature for completion in completions}:
+            members = [i for i, completion in enumerate(completions) if completion.temperature == temperature]
+            draws = [completions[i].draws.random() for i in members] if temperature else []
             picks = pick(logits, [rows[i] for i in members], temperature, draws)
             for i, (token, logprob) in zip(members, picks, strict=True):
-                drafts[i].append(token, logprob, self.model.chat)
+                completions[i].append(token, logprob, self.model.chat)

@@ -13,7 +13,7 @@ from threading import Event
 
 import torch
 
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.model import WEIGHTS, Model
 from misstep.backends.vllm_client import Client
@@ -49,25 +49,25 @@ class VllmEngine:
             self._probe(adapter)
         return self.served
 
-    def sample(self, adapter: str | None, drafts: Sequence[Draft]) -> None:
+    def sample(self, adapter: str | None, completions: Sequence[Completion]) -> None:
         folder, chat = self.served[adapter] if adapter else None, self.model.chat
         name = folder.name if folder else self._client.base
         over = Event()
 
-        def ask(draft: Draft) -> list[tuple[int, float]]:
+        def ask(completion: Completion) -> list[tuple[int, float]]:
             return self._client.patiently(
-                partial(self._client.complete, name, draft, sorted(chat.stop_ids)),
+                partial(self._client.complete, name, completion, sorted(chat.stop_ids)),
                 partial(self._client.load, name, folder) if folder else lambda: None,
                 over,
             )
 
         threads = ThreadPoolExecutor(self.model.runtime.concurrency)
         try:
-            for draft, reply in zip(drafts, threads.map(ask, drafts), strict=True):
+            for completion, reply in zip(completions, threads.map(ask, completions), strict=True):
                 for token, logprob in reply:
-                    if not draft.done:  # The server cannot know when the rest would go unread.
-                        draft.append(token, logprob, chat)
-                draft.cut |= not draft.done
+                    if not completion.done:  # The server cannot know when the rest would go unread.
+                        completion.append(token, logprob, chat)
+                completion.cut |= not completion.done
         finally:
             over.set()
             threads.shutdown(wait=False, cancel_futures=True)
@@ -93,15 +93,15 @@ class VllmEngine:
     @torch.no_grad()
     def _probe(self, adapter: str) -> None:
         """Hold a short sample from the server against this process's own log-probabilities."""
-        draft = Draft(self.model.chat.encode(PROBE), 24, PROBE_TEMPERATURE, "probe")
-        self.sample(adapter, [draft])
-        tokens = draft.prompt + draft.ids
+        completion = Completion(self.model.chat.encode(PROBE), 24, PROBE_TEMPERATURE, "probe")
+        self.sample(adapter, [completion])
+        tokens = completion.prompt + completion.ids
 
         def gap(own: str | None) -> float:
             with self.model.using(own):
-                wanted = range(len(draft.prompt), len(tokens))
+                wanted = range(len(completion.prompt), len(tokens))
                 ours = token_logprobs(self.model, [tokens], [wanted], PROBE_TEMPERATURE)
-            return (ours - ours.new_tensor(draft.logprobs)).abs().mean().item()
+            return (ours - ours.new_tensor(completion.logprobs)).abs().mean().item()
 
         known = max(tokens) < self.model.base.get_input_embeddings().weight.shape[0]
         found = gap(adapter) if known else math.inf

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import openai
 
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.remote import connect, quoted
 from misstep.config.schema import Vllm
 from misstep.core.errors import UserError
@@ -68,20 +68,20 @@ class Client:
             body = {"lora_name": name}
             self._http.post("/unload_lora_adapter", body=body, cast_to=str, options={"timeout": LONGEST_WAIT})
 
-    def complete(self, name: str, draft: Draft, stop_ids: list[int]) -> list[tuple[int, float]]:
+    def complete(self, name: str, completion: Completion, stop_ids: list[int]) -> list[tuple[int, float]]:
         """Each sampled token with its log-probability."""
         body: dict[str, Any] = UNFILTERED | {
             "model": name,
-            "prompt": draft.prompt,
-            "max_tokens": draft.max_tokens,
-            "temperature": draft.temperature,
-            "seed": int(digest(draft.key), 16) >> 1,
+            "prompt": completion.prompt,
+            "max_tokens": completion.max_tokens,
+            "temperature": completion.temperature,
+            "seed": int(digest(completion.key), 16) >> 1,
             "stop_token_ids": stop_ids,
             "logprobs": 0,
             "return_token_ids": True,
         }
-        if draft.pattern:
-            body["structured_outputs"] = {"regex": draft.pattern}
+        if completion.pattern:
+            body["structured_outputs"] = {"regex": completion.pattern}
         reply = self._http.post("/completions", body=body, cast_to=object)
         try:
             [choice] = reply["choices"]

@@ -9,30 +9,31 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from misstep.agents.spec import RolloutSpec
+from misstep.agents.strategies import STRATEGIES
 from misstep.bundle import check_roles, find_bundle, read_manifest
+from misstep.checks import tasks as checks
+from misstep.checks.audit import audit
+from misstep.checks.freshness import staleness
+from misstep.checks.preview import preview
+from misstep.checks.sizing import size
 from misstep.cli import terminal
 from misstep.cli.starter import write_starter
 from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
-from misstep.core.episode import LARGE, PLANNER, Episode, read_episodes, write_episodes
 from misstep.core.errors import UserError
-from misstep.core.routing import LARGE_ROUTE
 from misstep.core.values import shorten
-from misstep.envs.tasks import first_few
-from misstep.evaluate import checks, diagnosis, summary
-from misstep.evaluate.audit import audit
-from misstep.evaluate.freshness import staleness
-from misstep.evaluate.measures import mean_rewards, measure
-from misstep.evaluate.preview import preview
-from misstep.evaluate.report import write_diagnosis, write_report
-from misstep.evaluate.rescore import rescore
-from misstep.evaluate.run_folder import RunFolder
-from misstep.evaluate.suite import Suite
+from misstep.data.tasks import first_few
+from misstep.eval import diagnosis, summary
+from misstep.eval.report import write_diagnosis, write_report
 from misstep.export.adapters import export_bundle, push
-from misstep.rollouts.job import Job
-from misstep.rollouts.strategies import STRATEGIES
-from misstep.train.claims import RUNS, choose_folder
-from misstep.train.sizing import size
+from misstep.rollouts.metrics import mean_rewards, measure
+from misstep.rollouts.rescore import rescore
+from misstep.rollouts.runner import RolloutRunner
+from misstep.run_folder import RunFolder
+from misstep.train.run_lock import RUNS, choose_folder
+from misstep.types.episode import LARGE, PLANNER, Episode, read_episodes, write_episodes
+from misstep.types.routing import LARGE_ROUTE
 
 SHOWN_CHARS = 6000
 REGRESSED = 3
@@ -55,12 +56,12 @@ def init(arguments: Namespace) -> Result:
 
 def check(arguments: Namespace) -> Result:
     """Validate the config, tools and tasks, replay the solutions, audit the rewards, and show a prompt."""
-    suite = _sized(arguments.config, arguments.overrides)
-    stale = staleness(suite)
-    findings, splits = _checked(suite, stale), suite.splits
+    runner = _sized(arguments.config, arguments.overrides)
+    stale = staleness(runner)
+    findings, splits = _checked(runner, stale), runner.splits
     if stale:
         raise UserError("\n".join(stale))
-    audited, shown = audit(suite), preview(suite)
+    audited, shown = audit(runner), preview(runner)
     if audited.problems:
         raise UserError("\n".join(["The rewards can be gamed.", *audited.problems]))
     sizes = {"train": len(splits.train), "dev": len(splits.dev), "test": len(splits.test)}
@@ -82,29 +83,35 @@ def check(arguments: Namespace) -> Result:
     return Result(data, "\n".join(lines))
 
 
-def _sized(config_file: Path, overrides: Sequence[str]) -> Suite:
-    suite = Suite(read_config(config_file, overrides))
-    size(suite.config, suite.splits)
-    return suite
+def _sized(config_file: Path, overrides: Sequence[str]) -> RolloutRunner:
+    runner = RolloutRunner(read_config(config_file, overrides))
+    size(runner.config, runner.splits)
+    return runner
 
 
-def _checked(suite: Suite, stale: list[str]) -> checks.Findings:
+def _checked(runner: RolloutRunner, stale: list[str]) -> checks.Findings:
     """Leaking state also makes solutions fail, and is then the thing to fix."""
     try:
-        return checks.check(suite)
+        return checks.check(runner)
     except UserError as error:
         raise UserError("\n".join([*stale, str(error)])) from None
 
 
 def train(arguments: Namespace) -> Result | None:
     """Warm start, RL, evaluation, report and bundle."""
-    suite = _sized(arguments.config, arguments.overrides)
-    folder = choose_folder(suite.config, arguments.config.stem, arguments.resume)
-    findings = _ready_to_train(suite)
-    from misstep.train import pipeline
+    runner = _sized(arguments.config, arguments.overrides)
+    folder = choose_folder(runner.config, arguments.config.stem, arguments.resume)
+    findings = _ready_to_train(runner)
+    from misstep.eval import arms
+    from misstep.train.context import TrainContext
+    from misstep.train.pipeline import training
 
-    finished = pipeline.train(suite, findings, folder)
-    return _results(*finished) if finished else None
+    context = TrainContext(runner)
+    run = context.ranks.on_main(lambda: folder)
+    with training(context, findings, run) as tracker:
+        results = arms.evaluate(context, run)
+        tracker.summarise(results)
+    return _results(run, results) if context.ranks.is_main else None
 
 
 def compare(arguments: Namespace) -> Result | None:
@@ -117,12 +124,12 @@ def compare(arguments: Namespace) -> Result | None:
         if name in entrants:
             raise UserError(f"--strategies names two that are called `{name}`. Rename one.")
         own = [f"strategy={strategy.strip()}", f"output_dir={out / name}"]
-        suite = _sized(arguments.config, [*arguments.overrides, *own])
-        folder = choose_folder(suite.config, name, arguments.resume)
-        entrants[name] = suite, _ready_to_train(suite), folder
-    from misstep.train import contest
+        runner = _sized(arguments.config, [*arguments.overrides, *own])
+        folder = choose_folder(runner.config, name, arguments.resume)
+        entrants[name] = runner, _ready_to_train(runner), folder
+    from misstep.eval.compare import compare_strategies
 
-    if not (results := contest.compare(entrants, 60 * arguments.minutes, out)):
+    if not (results := compare_strategies(entrants, 60 * arguments.minutes, out)):
         return None
     lines = [
         terminal.table(summary.STRATEGY_COLUMNS, summary.strategy_rows(results)),
@@ -133,14 +140,14 @@ def compare(arguments: Namespace) -> Result | None:
     return Result({"report": str(out / "report.html")} | results, "\n".join(lines))
 
 
-def _ready_to_train(suite: Suite) -> checks.Findings:
-    if not suite.local:
+def _ready_to_train(runner: RolloutRunner) -> checks.Findings:
+    if not runner.local:
         raise UserError("Every role has an endpoint in `roles`, so there is nothing to train. Remove one.")
-    for path in suite.config.warm_start.episodes:
+    for path in runner.config.warm_start.episodes:
         deque(read_episodes(path), maxlen=0)  # A bad file should fail before the run's folder is made.
-    stale = staleness(suite)
-    findings = _checked(suite, stale)
-    findings.warnings += [*stale, *audit(suite).problems]
+    stale = staleness(runner)
+    findings = _checked(runner, stale)
+    findings.warnings += [*stale, *audit(runner).problems]
     return findings
 
 
@@ -153,12 +160,12 @@ def evaluate(arguments: Namespace) -> Result:
     folder = RunFolder.existing(arguments.run)
     config = folder.config(arguments.overrides)
     config.revision = read_manifest(find_bundle(folder.path)).revision
-    suite = Suite(config)
-    checks.check(suite)
-    from misstep.train import arms
-    from misstep.train.workbench import Workbench
+    runner = RolloutRunner(config)
+    checks.check(runner)
+    from misstep.eval import arms
+    from misstep.train.context import TrainContext
 
-    return _results(folder, arms.evaluate(Workbench(suite), folder))
+    return _results(folder, arms.evaluate(TrainContext(runner), folder))
 
 
 def _against(arguments: Namespace) -> Result:
@@ -169,11 +176,11 @@ def _against(arguments: Namespace) -> Result:
         raise UserError(f"{arguments.run} is a bundle with no run around it. Give the tasks with --config.")
     if not 0 <= arguments.tolerance <= 100:
         raise UserError("--tolerance is in points, from 0 to 100.")
-    suite = _sized(arguments.config or run.config_file, arguments.overrides)
-    checks.check(suite)
-    from misstep.train import regression
+    runner = _sized(arguments.config or run.config_file, arguments.overrides)
+    checks.check(runner)
+    from misstep.eval import regression
 
-    found = regression.against(suite, new, old, arguments.tolerance / 100)
+    found = regression.against(runner, new, old, arguments.tolerance / 100)
     verdict = f"{'A' if found['regressed'] else 'No'} regression of more than {arguments.tolerance:g} points."
     lines = [terminal.table(summary.COLUMNS, summary.rows(found)), summary.sentence(found["comparisons"][0])]
     return Result(found, "\n".join([*lines, verdict]), REGRESSED * found["regressed"])
@@ -195,7 +202,7 @@ def report(arguments: Namespace) -> Result:
 
 def import_logs(arguments: Namespace) -> Result:
     """Turn OpenAI and Anthropic chat logs into episodes."""
-    from misstep.logs import importing  # It loads NumPy.
+    from misstep.data import importing  # It loads NumPy.
 
     out, rejects = _unused(arguments.out), _unused(importing.rejects_file(arguments.out))
     counts = importing.import_logs(arguments.logs, out, arguments.redact_personal)
@@ -229,30 +236,32 @@ def rollout(arguments: Namespace) -> Result:
         raise UserError("--samples must be 1 or more.")
     names = (Path(f"episodes-{n}.jsonl" if n > 1 else "episodes.jsonl") for n in count(1))
     out = _unused(arguments.out) if arguments.out else next(name for name in names if not name.exists())
-    suite = _sized(arguments.config, arguments.overrides)
-    config = suite.config
+    runner = _sized(arguments.config, arguments.overrides)
+    config = runner.config
     bundle = find_bundle(arguments.bundle) if arguments.bundle else None
     if bundle:
         if (own := (manifest := read_manifest(bundle)).model) != config.model:
             raise UserError(f"{bundle} was trained on {own}, not {config.model}. Set model={own}.")
-        check_roles(bundle, manifest, suite.local)
+        check_roles(bundle, manifest, runner.local)
     if arguments.large and LARGE[PLANNER] not in config.roles:
         raise UserError(f"--large needs a large model. Give `roles.{LARGE[PLANNER]}` a `url` and a `model`.")
-    checks.check(suite)
-    from misstep.train.workbench import Workbench
+    checks.check(runner)
+    from misstep.train.context import TrainContext
 
-    bench = Workbench(suite)
+    context = TrainContext(runner)
     if bundle:
-        bench.load(bundle)
-        bench.recall(bundle)
+        context.load(bundle)
+        context.recall(bundle)
     route = LARGE_ROUTE if arguments.large else ""
     temperature = config.train.temperature if arguments.samples > 1 else 0.0
-    jobs = [
-        Job(task, f"{config.seed}/{task.id}/{sample}", temperature, faults=str(config.seed), route=route)
-        for task in first_few(getattr(suite.splits, arguments.split), config.eval.max_tasks)
+    specs = [
+        RolloutSpec(
+            task, f"{config.seed}/{task.id}/{sample}", temperature, faults=str(config.seed), route=route
+        )
+        for task in first_few(getattr(runner.splits, arguments.split), config.eval.max_tasks)
         for sample in range(arguments.samples)
     ]
-    episodes = bench.run(jobs, {role: role if bundle else None for role in suite.roles}, title="rollouts")
+    episodes = context.run(specs, {role: role if bundle else None for role in runner.roles}, title="rollouts")
     write_episodes(out, episodes)
     return _scores(episodes, out)
 

@@ -13,8 +13,8 @@ from misstep import __version__
 from misstep.cli import commands, serving
 from misstep.cli.terminal import printable
 from misstep.core.errors import UserError, is_out_of_memory
-from misstep.core.protocols import Unavailable
 from misstep.export.adapters import FORMATS
+from misstep.types.protocols import Unavailable
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower `runtime.cache_mb` or `lora.r`, or use runtime.dtype=bfloat16 or a smaller `model`."

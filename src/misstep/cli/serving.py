@@ -13,13 +13,13 @@ from misstep.cli import terminal
 from misstep.cli.commands import Result
 from misstep.config.api_keys import api_key
 from misstep.config.schema import Config
-from misstep.core.episode import PERSON, Episode, Turn
 from misstep.core.errors import UserError
-from misstep.core.protocols import Boundless, Request
-from misstep.core.task import Cannot
+from misstep.envs.classes import Environments
 from misstep.envs.loading import load_environments
-from misstep.envs.plain import Environments
 from misstep.serve.pair import Runtime, settings_for, task_for
+from misstep.types.episode import PERSON, Episode, Turn
+from misstep.types.protocols import Boundless, Request
+from misstep.types.task import Cannot
 
 
 class Person(Boundless):
@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> Result:
         async with environments.open(task) as env:  # First, since it fails sooner than a model loads.
             runtime = Runtime(find_bundle(arguments.bundle), config)
             people = {PERSON: Person()} if arguments.ask else {}
-            return await runtime.run(runtime.job(task), env, {**runtime.policies, **people})
+            return await runtime.run(runtime.spec(task), env, {**runtime.policies, **people})
 
     environments.studied = {tool.name: tool for tool in read_manifest(find_bundle(arguments.bundle)).tools}
     episode = asyncio.run(solve())

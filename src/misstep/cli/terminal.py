@@ -8,10 +8,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from misstep.core.episode import Episode
-from misstep.core.prompts import log_line
-from misstep.core.task import Cannot
 from misstep.core.values import as_json
+from misstep.render.plan import log_line
+from misstep.types.episode import Episode
+from misstep.types.task import Cannot
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from misstep.core.settings import AgentSettings, Price
+from misstep.types.settings import AgentSettings, Price
 
 NO_TOOLS, MCP, LOGS = BUILT_IN_ENVS = "none", "mcp", "logs"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]

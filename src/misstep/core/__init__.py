@@ -1,1 +1,1 @@
-"""Types, text formats and the executor. Imports nothing else from misstep."""
+"""Errors, files, hashes and JSON values. Imports nothing else from misstep."""

@@ -1,1 +1,1 @@
-"""Users' tools and tasks, adapted to the core types."""
+"""Users' tools as environments, and the executor that calls them."""

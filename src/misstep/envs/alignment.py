@@ -9,8 +9,8 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from misstep.core.tools import Tool
 from misstep.core.values import as_json, shorten
+from misstep.types.tools import Tool
 
 NUMERAL = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?")
 """Without leading zeros or separators, which may mean something."""

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from misstep.config.schema import Faults
-from misstep.core.episode import Fault, Observation, Status
 from misstep.core.keys import keyed_random
-from misstep.core.protocols import Environment, Invocation
+from misstep.types.episode import Fault, Observation, Status
+from misstep.types.protocols import Environment, Invocation
 
 REFUSALS = {
     Fault.RATE_LIMIT: "too many requests",

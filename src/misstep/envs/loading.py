@@ -7,9 +7,10 @@ from typing import Any
 from misstep import plugins
 from misstep.config.schema import LOGS, MCP, NO_TOOLS, Config
 from misstep.core.errors import UserError
+from misstep.envs.classes import Environments
 from misstep.envs.logged import Logged, catalogue
+from misstep.envs.methods import RESERVED, public_methods
 from misstep.envs.modules import Functions, Source
-from misstep.envs.plain import RESERVED, Environments, public_methods
 
 LISTING = {"list_tools", "call_tool"}
 

@@ -23,9 +23,9 @@ from misstep.config.api_keys import api_key
 from misstep.config.schema import Mcp
 from misstep.core import limits
 from misstep.core.errors import UserError, describe
-from misstep.core.tools import Tool
 from misstep.core.values import one_line
 from misstep.envs.schema import inlined, schema_fields
+from misstep.types.tools import Tool
 
 START_SECONDS = 60.0
 RETRY_SECONDS = 0.5

@@ -12,9 +12,9 @@ from typing import Any
 
 from misstep.config.schema import Mcp
 from misstep.core.errors import UserError, suggest
-from misstep.core.protocols import Invocation
-from misstep.core.tools import Tool
 from misstep.envs.mcp_link import Link, ToolFailed
+from misstep.types.protocols import Invocation
+from misstep.types.tools import Tool
 
 _servers: dict[tuple[str, float], "Server"] = {}
 

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 import docstring_parser
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-from misstep.core.tools import MARKS, Tool
+from misstep.types.tools import MARKS, Tool
 
 
 class Method:
@@ -44,6 +44,11 @@ class Method:
             result_fields=_fields(hints.get("return")),
             **getattr(function, MARKS, {}),
         )
+
+    def bind(self, instance: Any, arguments: dict[str, Any]) -> Callable[[], Any]:
+        """Return the call, ready to run. Raises ValueError for arguments that do not fit."""
+        converted = self.convert(arguments)
+        return lambda: getattr(instance, self.tool.name)(**converted)
 
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Raises ValueError with a message that the agent can act on."""

@@ -7,13 +7,13 @@ from typing import Any
 
 from misstep.bundle import Manifest, fill_bundle, find_bundle, read_manifest
 from misstep.config.reader import override
-from misstep.core import prompts
-from misstep.core.episode import CRITIC, Messages, read_episodes
 from misstep.core.errors import UserError, describe
 from misstep.core.files import new_folder
 from misstep.core.values import one_line, shorten
-from misstep.evaluate.run_folder import RunFolder
 from misstep.export.card import commands, model_card
+from misstep.render import plan as prompts
+from misstep.run_folder import RunFolder
+from misstep.types.episode import CRITIC, Prompt, read_episodes
 
 FORMATS = ("peft", "merged", "gguf")
 SAMPLES = 3
@@ -64,7 +64,7 @@ def push(folder: Path, repository: str) -> str:
     return str(url)
 
 
-def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple[Messages, str]]:
+def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple[Prompt, str]]:
     """The role's own turns on test tasks, or else a made-up one."""
     file = run.episodes_file("eval-trained") if run else None
     episodes = read_episodes(file) if file and file.exists() else ()
@@ -73,7 +73,7 @@ def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple
     return [(turn.prompt, turn.text) for turn in islice(turns, SAMPLES)] or [made_up]
 
 
-def _made_up(role: str, manifest: Manifest) -> Messages:
+def _made_up(role: str, manifest: Manifest) -> Prompt:
     """A prompt whose goal is a tool's description, and so holds no text of the user's tasks."""
     goal = next((tool.description for tool in manifest.tools if tool.description), "Do it.")
     if role == CRITIC:

@@ -8,19 +8,19 @@ import torch
 import transformers
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 
-from misstep.backends.drafts import Draft
+from misstep.backends.completions import Completion
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
 from misstep.bundle import Manifest
 from misstep.config.schema import Runtime
-from misstep.core import probes
-from misstep.core.episode import Messages
 from misstep.core.errors import UserError
+from misstep.types import probes
+from misstep.types.episode import Prompt
 
 ROUNDING, SHARE = 2e-3, 0.02
 """An export may differ by rounding, or by this share of what the adapter itself changes."""
 LAST_TOKENS = 16
-Sample = tuple[Messages, str]
+Sample = tuple[Prompt, str]
 """A prompt and a reply."""
 
 
@@ -32,11 +32,11 @@ def load_trained(bundle: Path, manifest: Manifest) -> Model:
     return trained
 
 
-def probe(trained: Model, prompt: Messages, roles: Sequence[str]) -> probes.Probe:
+def probe(trained: Model, prompt: Prompt, roles: Sequence[str]) -> probes.Probe:
     sampler, replies = Sampler(trained), {}
     for adapter in (*roles, None):
-        sampler.sample(adapter, [draft := Draft(trained.chat.encode(prompt), probes.TOKENS)])
-        replies[adapter or probes.BASE] = trained.chat.decode(draft.ids)
+        sampler.sample(adapter, [completion := Completion(trained.chat.encode(prompt), probes.TOKENS)])
+        replies[adapter or probes.BASE] = trained.chat.decode(completion.ids)
     return probes.Probe(prompt=prompt, replies=replies)
 
 

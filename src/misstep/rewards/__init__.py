@@ -1,1 +1,1 @@
-"""From what happened to scores, and from scores to credit for each token."""
+"""Grades, step labels and rewards."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Score, Status
-from misstep.core.reflection import Cause, Next, Reflection
-from misstep.core.tools import ANSWER, CANNOT
+from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Score, Status
+from misstep.types.reflection import Cause, Next, Reflection
+from misstep.types.tools import ANSWER, CANNOT
 
 NOT_DERIVABLE = Score(0.0, "the truth cannot be derived")
 """Returned, as this very object, for a part that is left out of the total."""

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from misstep.core.episode import Step, answer_in
 from misstep.core.keys import digest
-from misstep.core.protocols import Inspectable, Unavailable
-from misstep.core.task import Cannot, Task
 from misstep.rewards.solution import Solution, leaves, same_answer
+from misstep.types.episode import Step, answer_in
+from misstep.types.protocols import Inspectable, Unavailable
+from misstep.types.task import Cannot, Task
 
 Checker = Callable[[Task, Any, Any], Any]
 Judge = Callable[[Task, Sequence[Step], Any], Awaitable[bool]]

@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 
-from misstep.core.episode import Attempt, Episode, Outcome, Status, Step
 from misstep.core.keys import digest
-from misstep.core.tools import ENDINGS
 from misstep.rewards.grader import Grader, Mark
+from misstep.types.episode import Attempt, Episode, Outcome, Status, Step
+from misstep.types.tools import ENDINGS
 
 Replay = Callable[[list[Step]], Awaitable[Mark | None]]
 """Runs these steps alone on fresh state. None if one of them fails."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from misstep import plugins
 from misstep.config.schema import Reward
-from misstep.core.cost import current_cost
-from misstep.core.episode import CRITIC, PLANNER, Attempt, Episode, Score
 from misstep.core.errors import UserError, describe, suggest
 from misstep.rewards.builtin import BUILT_IN, NOT_DERIVABLE, STEPS
+from misstep.types.cost import current_cost
+from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Score
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from misstep.core.episode import Step, answer_in
-from misstep.core.executor import Executor
-from misstep.core.matches import name_of
-from misstep.core.plan import Plan
-from misstep.core.protocols import Inspectable
-from misstep.core.task import Cannot, Task
 from misstep.core.values import one_line
+from misstep.envs.executor import Executor
+from misstep.render.matches import name_of
+from misstep.types.episode import Step, answer_in
+from misstep.types.plan import Plan
+from misstep.types.protocols import Inspectable
+from misstep.types.task import Cannot, Task
 
 Open = Callable[[Task], AbstractAsyncContextManager[Inspectable]]
 Leaves = dict[tuple[str | int, ...], Any]

@@ -1,1 +1,1 @@
-"""The agent loop, and running many episodes at once."""
+"""Running many graded episodes at once, and measuring them."""

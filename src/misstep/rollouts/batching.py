@@ -4,24 +4,24 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from misstep.core.episode import Episode, Messages, Turn
-from misstep.core.protocols import Policy, Request, Unavailable
-from misstep.rollouts.job import Job
+from misstep.agents.spec import RolloutSpec
+from misstep.types.episode import Episode, Prompt, Turn
+from misstep.types.protocols import Policy, Request, Unavailable
 
-Play = Callable[[Job, Mapping[str, Policy]], Awaitable[Episode]]
+Play = Callable[[RolloutSpec, Mapping[str, Policy]], Awaitable[Episode]]
 
 
 async def collect(
-    jobs: Sequence[Job],
+    specs: Sequence[RolloutSpec],
     play: Play,
     policies: Mapping[str, Policy],
     concurrency: int,
     on_done: Callable[[], None] = lambda: None,
 ) -> list[Episode]:
-    """One episode for each job, in order."""
-    waiting = iter(enumerate(jobs))
+    """One episode for each spec, in order."""
+    waiting = iter(enumerate(specs))
     episodes: dict[int, Episode] = {}
-    barrier = _Barrier(running=min(concurrency, len(jobs)))
+    barrier = _Barrier(running=min(concurrency, len(specs)))
     # An endpoint batches for itself, and one call's failure there must not cost the other episodes theirs.
     batched = {
         role: _Batched(policy, barrier) if getattr(policy, "is_batched", True) else policy
@@ -29,8 +29,8 @@ async def collect(
     }
 
     async def lane() -> None:
-        for index, job in waiting:
-            episodes[index] = await play(job, batched)
+        for index, spec in waiting:
+            episodes[index] = await play(spec, batched)
             on_done()
         barrier.running -= 1
         await barrier.release()
@@ -42,7 +42,7 @@ async def collect(
         for task in lanes:
             task.cancel()
         await asyncio.gather(*lanes, return_exceptions=True)
-    return [episodes[index] for index in range(len(jobs))]
+    return [episodes[index] for index in range(len(specs))]
 
 
 @dataclass
@@ -90,8 +90,8 @@ class _Batched:
         await self.barrier.release()
         return await waiter.turns
 
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
         return self.policy.fits(prompt, max_tokens)
 
-    def length(self, prompt: Messages) -> int:
+    def length(self, prompt: Prompt) -> int:
         return self.policy.length(prompt)

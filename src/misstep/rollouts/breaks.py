@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from misstep.core.plan import Call, Plan, Reference, renumber, substitute
-from misstep.core.reflection import Cause
-from misstep.core.tools import ENDINGS, Tool
+from misstep.types.plan import Call, Plan, Reference, renumber, substitute
+from misstep.types.reflection import Cause
+from misstep.types.tools import ENDINGS, Tool
 
 KINDS = {
     Cause.WRONG_ARGUMENT: 3,

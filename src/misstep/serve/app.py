@@ -18,7 +18,6 @@ from starlette.requests import ClientDisconnect
 
 from misstep.core import limits
 from misstep.core.errors import UserError
-from misstep.core.protocols import Unavailable
 from misstep.core.values import as_data, shorten
 from misstep.serve import chat
 from misstep.serve.journal import Answer, Journal, Submission
@@ -26,6 +25,7 @@ from misstep.serve.pair import Runtime
 from misstep.serve.webhooks import check_allowed
 from misstep.serve.wire import Refusal, as_response, completion
 from misstep.serve.worker import Worker
+from misstep.types.protocols import Unavailable
 
 AGENT = "misstep"
 GONE = 499

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from misstep.core.episode import Episode, Turn
 from misstep.core.errors import UserError
-from misstep.rollouts.replies import verdict_token
+from misstep.render.replies import verdict_token
+from misstep.types.episode import Episode, Turn
 
 PREFIX = "call_misstep1_"
 """The number is the format's version."""

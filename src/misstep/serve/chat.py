@@ -14,18 +14,18 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, PositiveInt
 
 from misstep.core import limits
-from misstep.core.episode import CRITIC, PLANNER, Episode, Observation, Status, Step, Stop
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
-from misstep.core.protocols import Environment, Invocation, Paused, Request, Unavailable
-from misstep.core.task import Cannot, Task
-from misstep.core.tools import Tool
 from misstep.core.values import as_data, as_json
+from misstep.data.log_episodes import episodes_of
+from misstep.data.log_messages import SYSTEM, USER, Conversation, read_conversation, read_tool
 from misstep.envs.alignment import aligned, check_arguments
-from misstep.logs.episodes import episodes_of
-from misstep.logs.messages import SYSTEM, USER, Conversation, read_conversation, read_tool
 from misstep.serve.call_ids import PREFIX, Said, new_ids, said_in
 from misstep.serve.pair import Runtime
+from misstep.types.episode import CRITIC, PLANNER, Episode, Observation, Status, Step, Stop
+from misstep.types.protocols import Environment, Invocation, Paused, Request, Unavailable
+from misstep.types.task import Cannot, Task
+from misstep.types.tools import Tool
 
 
 class ChatRequest(BaseModel):
@@ -60,7 +60,7 @@ async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
     env = _ClientTools(tools, logged, runtime.config.agent.align_arguments)
     task = Task(goal=logged.task.goal)
     said = {"script": before.turns, **{key: own for key, own in before if key != "turns"}}
-    episode = await runtime.run(runtime.job(task, key=task.id, **said), env)
+    episode = await runtime.run(runtime.spec(task, key=task.id, **said), env)
     if episode.stop is Stop.BROKEN:
         raise Unavailable(episode.excluded)
     if episode.stop is Stop.PAUSED and not env.wanted:

@@ -10,17 +10,17 @@ from langchain_core.runnables import RunnableConfig, RunnableLambda
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import interrupt
 
-from misstep.core.episode import CRITIC, PERSON, PLANNER, Episode, Stop
+from misstep.agents.agent import FullAgent
+from misstep.agents.state import EpisodeState, Round
+from misstep.agents.strategies import STOPS
 from misstep.core.errors import UserError
-from misstep.core.plan import Plan, parse_plan
-from misstep.core.prompts import log_line
-from misstep.core.protocols import Halt
-from misstep.core.reflection import Reflection
-from misstep.core.task import Cannot
-from misstep.rollouts.agent import FullAgent
-from misstep.rollouts.stage import Round, Stage
-from misstep.rollouts.strategies import STOPS
+from misstep.render.plan import log_line
 from misstep.serve.pair import Runtime, run_to_end, task_for
+from misstep.types.episode import CRITIC, PERSON, PLANNER, Episode, Stop
+from misstep.types.plan import Plan, parse_plan
+from misstep.types.protocols import Halt
+from misstep.types.reflection import Reflection
+from misstep.types.task import Cannot
 
 EXECUTOR = "executor"
 STUCK = (Stop.LOOPING, Stop.ESCALATED)
@@ -68,8 +68,8 @@ def build_graph(runtime: Runtime, tools: Any, hand_over: bool) -> StateGraph[Sta
 
 
 async def _plan(agent: FullAgent, record: dict[str, Any]) -> None:
-    episode, turns = agent.stage.episode, len(agent.stage.episode.turns)
-    plan = await agent.next_plan(episode.reflections[-1] if agent.stage.attempts else None)
+    episode, turns = agent.state.episode, len(agent.state.episode.turns)
+    plan = await agent.next_plan(episode.reflections[-1] if agent.state.attempts else None)
     record["plan"] = [[call.number, str(call), call.line, call.problem] for call in plan]
     record["is_retry"] = len(episode.turns) == turns
 
@@ -100,7 +100,7 @@ async def _node(runtime: Runtime, tools: Any, move: Move, state: State, config: 
     ):
         record = {}  # A new goal on an old thread.
     async with _resumed(runtime, config.get("configurable", {}).get("tools", tools), state, record) as agent:
-        episode = agent.stage.episode
+        episode = agent.state.episode
         try:
             await move(agent, record)
         except Halt as halt:
@@ -131,10 +131,10 @@ async def _resumed(
         raise UserError("A graph's tools must outlive its nodes. Give a list of functions, or an object.")
     task = task_for(state.get("goal", ""), {})
     async with runtime.environments(tools).open(task) as env:
-        agent = FullAgent(Stage(runtime.job(task), env, runtime.policies, runtime.config.agent))
+        agent = FullAgent(EpisodeState(runtime.spec(task), env, runtime.policies, runtime.config.agent))
         if record:
             advice = Reflection(advice=record["advice"]) if record.get("advice") else None
-            agent.stage.round = Round(record.get("start", 0), advice)
+            agent.state.round = Round(record.get("start", 0), advice)
             agent.restore(
                 Episode.model_validate(record["episode"]), _plan_in(record), record.get("is_retry", False)
             )

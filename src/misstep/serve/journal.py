@@ -26,7 +26,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from misstep.core.errors import UserError, describe
 from misstep.core.files import check_version
-from misstep.core.protocols import Unavailable
+from misstep.types.protocols import Unavailable
 
 VERSION = 1
 WAITING = "waiting"

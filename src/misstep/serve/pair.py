@@ -9,26 +9,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from misstep.agents.agent import Agent
+from misstep.agents.loop import Loop
+from misstep.agents.memory import Memory
+from misstep.agents.spec import RolloutSpec
+from misstep.agents.state import EpisodeState
 from misstep.backends.endpoints import remote_policies
 from misstep.bundle import MEMORY, Manifest, check_roles, find_bundle, read_manifest
 from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
-from misstep.core.episode import CRITIC, Attempt, Episode
 from misstep.core.errors import UserError
-from misstep.core.protocols import Environment, Halt, Policy
-from misstep.core.reflection import Reflection
-from misstep.core.routing import Routing
-from misstep.core.task import Task
+from misstep.data.log_episodes import episodes_of
+from misstep.data.log_messages import read_conversation
+from misstep.envs.classes import Environments
 from misstep.envs.loading import environments_of
-from misstep.envs.plain import Environments
-from misstep.logs.episodes import episodes_of
-from misstep.logs.messages import read_conversation
-from misstep.rollouts.agent import Agent
-from misstep.rollouts.job import Job
-from misstep.rollouts.loop import Loop
-from misstep.rollouts.memory import Memory
-from misstep.rollouts.stage import Stage
 from misstep.serve.recording import Recorder
+from misstep.types.episode import CRITIC, Attempt, Episode
+from misstep.types.protocols import Environment, Halt, Policy
+from misstep.types.reflection import Reflection
+from misstep.types.routing import Routing
+from misstep.types.task import Task
 
 Result = TypeVar("Result")
 FROM_CONFIG = ("roles", "hierarchy", "memory", "mcp", "allow_code", "serve")
@@ -64,7 +64,7 @@ class Pair:
     async def asolve(self, goal: str, tools: Any, *, setup: Mapping[str, Any] | None = None) -> Episode:
         task = task_for(goal, setup or {})
         async with self._runtime.environments(tools).open(task) as env:
-            return await self._runtime.run(self._runtime.job(task), env)
+            return await self._runtime.run(self._runtime.spec(task), env)
 
     def review(self, messages: Sequence[Any]) -> Reflection:
         """The critic's verdict on the last user turn of any agent's OpenAI or Anthropic messages."""
@@ -114,14 +114,18 @@ class Runtime:
         found.studied = self.known
         return found
 
-    def job(self, task: Task, **changes: Any) -> Job:
-        job = Job(task, calibration=self.manifest.calibration, routing=self.manifest.routing or Routing())
+    def spec(self, task: Task, **changes: Any) -> RolloutSpec:
+        job = RolloutSpec(
+            task, calibration=self.manifest.calibration, routing=self.manifest.routing or Routing()
+        )
         if self.loop.strategy.remembers:
             limits = self.config.agent.max_lessons, self.config.agent.lesson_window
             job = replace(job, lessons=self._memory().recall(task, *limits, own=True))
         return replace(job, **changes)
 
-    async def run(self, job: Job, env: Environment, policies: Mapping[str, Policy] | None = None) -> Episode:
+    async def run(
+        self, job: RolloutSpec, env: Environment, policies: Mapping[str, Policy] | None = None
+    ) -> Episode:
         episode = await self.loop.run(job, env, policies or self.policies)
         if episode.has_ended and self.loop.strategy.remembers:
             self._memory().remember([episode])
@@ -139,17 +143,17 @@ class Runtime:
         env = self.environments([]).open(task := Task(goal=logged.task.goal))
         async with env as opened:
             opened.earlier = logged.earlier
-            stage = Stage(self.job(task), opened, self.policies, self.config.agent)
+            state = EpisodeState(self.spec(task), opened, self.policies, self.config.agent)
         for step in logged.steps:
             if known := self.known.get(step.tool):
                 step.read_only, step.routine = known.read_only, known.routine
-        stage.episode.steps += logged.steps
-        stage.episode.attempts += logged.attempts or [Attempt(index=0)]
+        state.episode.steps += logged.steps
+        state.episode.attempts += logged.attempts or [Attempt(index=0)]
         try:
-            await Agent(stage).critique()
+            await Agent(state).critique()
         except Halt as halt:
             raise UserError(f"These messages cannot be reviewed: {halt}.") from None
-        return stage.episode
+        return state.episode
 
     def _memory(self) -> Memory:
         """One connection for each thread. A new file starts from the bundle's, which is never written to."""

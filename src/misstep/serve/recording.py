@@ -7,12 +7,12 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from misstep.core.episode import Episode, Origin, Stop
 from misstep.core.errors import UserError
-from misstep.core.task import PastTurn
-from misstep.core.tools import Tool
-from misstep.logs.episodes import assign_outcomes
-from misstep.logs.redaction import Redactor
+from misstep.data.log_episodes import assign_outcomes
+from misstep.data.redaction import Redactor
+from misstep.types.episode import Episode, Origin, Stop
+from misstep.types.task import PastTurn
+from misstep.types.tools import Tool
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from misstep.core.episode import PERSON, Messages, Observation, Stop, Turn
 from misstep.core.errors import UserError, describe
 from misstep.core.keys import digest
-from misstep.core.protocols import Boundless, Environment, Invocation, Paused, Policy, Request, Unavailable
-from misstep.envs.plain import Environments
+from misstep.envs.classes import Environments
 from misstep.serve import webhooks
 from misstep.serve.chat import outcome_of
 from misstep.serve.journal import WAITING, Journal
 from misstep.serve.pair import Runtime, task_for
+from misstep.types.episode import PERSON, Observation, Prompt, Stop, Turn
+from misstep.types.protocols import Boundless, Environment, Invocation, Paused, Policy, Request, Unavailable
 
 POLL_SECONDS = 0.2
 WEBHOOK_TRIES, LONGEST_WAIT = 36, 3600.0
@@ -88,7 +88,9 @@ class Worker:
         policies = {role: _Replayed(play, own) for role, own in runtime.policies.items()}
         async with self._environments.open(task) as env:
             tools = _Journalled(play, env)
-            episode = await runtime.run(runtime.job(task, key=job), tools, policies | {PERSON: _Person(play)})
+            episode = await runtime.run(
+                runtime.spec(task, key=job), tools, policies | {PERSON: _Person(play)}
+            )
         if episode.stop is Stop.BROKEN:
             raise Unavailable(episode.excluded)
         shown = {"number", "tool", "arguments", "status", "result", "error"}
@@ -162,10 +164,10 @@ class _Replayed:
             kept = play.settle(name, turn.model_dump(exclude={"prompt"}, exclude_defaults=True))
         return [Turn(**kept, prompt=request.prompt)]
 
-    def fits(self, prompt: Messages, max_tokens: int) -> bool:
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
         return self.policy.fits(prompt, max_tokens)
 
-    def length(self, prompt: Messages) -> int:
+    def length(self, prompt: Prompt) -> int:
         return self.policy.length(prompt)
 
 

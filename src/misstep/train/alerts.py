@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from misstep.core.episode import ROLES, Episode
+from misstep.algorithms.groups import Rollouts
 from misstep.core.errors import UserError
-from misstep.core.tools import ENDINGS
-from misstep.evaluate.rates import share
+from misstep.rollouts.rates import share
 from misstep.train.checkpoints import State
-from misstep.train.groups import Rollouts
+from misstep.types.episode import ROLES, Episode
+from misstep.types.tools import ENDINGS
 
 STREAK = 3
 """Steps in a row that raise an alert."""

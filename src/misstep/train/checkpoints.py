@@ -9,15 +9,15 @@ import torch
 from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
+from misstep.algorithms.curriculum import Curriculum
 from misstep.backends.model import Model
 from misstep.bundle import BIAS, MEMORY, SLOPE, Manifest, fill_bundle
-from misstep.core.calibration import UNCALIBRATED, Calibration
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
-from misstep.core.tools import Tool
-from misstep.evaluate.run_folder import RunFolder
-from misstep.evaluate.suite import Suite
-from misstep.train.curriculum import Curriculum
+from misstep.rollouts.runner import RolloutRunner
+from misstep.run_folder import RunFolder
+from misstep.types.calibration import UNCALIBRATED, Calibration
+from misstep.types.tools import Tool
 
 VERSION = 1
 STATE, OPTIMISER = "state.json", "optimiser.pt"
@@ -50,28 +50,28 @@ class State(BaseModel):
 
 
 def save_checkpoint(
-    folder: Path, model: Model, suite: Suite, state: State, optimiser: Optimizer | None
+    folder: Path, model: Model, runner: RolloutRunner, state: State, optimiser: Optimizer | None
 ) -> None:
     with new_folder(folder) as partial:
-        for role in suite.local:
+        for role in runner.local:
             model.save_adapter(role, partial / role)
-        if suite.memory is not None:
-            suite.memory.save(partial / MEMORY)
+        if runner.memory is not None:
+            runner.memory.save(partial / MEMORY)
         if optimiser:
             torch.save(optimiser.state_dict()["state"], moments := io.BytesIO())
             (partial / OPTIMISER).write_bytes(moments.getbuffer())  # So that a full disk is an OSError.
         (partial / STATE).write_text(state.model_dump_json(indent=1), encoding="utf-8")
 
 
-def publish(model: Model, suite: Suite, run: RunFolder, state: State, tools: list[Tool]) -> None:
+def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, tools: list[Tool]) -> None:
     """Make the run's bundle from its best checkpoint."""
     step, calibration = state.best_step, state.calibrations.get(state.best_step)
     manifest = Manifest(
         model=model.name,
         revision=model.revision,
-        strategy=suite.config.strategy,
-        agent=suite.config.agent,
-        roles=list(suite.local),
+        strategy=runner.config.strategy,
+        agent=runner.config.agent,
+        roles=list(runner.local),
         tools=tools,
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
         step=step,

@@ -15,7 +15,8 @@ from misstep.backends.model import Model
 from misstep.backends.tree import split_by_size
 from misstep.core.errors import UserError
 from misstep.train.ranks import Ranks
-from misstep.train.trl_trainers import Reinforced, Row, Supervised
+from misstep.train.trl_trainers import Reinforced, Supervised
+from misstep.types.sample import Sample
 
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -27,11 +28,11 @@ class Gradients:
     ranks: Ranks
     max_norm: float
 
-    def supervised(self, trainer: Supervised, role: str, rows: Sequence[Row]) -> float:
+    def supervised(self, trainer: Supervised, role: str, rows: Sequence[Sample]) -> float:
         """Find the gradient of the rows' weighted mean cross-entropy, and return that mean."""
         total = sum(sum(row.weights) for row in rows)
 
-        def imitate(piece: list[Row]) -> float:
+        def imitate(piece: list[Sample]) -> float:
             with self.model.using(role):
                 return trainer.imitate(piece, total)
 
@@ -39,7 +40,7 @@ class Gradients:
         return sum(self.ranks.gather(losses)) / self.ranks.size
 
     def reinforced(
-        self, trainer: Reinforced, role: str, rows: Sequence[Row], reference: str
+        self, trainer: Reinforced, role: str, rows: Sequence[Sample], reference: str
     ) -> dict[str, float]:
         """Find the gradient of GRPO's loss. With nothing to learn, it leaves none and returns no metrics."""
         total = sum(len(row.ids) for row in rows)
@@ -47,7 +48,7 @@ class Gradients:
         if not rows:
             return {}
 
-        def reinforce(piece: list[Row]) -> tuple[float, list[float]]:
+        def reinforce(piece: list[Sample]) -> tuple[float, list[float]]:
             anchor = self.logprobs(reference, piece, trainer.temperature) if trainer.beta else []
             with self.model.using(role):
                 return trainer.reinforce(piece, total, anchor)
@@ -58,11 +59,11 @@ class Gradients:
         return loss | ({"logprob_gap": fmean(gaps), "logprob_gap_max": max(gaps)} if gaps else {})
 
     @torch.no_grad()
-    def logprobs(self, adapter: str, rows: Sequence[Row], temperature: float) -> list[list[float]]:
+    def logprobs(self, adapter: str, rows: Sequence[Sample], temperature: float) -> list[list[float]]:
         """What `adapter` gives each row's sampled tokens."""
         found: dict[int, list[float]] = {}
 
-        def read(piece: list[Row]) -> None:
+        def read(piece: list[Sample]) -> None:
             wanted = [range(len(row.prompt), len(row.tokens)) for row in piece]
             values = token_logprobs(self.model, [row.tokens for row in piece], wanted, temperature)
             for row, own in zip(piece, values.split([len(row.ids) for row in piece]), strict=True):
@@ -73,12 +74,12 @@ class Gradients:
         return [found[id(row)] for row in rows]
 
     def _in_pieces(
-        self, work: Callable[[list[Row]], Result], rows: Sequence[Row], role: str = ""
+        self, work: Callable[[list[Sample]], Result], rows: Sequence[Sample], role: str = ""
     ) -> list[Result]:
         """Out of memory, it starts over in smaller pieces, since a piece may have added half its gradient."""
         results: list[Result] = []
 
-        def add(piece: list[Row]) -> None:
+        def add(piece: list[Sample]) -> None:
             results.append(work(piece))
 
         for piece in self._pieces(rows):
@@ -89,7 +90,7 @@ class Gradients:
                 return self._in_pieces(work, rows, role)
         return results
 
-    def _shrink(self, piece: list[Row]) -> None:
+    def _shrink(self, piece: list[Sample]) -> None:
         model = self.model
         if len(piece) == 1:
             first = (
@@ -106,7 +107,7 @@ class Gradients:
         release_memory()
         log.warning("Out of memory while training, so `runtime.tree_tokens` is now %d.", model.tree_tokens)
 
-    def _pieces(self, rows: Sequence[Row]) -> list[list[Row]]:
+    def _pieces(self, rows: Sequence[Sample]) -> list[list[Sample]]:
         budget = self.model.tree_tokens
         if self.model.uses_tree:
             return [[rows[i] for i in piece] for piece in split_by_size([row.tokens for row in rows], budget)]

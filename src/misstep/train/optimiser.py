@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from misstep.backends.model import Model
-from misstep.train.horizon import Horizon
+from misstep.train.schedule import Schedule
 
 WARMUP_STEPS = 2
 DECAY_SHARE = 0.4
@@ -64,7 +64,7 @@ def _orthogonal(matrices: Tensor) -> Tensor:
 
 
 def optimiser_for(
-    model: Model, rates: Mapping[str, float], whiten: Whiten, horizon: Horizon, done: int = 0
+    model: Model, rates: Mapping[str, float], whiten: Whiten, schedule: Schedule, done: int = 0
 ) -> tuple[Muon, LambdaLR]:
     """Thaws the adapters in `rates`, and no others. `done` steps of the schedule are already behind."""
     model.base.requires_grad_(False)
@@ -75,7 +75,7 @@ def optimiser_for(
     optimiser = Muon(groups, whiten)
 
     def factor(since_start: int) -> float:
-        step, steps = done + since_start, horizon.steps
+        step, steps = done + since_start, schedule.steps
         return min(1.0, (step + 1) / WARMUP_STEPS, (steps - step) / (DECAY_SHARE * steps))
 
     return optimiser, LambdaLR(optimiser, factor)

@@ -11,12 +11,12 @@ from urllib.parse import urlparse
 import wandb
 
 from misstep.config.schema import Config
-from misstep.core.episode import Episode
 from misstep.core.files import write_text
-from misstep.core.prompts import log_line
-from misstep.evaluate.run_folder import RunFolder
+from misstep.render.plan import log_line
+from misstep.run_folder import RunFolder
 from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
+from misstep.types.episode import Episode
 
 TABLE_ROWS = 8
 

@@ -8,7 +8,6 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.model import Model
+from misstep.types.sample import Sample
 
 PRIVATE = {
     "_wrap_model": ["self", "model"],
@@ -28,22 +28,6 @@ PRIVATE = {
 }
 """The private methods that are overridden, with their leading parameters."""
 MOST_WEIGHT = 2.0
-
-
-@dataclass(frozen=True)
-class Row:
-    """One completion to train on."""
-
-    prompt: list[int]
-    ids: list[int]
-    weights: list[float]
-    """For each of `ids`: its advantage in RL, or its weight in the warm start."""
-    logprobs: Sequence[float] = ()
-    """What the sampler gave each of `ids`. Without them the row was not sampled, and its ratio is 1."""
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.prompt + self.ids
 
 
 class _Stepwise:
@@ -108,7 +92,7 @@ class Supervised(_Stepwise, SFTTrainer):
             )
         self._model = model
 
-    def imitate(self, rows: Sequence[Row], total_weight: float) -> float:
+    def imitate(self, rows: Sequence[Sample], total_weight: float) -> float:
         """Add the gradient of these rows' share of a weighted mean cross-entropy."""
         wanted = [[len(row.prompt) + i for i, weight in enumerate(row.weights) if weight] for row in rows]
         logprobs = token_logprobs(self._model, [row.tokens for row in rows], wanted)
@@ -154,7 +138,7 @@ class Reinforced(_Stepwise, GRPOTrainer):
         self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max = None, MOST_WEIGHT
 
     def reinforce(
-        self, rows: Sequence[Row], total_tokens: int, reference: Sequence[Sequence[float]] = ()
+        self, rows: Sequence[Sample], total_tokens: int, reference: Sequence[Sequence[float]] = ()
     ) -> tuple[float, list[float]]:
         """Add the gradient of TRL's loss on these rows.
 

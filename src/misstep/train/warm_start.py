@@ -8,57 +8,60 @@ from typing import Any
 
 from datasets import Dataset
 
-from misstep.core.episode import CRITIC, PLANNER
-from misstep.train.examples import Unit
+from misstep.algorithms.examples import Unit
+from misstep.algorithms.sft_dataset import SftDataset
+from misstep.algorithms.stored import from_episodes
+from misstep.algorithms.targets import encode
+from misstep.checks.sizing import epochs_for, expected_seconds
+from misstep.train.context import TrainContext
 from misstep.train.gradients import Gradients
-from misstep.train.horizon import Horizon
-from misstep.train.inherited import from_episodes
 from misstep.train.optimiser import optimiser_for
-from misstep.train.sizing import epochs_for, expected_seconds
-from misstep.train.syllabus import Syllabus
-from misstep.train.targets import encode
+from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
-from misstep.train.trl_trainers import Row, Supervised
-from misstep.train.workbench import Workbench
+from misstep.train.trl_trainers import Supervised
+from misstep.types.episode import CRITIC, PLANNER
+from misstep.types.sample import Sample
 
 TIMED_BATCHES = 4
 
 
-def warm_start(bench: Workbench, tracker: Tracker, forecasts: bool = False) -> None:
-    settings, local = bench.config.warm_start, bench.suite.local
-    found, mistakes = bench.ranks.on_main(lambda: from_episodes(bench.examples))
+def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False) -> None:
+    settings, local = context.config.warm_start, context.runner.local
+    found, mistakes = context.ranks.on_main(lambda: from_episodes(context.examples))
     if settings.episodes or mistakes:
-        bench.progress.say(
+        context.progress.say(
             f"Stored episodes gave solutions to {len(found)} training tasks that had none, and "
             f"{len(mistakes)} mistakes that were put right."
         )
-    syllabus = Syllabus(bench.examples, found, mistakes)
-    if bench.suite.memory is not None:
-        bench.suite.memory.add(bench.ranks.on_main(syllabus.lessons))
-    epochs = epochs_for(len(syllabus.solved)) if settings.epochs is None else settings.epochs
-    for weight, whitener in bench.whiten.items():  # Random in the coordinates that it is trained in.
+    dataset = SftDataset(context.examples, found, mistakes)
+    if context.runner.memory is not None:
+        context.runner.memory.add(context.ranks.on_main(dataset.lessons))
+    epochs = epochs_for(len(dataset.solved)) if settings.epochs is None else settings.epochs
+    for weight, whitener in context.whiten.items():  # Random in the coordinates that it is trained in.
         weight.data.copy_(whitener(weight.data))
     if PLANNER in local:
-        plans = bench.ranks.on_main(lambda: syllabus.for_planner(epochs, settings.repair_examples))
-        teach(bench, tracker, PLANNER, plans, forecasts)
+        plans = context.ranks.on_main(lambda: dataset.for_planner(epochs, settings.repair_examples))
+        teach(context, tracker, PLANNER, plans, forecasts)
     if CRITIC not in local:
         return
-    units = syllabus.for_critic(
-        settings.critic_examples, settings.checklist_examples, partial(bench.run, title="planner's attempts")
+    units = dataset.for_critic(
+        settings.critic_examples,
+        settings.checklist_examples,
+        partial(context.run, title="planner's attempts"),
     )
     # Both roles must read the same requests off a goal, so the critic starts from what the planner knows.
     if PLANNER in local:
-        bench.model.copy_adapter(PLANNER, CRITIC)
-    teach(bench, tracker, CRITIC, bench.ranks.on_main(lambda: units))
+        context.model.copy_adapter(PLANNER, CRITIC)
+    teach(context, tracker, CRITIC, context.ranks.on_main(lambda: units))
 
 
 def teach(
-    bench: Workbench, tracker: Tracker, role: str, units: Sequence[Unit], forecasts: bool = False
+    context: TrainContext, tracker: Tracker, role: str, units: Sequence[Unit], forecasts: bool = False
 ) -> None:
-    model, settings = bench.model, bench.config.warm_start
+    model, settings = context.model, context.config.warm_start
     rows = [[encode(example, model.chat, settings.deciding_weight) for example in unit] for unit in units]
     size = settings.batch_size if role == PLANNER else settings.critic_batch_size
-    batches: list[list[Row]] = []
+    batches: list[list[Sample]] = []
     for unit in rows:
         if not batches or len(batches[-1]) >= size:
             batches.append([])
@@ -67,20 +70,20 @@ def teach(
         tracker.alert("Examples left out", f"{too_long} of the {role}'s do not fit in the model's context.")
     key = "max_plan_tokens" if role == PLANNER else "max_reflection_tokens"
     longest = max((len(row.ids) for batch in batches for row in batch), default=0)
-    if longest > getattr(bench.config.agent, key):
-        bench.progress.say(f"Warning: the {role} is taught up to {longest} tokens, above `agent.{key}`.")
+    if longest > getattr(context.config.agent, key):
+        context.progress.say(f"Warning: the {role} is taught up to {longest} tokens, above `agent.{key}`.")
     if not (batches := [batch for batch in batches if batch]):
         return
 
     optimiser, schedule = optimiser_for(
-        model, {role: settings.learning_rate}, bench.whiten, Horizon(len(batches))
+        model, {role: settings.learning_rate}, context.whiten, Schedule(len(batches))
     )
     trainer = Supervised(
         model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule)
     )
-    gradients = Gradients(model, bench.ranks, bench.config.train.max_grad_norm)
+    gradients = Gradients(model, context.ranks, context.config.train.max_grad_norm)
     paces: list[float] = []
-    with bench.progress.bar(f"warm start: {role}", len(batches)) as advance:
+    with context.progress.bar(f"warm start: {role}", len(batches)) as advance:
 
         def gradient(inputs: dict[str, Any]) -> float:
             batch, start = batches[inputs["step"] - 1], time.perf_counter()
@@ -93,7 +96,7 @@ def teach(
             )
             paces.append((time.perf_counter() - start) / len(batch))
             if forecasts and len(paces) == min(TIMED_BATCHES, len(batches)):
-                _forecast(bench, sum(map(len, batches)), median(paces))
+                _forecast(context, sum(map(len, batches)), median(paces))
             tracker.log(f"warm_start_{role}", inputs["step"], metrics)
             advance(f"loss {metrics['loss']:.3f}")
             return metrics["loss"]
@@ -101,9 +104,9 @@ def teach(
         trainer.run(gradient, model.drop_merged)
 
 
-def _forecast(bench: Workbench, examples: int, pace: float) -> None:
-    seconds = expected_seconds(bench.config, bench.suite.splits, bench.suite.local, examples, pace)
-    bench.progress.say(
-        f"Expected time: roughly {max(1, round(seconds / 60))} min, with {bench.config.train.max_steps} RL "
+def _forecast(context: TrainContext, examples: int, pace: float) -> None:
+    seconds = expected_seconds(context.config, context.runner.splits, context.runner.local, examples, pace)
+    context.progress.say(
+        f"Expected time: roughly {max(1, round(seconds / 60))} min, with {context.config.train.max_steps} RL "
         "steps and the evaluation."
     )

@@ -1,0 +1,1 @@
+"""The agent loop for one episode, with its strategies, memory and routing."""

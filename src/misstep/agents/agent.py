@@ -1,0 +1,243 @@
+"""The moves that a strategy can make, with budgets, prompts and the trace kept out of its sight."""
+
+import copy
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+
+from misstep.agents.state import EpisodeState
+from misstep.agents.transcript import Question
+from misstep.render import plan as prompts
+from misstep.render import replies
+from misstep.render.patterns import plan_pattern
+from misstep.types.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Episode, Status, Step, Stop, Turn
+from misstep.types.plan import Plan, parse_plan, render_plan, renumber
+from misstep.types.protocols import Halt
+from misstep.types.reflection import PATTERN, Cause, Next, Reflection, parse_reflection
+from misstep.types.tools import ENDINGS
+
+SAME_STEPS = 3
+
+
+class Agent:
+    """What a strategy is given. Any move may end the episode, at a budget, by raising: do not catch that."""
+
+    def __init__(self, state: EpisodeState) -> None:
+        self._state = state
+        self._planned_in: int | None = None
+        self._plan: Plan = []
+        self._unfinished: Plan = []
+
+    async def plan(self) -> Plan:
+        """A whole plan for the goal."""
+        return await self._ask_plan(self._state.round.advice, self._opening_log())
+
+    async def replan(self, reflection: Reflection | None = None) -> Plan:
+        """A plan for what remains, given the log so far and the critic's reason, if there is one."""
+        self._state.check_progress()
+        self._widen(reflection)
+        return await self._ask_plan(reflection, self._state.episode.steps)
+
+    def retry(self, step: int | None = None) -> Plan:
+        """The calls of the last plan that failed or never ran, with no new turn. Empty if there are none.
+
+        `step` is run again too if it only reads, since a bad result need not be an error.
+        """
+        self._state.check_progress()
+        reread = any(known.number == step and known.read_only for known in self._state.episode.steps)
+        again = [call for call in self._plan if call in self._unfinished or (reread and call.number == step)]
+        return renumber(again if self._unfinished else [], self._state.executor.next_number)
+
+    async def execute(self, plan: Plan) -> bool:
+        """Run the plan as one attempt, and say whether every call ran without an error."""
+        await self._state.begin_attempt(self._planned_in)
+        self._plan, self._planned_in = plan, None
+        self._unfinished = await self._state.run(plan)
+        return not self._unfinished
+
+    async def critique(self) -> Reflection:
+        """The critic's review of the log. It takes the place of any earlier one of the same attempt."""
+        state = self._state
+        if state.screens and (passed := await self._review(CRITIC)).next is Next.FINISH:
+            return passed
+        reflection = await self._review(state.playing(CRITIC))
+        is_last = reflection.next in (Next.FINISH, Next.GIVE_UP) and not state.round.is_partial
+        if is_last and not state.round.cast and state.transcript.offers(FINAL_CRITIC):
+            return await self._review(FINAL_CRITIC)
+        return reflection
+
+    async def _review(self, role: str) -> Reflection:
+        state, episode, settings = self._state, self._state.episode, self._state.settings
+        if not episode.attempts:
+            raise ValueError("critique() needs an attempt to review, so call execute() first")
+        if state.round.is_partial:
+            checklist = "; ".join(state.round.milestones)
+        else:
+            checklist = await state.checklist(role) if settings.checklist_first else ""
+        forms = state.forms(
+            lambda goal: prompts.critic_prompts(
+                settings, goal, episode.steps, checklist, state.round.is_partial
+            )
+        )
+        turn = await state.ask(
+            Question(role, forms, settings.max_reflection_tokens, replies.reflection_is_over, PATTERN)
+        )
+        reflection = parse_reflection(turn.text)
+        reflection.confidence = replies.confidence(turn)
+        if role == CRITIC:
+            reflection.confidence = state.calibration.confidence(reflection.confidence, reflection.is_solved)
+        if episode.attempts[-1].critic_turn is not None:
+            episode.reflections.pop()
+        episode.attempts[-1].critic_turn = len(episode.turns) - 1
+        episode.reflections.append(reflection)
+        return reflection
+
+    def _opening_log(self) -> list[Step]:
+        """A milestone's prompt is kept short: it has only the results that could not be looked up again."""
+        state = self._state
+        if state.round.milestones and not state.attempts:
+            return [s for s in state.episode.steps if s.result not in (None, "ok") and not s.read_only]
+        return state.episode.steps
+
+    def _widen(self, reflection: Reflection | None) -> None:
+        state = self._state
+        steps = state.episode.steps_of(state.attempts[-1]) if state.attempts else []
+        known = state.shelf.tools.keys() | ENDINGS.keys()
+        invented = [step.tool for step in steps if step.status is Status.INVALID and step.tool not in known]
+        if any(invented) or (reflection and reflection.cause is Cause.WRONG_TOOL):
+            state.shelf = state.shelf.widened(" ".join([*invented, reflection.advice if reflection else ""]))
+
+    async def _ask_plan(
+        self, advice: Reflection | None, log: Sequence[Step], accept: Callable[[Turn], bool] | None = None
+    ) -> Plan:
+        state, limit = self._state, self._state.settings.max_plan_steps
+        enough = partial(replies.plan_is_over, state.shelf.tools, limit)
+        self._written_plan()
+        turn = await state.ask(self._question(advice, log, enough, accept=accept))
+        self._planned_in = len(state.episode.turns) - 1
+        return parse_plan(turn.text, state.executor.next_number, turn.cut)[:limit]
+
+    def _written_plan(self) -> Plan | None:
+        """A script's plan is to be learned, so the tools that it calls must be on show."""
+        state = self._state
+        if (text := state.transcript.written_plan()) is None:
+            return None
+        plan = parse_plan(text, state.executor.next_number)
+        state.shelf = state.shelf.keeping(call.tool for call in plan)
+        return plan
+
+    def _question(
+        self,
+        advice: Reflection | None,
+        log: Sequence[Step],
+        enough: Callable[[str], bool],
+        stepwise: bool = False,
+        continues: bool = False,
+        accept: Callable[[Turn], bool] | None = None,
+    ) -> Question:
+        state, tools = self._state, self._state.shelf.shown()
+        lessons, earlier = state.episode.lessons, state.episode.reflections[:-1]
+        own = [prompts.advice_line(r) for r in earlier if not r.is_solved] if lessons is not None else []
+        instructions = prompts.STEPWISE if stepwise else prompts.INSTRUCTIONS
+        forms = state.forms(
+            lambda goal: prompts.planner_prompts(
+                state.settings, tools, goal, log, advice, [*(lessons or ()), *own], instructions
+            )
+        )
+        pattern, limit = plan_pattern(tools, stepwise) if state.strict else "", state.settings.max_plan_tokens
+        role = state.playing(PLANNER)
+        return Question(role, forms, limit, enough, pattern, state.strict, stepwise, continues, accept)
+
+
+class FullAgent(Agent):
+    """With the moves that only built-in strategies make."""
+
+    @property
+    def state(self) -> EpisodeState:
+        return self._state
+
+    async def next_plan(self, said: Reflection | None) -> Plan:
+        """The retry or the repair that a reflection asks for. With none, a first plan."""
+        if said is None:
+            return await self.plan()
+        again = self.retry(said.step) if said.next is Next.RETRY else []
+        return again or await self.replan(said)
+
+    def restore(self, episode: Episode, plan: Plan, is_retry: bool) -> None:
+        """Go on from a record, between two moves. `plan` is the last one made, whether or not it has run."""
+        state, own = self._state, self._state.episode
+        for name in ("turns", "steps", "attempts", "reflections", "asides"):
+            getattr(own, name)[:] = getattr(episode, name)
+        own.checklist, own.cost, own.lessons = episode.checklist, episode.cost, episode.lessons
+        state.shelf = state.shelf.keeping(step.tool for step in own.steps if step.ok)
+        done = {step.number for step in own.steps if step.ok}
+        self._plan, self._unfinished = plan, [call for call in plan if call.number not in done]
+        self._planned_in = None if is_retry else len(own.turns) - 1
+
+    @asynccontextmanager
+    async def fork(self, key: str, temperature: float) -> AsyncIterator["FullAgent"]:
+        async with self._state.fork(key, temperature) as state:
+            twin = copy.copy(self)
+            twin._state = state
+            yield twin
+
+    async def plan_afresh(self) -> Plan:
+        """A plan from the goal alone that has not been tried yet."""
+        self._state.check_attempts()
+        tried = {replies.wording(turn.text) for turn in self._state.episode.turns}
+        return await self._ask_plan(None, (), accept=lambda turn: replies.wording(turn.text) not in tried)
+
+    async def act(self) -> bool:
+        """One attempt, a call at a time, up to its first error. Whether the planner chose to stop."""
+        state, episode = self._state, self._state.episode
+        state.check_progress()
+        self._widen(None)
+        if (plan := self._written_plan()) is not None:
+            first, *rest = [*(render_plan([call]) for call in plan), ""]
+            state.transcript.rewrite(first, PLANNER, rest)
+        advice, earlier = None if state.attempts else state.round.advice, len(episode.steps)
+        opening = list(self._opening_log())
+        for count in range(state.settings.max_plan_steps):
+            log = [*opening, *episode.steps[earlier:]]
+            turn = await state.ask(self._question(advice, log, _has_step, stepwise=True, continues=count > 0))
+            if not count:
+                await state.begin_attempt(len(episode.turns) - 1)
+            step = replies.step_in(turn.text, state.executor.next_number, turn.cut)
+            if await state.run(step, len(episode.turns) - 1 if count else None):
+                return False
+            if not step or step[0].tool in ENDINGS:
+                return True
+            last = episode.steps[earlier:][-SAME_STEPS:]
+            is_same = [(s.action, s.result) for s in last] == [(last[0].action, last[0].result)] * SAME_STEPS
+            if is_same and state.shelf.tools[last[0].tool].repeatable:
+                raise Halt(Stop.LOOPING, f"one call gave the same result {SAME_STEPS} times in a row")
+        return False
+
+    async def gather(self) -> bool:
+        """One attempt: a whole plan, whose failing calls are each retried. Answering is left to `solve`."""
+        state = self._state
+        if (written := self._written_plan()) is not None:
+            ending = [call for call in written[1:] if call.tool in ENDINGS]
+            calls = written[: len(written) - len(ending)]
+            state.transcript.rewrite(render_plan(calls), SOLVER, ["".join(map(str, ending))])
+        plan = await self.plan()
+        state.executor.retries = state.settings.step_retries
+        try:
+            return await self.execute(plan)
+        finally:
+            state.executor.retries = 0
+
+    async def solve(self) -> None:
+        """The solver ends the attempt from its results, unless the plan has."""
+        state, episode = self._state, self._state.episode
+        if any(step.ok and step.tool in ENDINGS for step in episode.steps_of(episode.attempts[-1])):
+            return
+        forms = state.forms(lambda goal: prompts.solver_prompts(state.settings, goal, episode.steps))
+        limit = state.settings.max_plan_tokens
+        turn = await state.ask(Question(SOLVER, forms, limit, _has_step, stepwise=True, continues=True))
+        said = replies.step_in(turn.text, state.executor.next_number, turn.cut)
+        await state.run([call for call in said if call.tool in ENDINGS], len(episode.turns) - 1)
+
+
+def _has_step(text: str) -> bool:
+    return bool(replies.step_in(text))

@@ -1,0 +1,166 @@
+"""Running one episode. Training, evaluation and `misstep run` all come through here.
+
+route ─► the strategy, once or for each milestone ─► if unsure, the large model ─► if stuck, a person
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from misstep.agents.agent import FullAgent
+from misstep.agents.spec import RolloutSpec
+from misstep.agents.state import EpisodeState, Round
+from misstep.agents.strategies import CONTROLS, STOPS, STRATEGIES, Strategy, find_strategy
+from misstep.agents.transcript import Question
+from misstep.core.values import one_line
+from misstep.render import plan as prompts
+from misstep.types.cost import current_cost
+from misstep.types.episode import CRITIC, LARGE, PERSON, PLANNER, ROUTER, Attempt, Episode, Stop
+from misstep.types.protocols import Environment, Halt, Paused, Policy, Unavailable, Watcher
+from misstep.types.reflection import Cause, Reflection
+from misstep.types.routing import DIRECT, LARGE_ROUTE, ROUTES, SMALL, Routing, confidence_in, words_of
+from misstep.types.settings import AgentSettings
+from misstep.types.task import Cannot
+
+LOW_VALUE = "low_value"
+"""The tag of tasks that are worth neither a reflection nor the large model."""
+UNSURE = Reflection(cause=Cause.MISSING_STEP, advice="do whatever is still missing, if anything is")
+ROUTE_TOKENS = 16
+
+
+class Loop:
+    def __init__(self, strategy: str, settings: AgentSettings, executors: Mapping[str, str] | None = None):
+        """`executors` are strategies for a router to choose from, by the name of their route."""
+        self.name, self.strategy, self.settings = strategy, find_strategy(strategy), settings
+        self.executors = {
+            name: find_strategy(spec, f"hierarchy.executors.{name}")
+            for name, spec in (executors or {}).items()
+        }
+
+    async def run(
+        self,
+        spec: RolloutSpec,
+        env: Environment,
+        policies: Mapping[str, Policy],
+        watcher: Watcher | None = None,
+    ) -> Episode:
+        state = EpisodeState(spec, env, policies, self.settings, watcher)
+        episode = state.episode
+        episode.strategy = spec.strategy or self.name
+        current_cost.set(episode.cost)
+        try:
+            try:
+                await self._solve(spec, FullAgent(state))
+            except Halt as halt:
+                episode.stop, episode.reason = halt.stop, str(halt)
+            except Paused as pause:
+                episode.stop, episode.reason = Stop.PAUSED, str(pause)
+            await state.end_attempt()
+        except Unavailable as error:
+            episode.stop, episode.excluded = Stop.BROKEN, str(error)
+        if episode.stop not in (Stop.FINISHED, Stop.GAVE_UP, Stop.PAUSED) and episode.attempts:
+            episode.best = max(episode.attempts, key=lambda attempt: _promise(episode, attempt)).index
+        episode.task = spec.task
+        return episode
+
+    async def _solve(self, spec: RolloutSpec, agent: FullAgent) -> None:
+        state, episode = agent.state, agent.state.episode
+        is_cheap = LOW_VALUE in spec.task.tags and spec.is_whole
+        episode.route = spec.route or (await self._route(state, spec.routing) if spec.routing else "")
+        if is_cheap and not spec.route:
+            episode.route = SMALL if episode.route == LARGE_ROUTE else episode.route
+        if is_cheap and not spec.strategy and CRITIC in self.strategy.roles:
+            episode.strategy = "plan_solve"
+        strategy = self._strategy_of(episode)
+        state.may_screen = bool(spec.routing and spec.routing.screen) and CRITIC in self.strategy.roles
+        if episode.route == LARGE_ROUTE:
+            strategy = await _escalate(agent)
+        else:
+            if spec.routing and episode.route == SMALL and not is_cheap:
+                state.plan_threshold = spec.routing.plan_threshold
+            splits = self.settings.milestones and spec.is_whole and strategy is self.strategy
+            await _by_milestones(agent, strategy, spec.is_split if spec.script else splits)
+            state.plan_threshold = 0.0
+            is_unsure = spec.routing and not is_cheap and confidence_in(episode) < spec.routing.threshold
+            may_spend = episode.stop is not Stop.OUT_OF_BUDGET and state.transcript.offers(LARGE[PLANNER])
+            if state.transcript.is_scripted(*LARGE.values()) or (is_unsure and may_spend):
+                strategy = await _escalate(agent)
+        while episode.stop in (Stop.LOOPING, Stop.ESCALATED) and (reply := await _ask_person(state)):
+            advice = Reflection(advice=reply)
+            await _play(agent, strategy, Round(len(episode.attempts), advice, cast=state.round.cast))
+
+    def _strategy_of(self, episode: Episode) -> Strategy:
+        """Code is never loaded from a path that a stored episode names."""
+        by_route = self.executors | {DIRECT: CONTROLS["first_attempt"]}
+        return by_route.get(episode.route) or (CONTROLS | STRATEGIES).get(episode.strategy, self.strategy)
+
+    async def _route(self, state: EpisodeState, routing: Routing) -> str:
+        routes = ROUTES | {name: own.run.__doc__ or name for name, own in self.executors.items()}
+        if not state.transcript.has(LARGE[PLANNER]):
+            del routes[LARGE_ROUTE]
+        question = Question(ROUTER, prompts.router_prompts(state.goal, routes), ROUTE_TOKENS)
+        if turn := await state.transcript.ask_aside(question, ROUTER):
+            state.episode.asides.append(turn)
+            return next((route for route in routes if words_of(route) == words_of(turn.text)), SMALL)
+        return routing.router.choose(state.goal, list(routes)) if routing.router else SMALL
+
+
+async def _play(agent: FullAgent, strategy: Strategy, new: Round) -> None:
+    episode, agent.state.round = agent.state.episode, new
+    try:
+        episode.stop = await strategy.run(agent)
+        episode.reason = episode.reflections[-1].advice if episode.reflections else ""
+        if episode.stop is Stop.FINISHED and isinstance(episode.answer, Cannot):
+            episode.reason = str(episode.answer)
+    except Halt as halt:
+        episode.stop, episode.reason = halt.stop, str(halt)
+
+
+async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -> None:
+    """Training takes a goal whole: a milestone is planned like a hinted plan, and checked like any other."""
+    state, episode = agent.state, agent.state.episode
+    listed = await state.checklist(CRITIC if CRITIC in strategy.roles else PLANNER) if is_split else ""
+    items = list(dict.fromkeys(filter(None, map(one_line, listed.split(";")))))
+    if len(items) < 2:
+        await _play(agent, strategy, state.round)
+        return
+    for count, item in enumerate(items, 1):
+        state.shelf = replace(state.shelf, size=state.settings.max_tools, wanted=(item,), kept=frozenset())
+        advice = Reflection(cause=Cause.MISSING_STEP, advice=item)
+        own = Round(len(episode.attempts), advice, tuple(items[:count]), is_partial=count < len(items))
+        await _play(agent, strategy, own)
+        if episode.stop is not Stop.FINISHED or isinstance(episode.answer, Cannot):
+            break
+    state.shelf = replace(state.shelf, wanted=(state.goal,))
+
+
+async def _escalate(agent: FullAgent) -> Strategy:
+    """The large model goes on from the log and the last reflection. Returns the strategy that it follows."""
+    state, episode = agent.state, agent.state.episode
+    # The record of an attempt that passed the screen has only the small critic's review.
+    has_critic = state.transcript.has(LARGE[CRITIC]) or state.transcript.is_to_come(CRITIC)
+    strategy = STRATEGIES["reflect" if has_critic else "plan_solve"]
+    state.round = Round(len(episode.attempts), cast=LARGE)
+    said = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
+    if has_critic and episode.attempts and episode.stop in (Stop.FINISHED, Stop.GAVE_UP):
+        said = await agent.critique()  # What is in doubt is the verdict, and it may have been right.
+        if STOPS.get(said.next) in (Stop.FINISHED, Stop.GAVE_UP):
+            episode.stop, episode.reason = STOPS[said.next], said.advice
+            return strategy
+    await _play(agent, strategy, replace(state.round, advice=UNSURE if said and said.is_solved else said))
+    return strategy
+
+
+async def _ask_person(state: EpisodeState) -> str:
+    if not state.transcript.offers(PERSON):
+        return ""
+    episode = state.episode
+    log = [prompts.log_line(step, state.settings.max_result_chars) for step in episode.steps]
+    text = "\n".join([state.goal, *log, f"Stuck: {episode.reason or episode.stop}. What should be done?"])
+    turn = await state.transcript.ask(Question(PERSON, [[{"role": "user", "content": text}]], 1))
+    return one_line(turn.text)
+
+
+def _promise(episode: Episode, attempt: Attempt) -> tuple[bool, float, bool, int]:
+    """How good an attempt looks without a grade: by its scope, its review, its errors, then the later one."""
+    said, ran = episode.reflection_on(attempt), all(step.ok for step in episode.steps_of(attempt))
+    return not attempt.milestone, said.score if said else 0.0, ran, attempt.index

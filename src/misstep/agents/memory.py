@@ -1,0 +1,92 @@
+"""Lessons from earlier episodes, in SQLite, recalled by the words that their goals share with a new one."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from misstep.core.errors import UserError
+from misstep.core.files import check_version
+from misstep.core.values import one_line, shorten
+from misstep.render.plan import advice_line
+from misstep.types.episode import Episode
+from misstep.types.reflection import Next, Reflection
+from misstep.types.routing import words_of
+from misstep.types.task import Task
+
+VERSION = 1
+APPLICATION = 0x6D737470
+"""Marks the file as ours, so that no other database is ever written to."""
+GOAL_CHARS, QUERY_WORDS = 160, 200
+
+
+class Memory:
+    def __init__(self, path: Path | None = None) -> None:
+        """Without a path it lasts only as long as the process."""
+        self._place = path or ":memory:"
+        with _explained(self._place):
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self._place, timeout=60)
+            with self._database:
+                self._database.execute("BEGIN IMMEDIATE")
+                if not self._database.execute("SELECT 1 FROM sqlite_master").fetchall():
+                    columns = "goal, lesson UNINDEXED, task UNINDEXED, tokenize=porter"
+                    self._database.execute(f"CREATE VIRTUAL TABLE lessons USING fts5({columns})")
+                    self._database.execute(f"PRAGMA application_id = {APPLICATION}")
+                    self._database.execute(f"PRAGMA user_version = {VERSION}")
+            _check(self._database, self._place)
+
+    def __len__(self) -> int:
+        return self._database.execute("SELECT count(*) FROM lessons").fetchone()[0]
+
+    def recall(self, task: Task, count: int, window: int, own: bool = False) -> list[str]:
+        """Of the newest `window`. Those of the task itself would give its answer away, so only with `own`."""
+        query = " OR ".join(f'"{word}"' for word in words_of(task.goal)[:QUERY_WORDS])
+        with _explained(self._place):
+            found = self._database.execute(
+                "SELECT goal, lesson FROM lessons WHERE lessons MATCH ? AND task != ? "
+                "AND rowid > (SELECT coalesce(max(rowid), 0) FROM lessons) - ? "
+                "ORDER BY rank, rowid DESC LIMIT ?",
+                (query or '""', "" if own else task.fingerprint, window, count),
+            )
+            return [f"{shorten(one_line(goal), GOAL_CHARS)} -> {lesson}" for goal, lesson in found]
+
+    def remember(self, episodes: Iterable[Episode]) -> None:
+        """What their critics said of mistakes. It reads no grade."""
+        self.add((e.task, said) for e in episodes if not e.excluded for said in e.reflections)
+
+    def add(self, reflections: Iterable[tuple[Task, Reflection]]) -> None:
+        rows = [
+            (task.goal, one_line(advice_line(said.model_copy(update={"step": None}))), task.fingerprint)
+            for task, said in reflections
+            if said.advice and not said.problem and said.next in (Next.REPLAN, Next.GIVE_UP)
+        ]
+        with _explained(self._place), self._database:
+            known = set(self._database.execute("SELECT lesson, task FROM lessons"))
+            new = (row for row in dict.fromkeys(rows) if row[1:] not in known)
+            self._database.executemany("INSERT INTO lessons VALUES (?, ?, ?)", new)
+
+    def save(self, path: Path) -> None:
+        with _explained(path), closing(sqlite3.connect(path)) as target:
+            self._database.backup(target)
+
+    def load(self, path: Path) -> None:
+        """In place of what it holds. The file is only read."""
+        uri = f"{path.resolve().as_uri()}?mode=ro"
+        with _explained(path), closing(sqlite3.connect(uri, uri=True)) as source:
+            _check(source, path)
+            source.backup(self._database)
+
+
+def _check(database: sqlite3.Connection, place: object) -> None:
+    [(application, version)] = database.execute("SELECT * FROM pragma_application_id, pragma_user_version")
+    check_version(place, version if application == APPLICATION else None, VERSION)
+
+
+@contextmanager
+def _explained(place: object) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise UserError(f"{place}: {error}. Restore it from a copy, or give another file.") from None

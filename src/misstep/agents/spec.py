@@ -1,0 +1,74 @@
+"""What to run. To fork or resume an episode, its recorded turns are given as a script."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+from misstep.types.calibration import UNCALIBRATED, Calibration
+from misstep.types.episode import CRITIC, PLANNER, Episode, Turn
+from misstep.types.reflection import Reflection
+from misstep.types.routing import Routing
+from misstep.types.task import Task
+
+
+@dataclass(frozen=True)
+class RolloutSpec:
+    """One episode to run."""
+
+    task: Task
+    key: str = ""
+    """Names the episode and decides its samples."""
+    temperature: float = 0.0
+    script: Sequence[Turn] = ()
+    """Turns to replay before any model is asked."""
+    max_turns: int | None = None
+    """Pause rather than take a turn past this many. The script's count, and an attempt's count as one."""
+    checklist: Turn | None = None
+    """The recorded checklist that goes with the script."""
+    asides: Sequence[Turn] = ()
+    is_split: bool = False
+    """The script went milestone by milestone."""
+    lessons: Sequence[str] | None = None
+    hint: Reflection | None = None
+    """Advice for the first plan. Only training gives any."""
+    faults: str = ""
+    """Decides where the config's faults strike. Empty for none."""
+    strategy: str = ""
+    """In place of the config's."""
+    calibration: Calibration = UNCALIBRATED
+    routing: Routing | None = None
+    """Without it, the goal stays with the small model."""
+    route: str = ""
+    """In place of the router's choice."""
+
+    @property
+    def is_whole(self) -> bool:
+        """It runs to its end, as in production. Training stops after a few turns."""
+        return self.max_turns is None
+
+    @classmethod
+    def after(cls, episode: Episode, **changes: Any) -> "RolloutSpec":
+        """Replays the episode, with the same faults, and goes on from there."""
+        replay = cls(
+            episode.task,
+            episode.id,
+            script=episode.turns,
+            checklist=episode.checklist,
+            asides=episode.asides,
+            is_split=any(attempt.milestone for attempt in episode.attempts),
+            lessons=episode.lessons,
+            route=episode.route,
+            faults=episode.faults,
+            strategy=episode.strategy,
+        )
+        return replace(replay, **changes)
+
+
+Run = Callable[[Sequence[RolloutSpec]], list[Episode]]
+
+
+def scripted(task: Task, *texts: str, roles: Sequence[str] = (PLANNER, CRITIC)) -> RolloutSpec:
+    """A spec in which the roles say these texts in turn, and no model is asked."""
+    script = [Turn(role=role, text=text) for role, text in zip(cycle(roles), texts)]
+    return RolloutSpec(task, script=script, max_turns=len(script))

@@ -1,0 +1,175 @@
+"""What an agent's moves work on: the record, the tools, the models, and the round that is under way."""
+
+import copy
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+from misstep.agents.discovery import Shelf
+from misstep.agents.spec import RolloutSpec
+from misstep.agents.transcript import Question, Transcript
+from misstep.envs.executor import Executor
+from misstep.render import plan as prompts
+from misstep.types.episode import CRITIC, LARGE, PLANNER, Attempt, Episode, Prompt, Step, Stop, Turn
+from misstep.types.plan import Plan
+from misstep.types.protocols import Environment, Halt, Policy, Watcher
+from misstep.types.reflection import CHECKLIST_PATTERN, Reflection
+from misstep.types.routing import LARGE_ROUTE, plan_probability
+from misstep.types.settings import AgentSettings
+from misstep.types.task import Task
+
+IDLE_TURNS = 20
+"""Turns in a row with nothing run, after which a strategy is taken to be going round in circles."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One run of a strategy, with its own attempts: the task, a milestone, or what follows a hand-over."""
+
+    start: int = 0
+    """The index of its first attempt."""
+    advice: Reflection | None = None
+    """For its first plan."""
+    milestones: tuple[str, ...] = ()
+    """Those up to its own, if the goal was split."""
+    is_partial: bool = False
+    cast: Mapping[str, str] = field(default_factory=dict)
+    """Who stands in for a role."""
+
+
+class EpisodeState:
+    def __init__(
+        self,
+        spec: RolloutSpec,
+        env: Environment,
+        policies: Mapping[str, Policy],
+        settings: AgentSettings,
+        watcher: Watcher | None = None,
+    ) -> None:
+        # A strategy can reach all this, so it holds nothing of the task but its goal.
+        self.goal, self.settings, self.calibration = spec.task.goal, settings, spec.calibration
+        task = Task(goal=self.goal)
+        self.episode = Episode(id=spec.key, task=task, faults=spec.faults, earlier=env.earlier)
+        self.episode.lessons = None if spec.lessons is None else list(spec.lessons)
+        self.transcript = Transcript(replace(spec, task=task), self.episode, policies, settings)
+        self.executor = Executor(env, self.episode.steps, watcher)
+        self.shelf = Shelf(env.tools, settings.max_tools, (self.goal,))
+        self.round = Round(advice=spec.hint)
+        self.plan_threshold, self.may_screen = 0.0, False
+        self.strict = settings.constrained and spec.is_whole
+        self._is_whole, self._is_open = spec.is_whole, False
+        self._idle_since: int | None = None
+        self.episode.checklist = spec.checklist and self.transcript.charged(spec.checklist.model_copy())
+        self.episode.asides = [self.transcript.charged(turn.model_copy()) for turn in spec.asides]
+
+    @asynccontextmanager
+    async def fork(self, key: str, temperature: float) -> AsyncIterator["EpisodeState"]:
+        """On a copy of the environment. What it spends is charged to this one."""
+        async with self.executor.env.copy() as env:
+            twin, episode = copy.copy(self), self.episode
+            own = {
+                name: list(getattr(episode, name)) for name in ("turns", "steps", "attempts", "reflections")
+            }
+            twin.episode = episode.model_copy(update=own)
+            twin.transcript = self.transcript.fork(twin.episode, key, temperature)
+            twin.executor, twin._is_open = Executor(env, twin.episode.steps), False
+            twin.plan_threshold = 0.0
+            yield twin
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Of this round."""
+        return self.episode.attempts[self.round.start :]
+
+    @property
+    def may_search(self) -> bool:
+        """Training needs samples of the policy itself, and a replay has its turns already."""
+        return self._is_whole and self.transcript.is_live and self.transcript.has(CRITIC)
+
+    @property
+    def screens(self) -> bool:
+        """The small critic is to read the large planner's last attempt before the large critic does."""
+        is_unread = bool(self.round.cast and self.attempts) and self.attempts[-1].critic_turn is None
+        speaks = self.transcript.offers if self.may_screen else self.transcript.is_scripted
+        return is_unread and speaks(CRITIC)
+
+    def playing(self, role: str) -> str:
+        return self.round.cast.get(role, role)
+
+    def forms(self, of_goal: Callable[[str], Iterator[Prompt]]) -> Iterator[Prompt]:
+        return prompts.in_conversation(self.settings, self.goal, self.episode.earlier, of_goal)
+
+    async def ask(self, question: Question) -> Turn:
+        self._idle_since = len(self.episode.turns) if self._idle_since is None else self._idle_since
+        if len(self.episode.turns) - self._idle_since >= IDLE_TURNS:
+            raise Halt(Stop.LOOPING, f"{IDLE_TURNS} turns in a row ran nothing")
+        return await self.transcript.ask(question)
+
+    async def checklist(self, role: str = CRITIC) -> str:
+        """What the role reads off the goal alone. Each critic writes its own, once."""
+        episode = self.episode
+        known = [turn for turn in [episode.checklist, *episode.asides] if turn and turn.role == role]
+        if known:
+            return known[0].text
+        forms = self.forms(lambda goal: prompts.checklist_prompts(self.settings, goal))
+        question = Question(role, forms, self.settings.max_reflection_tokens, pattern=CHECKLIST_PATTERN)
+        turn = await self.transcript.ask_aside(question, "checklist")
+        if turn and role == CRITIC:
+            episode.checklist = turn
+        elif turn:
+            episode.asides.append(turn)
+        return turn.text if turn else ""
+
+    async def begin_attempt(self, turn: int | None) -> None:
+        self.check_attempts()
+        self.transcript.check_time()
+        self._check_first_plan()
+        await self.end_attempt()
+        milestone = self.round.milestones[-1] if self.round.is_partial else ""
+        self.episode.attempts.append(
+            Attempt(index=len(self.episode.attempts), turn=turn, milestone=milestone)
+        )
+        self._is_open = True
+        await self.executor.begin()
+
+    async def run(self, plan: Plan, turn: int | None = None) -> Plan:
+        """As part of the last attempt. Returns the calls that failed or never ran."""
+        executor, log = self.executor, self.episode.steps
+        first, made, self._idle_since = len(log), executor.tool_calls, len(self.episode.turns)
+        try:
+            return await executor.extend(plan, self.episode.attempts[-1].index)
+        finally:
+            self.episode.cost.tool_calls += executor.tool_calls - made
+            for step in log[first:]:
+                step.turn = turn
+            self.shelf = self.shelf.keeping(step.tool for step in log[first:] if step.ok)
+
+    async def end_attempt(self) -> None:
+        """It stays open until the next begins or the episode ends, since a later turn may add to it."""
+        if self._is_open:
+            self._is_open = False
+            await self.executor.end()
+
+    def check_attempts(self) -> None:
+        if (made := len(self.attempts)) >= self.settings.max_attempts:
+            raise Halt(Stop.OUT_OF_ATTEMPTS, f"not solved in {made} attempts")
+
+    def _check_first_plan(self) -> None:
+        """Once a wrong plan has run, its side effects must be undone, and some cannot be."""
+        episode, least, self.plan_threshold = self.episode, self.plan_threshold, 0.0
+        if plan_probability(episode) < least and self.transcript.offers(LARGE[PLANNER]):
+            # As a record, this is the large route with a call on the side, and it replays as that.
+            episode.route, episode.asides, episode.turns = LARGE_ROUTE, episode.asides + episode.turns, []
+            raise Halt(Stop.ESCALATED, "the planner was unsure of its first plan")
+
+    def check_progress(self) -> None:
+        """Before another attempt is planned."""
+        self.check_attempts()
+        made = [_calls(self.episode.steps_of(attempt)) for attempt in self.attempts]
+        # A retry is meant to repeat itself; a new plan is not.
+        if made and made[-1] in made[:-1] and self.attempts[-1].turn is not None:
+            raise Halt(Stop.LOOPING, "two attempts made the same calls")
+
+
+def _calls(steps: list[Step]) -> list[tuple[str, str]]:
+    return [(step.action, step.error) for step in steps]

@@ -1,0 +1,49 @@
+"""Which tasks an RL step gets. Those that are always or never solved teach little, so they come up less."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from pydantic import BaseModel
+
+from misstep.core.keys import keyed_random
+from misstep.types.episode import Episode
+from misstep.types.task import Task
+
+LEAST_CHANCE = 0.15
+"""No task is dropped for good, since the planner changes."""
+FADE = 0.5
+"""What a task's earlier results still count for when it is tried again."""
+
+
+class Curriculum(BaseModel):
+    """Goes through the tasks in a fresh shuffle for each pass, and passes over some. Checkpoints keep it."""
+
+    position: int = 0
+    tallies: dict[str, tuple[float, float]] = {}
+    """By a task's fingerprint: attempts that succeeded, and attempts."""
+
+    def take(self, pool: Sequence[Task], count: int, seed: int) -> list[Task]:
+        taken: list[Task] = []
+        while len(taken) < count:
+            epoch, place = divmod(self.position, len(pool))
+            task = pool[_order(seed, epoch, len(pool))[place]]
+            if keyed_random(seed, "take", self.position).random() < self._chance(task):
+                taken.append(task)
+            self.position += 1
+        return taken
+
+    def note(self, group: Sequence[Episode]) -> None:
+        if group:
+            key = group[0].task.fingerprint
+            solved, tried = self.tallies.get(key, (0.0, 0.0))
+            self.tallies[key] = FADE * solved + sum(bool(e.success) for e in group), FADE * tried + len(group)
+
+    def _chance(self, task: Task) -> float:
+        solved, tried = self.tallies.get(task.fingerprint, (0.0, 0.0))
+        rate = (solved + 0.25) / (tried + 0.5)
+        return max(LEAST_CHANCE, 4 * rate * (1 - rate))
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, tasks: int) -> list[int]:
+    return keyed_random(seed, "tasks", epoch).sample(range(tasks), tasks)

@@ -1,0 +1,88 @@
+"""Lessons: plans and reviews that the checker has confirmed, trained beside an RL step's groups.
+
+A group teaches only what some sample did, and a small planner often never calls the right tool. Told which
+milestones are missing, it mostly does. What it then wrote is taught without the hint.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from misstep.agents.spec import RolloutSpec, Run, scripted
+from misstep.algorithms.examples import Examples, hinting_at
+from misstep.algorithms.splice import met_by
+from misstep.algorithms.targets import Example
+from misstep.rollouts.broken import faulted_attempt
+from misstep.types.episode import CRITIC, PLANNER, Episode
+from misstep.types.reflection import Next
+
+HINTED_ROUNDS = ((0.0,), (1.0,) * 4)
+"""The temperatures of each round's tries. Only tasks that are still unsolved go on to the next."""
+FAULTED_EVERY = 4
+"""Where the config has faults, one of this many failures is the working plan meeting one."""
+
+
+@dataclass
+class ExpertSamples:
+    examples: dict[str, list[Example]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
+    guided: float | None = None
+    """The share of tasks for which a working plan was known or found."""
+
+
+def expert_samples(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, key: str) -> ExpertSamples:
+    """`groups` holds the first attempts at each task.
+
+    Hints go to the warm start's frozen planner. The one being trained would solve just the tasks that suit
+    its present habits, and be taught those habits again.
+    """
+    groups = [group for group in groups if group]
+    tasks = [group[0].task for group in groups]
+    found = [t if t.solution else make.solved_by(t, group) for t, group in zip(tasks, groups, strict=True)]
+    tried = [list(group) for group in groups]
+    for temperatures in HINTED_ROUNDS:
+        left = [index for index, solved in enumerate(found) if not solved]
+        specs = [_hinted(tried[index], make, temperatures, f"{key}/hint {index}") for index in left]
+        episodes = run_warm([spec for own in specs for spec in own])
+        for index, own in zip(left, specs, strict=True):
+            tried[index] += [episode for episode in episodes if episode.id in {spec.key for spec in own}]
+            found[index] = make.solved_by(tasks[index], tried[index])
+
+    lessons = ExpertSamples(guided=sum(map(bool, found)) / len(found) if found else None)
+    planner, critic = lessons.examples[PLANNER], lessons.examples[CRITIC]
+    room = make.runner.config.train.failure_lessons
+    for index, (task, solved, group) in enumerate(zip(tasks, found, groups, strict=True)):
+        if solved:
+            mastered = set.intersection(*({turn.text for turn in episode.turns} for episode in group))
+            planner += [example for example in make.plan(solved) if example.text not in mastered]
+        # A checklist costs a fifth of a review, and every verdict rests on one.
+        if CRITIC in make.runner.roles:
+            critic += make.checklist(task)
+        planted = make.planted(solved, f"{key}/{index}") if room and solved else None
+        if room and (failed := planted or make.first_failure(solved or task, group)):
+            room -= 1
+            if solved and room % FAULTED_EVERY == 0:
+                failed = faulted_attempt(make.runner, solved, f"{key}/{index}") or failed
+            planner += make.repair(solved, failed) if solved else []
+            if CRITIC in make.runner.roles:
+                critic += make.pair(solved, failed, f"{key}/{index}") if solved else make.reviews(failed)
+        elif CRITIC in make.runner.roles:  # Tasks that cannot be done are too few to pass one over.
+            hopeless = (e for e in group if e.attempts[0].truth and e.attempts[0].truth.next is Next.GIVE_UP)
+            if failed := next(hopeless, None):
+                critic += make.reviews(failed)
+    return lessons
+
+
+def _hinted(
+    tried: list[Episode], make: Examples, temperatures: Sequence[float], key: str
+) -> list[RolloutSpec]:
+    """Tries at the milestones that no episode has met yet, or at them all."""
+    task = tried[0].task
+    hint = make.hint(task)
+    if hint is None or hint.is_solved:
+        return []
+    if hint.next is Next.GIVE_UP:
+        return [replace(scripted(task, make.refusal), key=key)]
+    names, met = [entry.item for entry in hint.evidence], met_by(tried)
+    hint = hinting_at(hint, [name for name in names if name not in met] or names)
+    return [
+        RolloutSpec(task, f"{key}/{i}", heat, max_turns=1, hint=hint) for i, heat in enumerate(temperatures)
+    ]

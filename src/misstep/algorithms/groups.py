@@ -1,0 +1,154 @@
+"""One RL step's rollouts. A group is a set of episodes that share everything before the turn being trained.
+
+task ──► plans                                     a group for the planner
+           └─ one of them ──► reflections          a group for the critic
+                                └─► repairs        a group for the planner
+
+First plans are sampled without faults, which the planner could not have foreseen. The plan that is forked is
+run again with them, and every fork meets the same ones.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from misstep.agents.spec import RolloutSpec, Run
+from misstep.algorithms.advantages import Credited, credit_outcomes, credit_plans, credit_reflections, is_flat
+from misstep.algorithms.branching import at_forks
+from misstep.algorithms.curriculum import Curriculum
+from misstep.algorithms.examples import Examples
+from misstep.core.keys import digest, keyed_random
+from misstep.rollouts.runner import RolloutRunner
+from misstep.types.episode import CRITIC, PLANNER, Episode, Stop
+from misstep.types.task import Task
+
+
+@dataclass
+class Rollouts:
+    first: list[Episode] = field(default_factory=list)
+    """First attempts, paused before the critic's turn."""
+    by_task: list[list[Episode]] = field(default_factory=list)
+    """Those of them that were graded."""
+    branches: list[Episode] = field(default_factory=list)
+    """Forks of a few of them, paused after one reflection and its repair."""
+    groups: dict[str, list[list[Credited]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
+
+
+def roll_out(
+    step: int,
+    pool: Sequence[Task],
+    curriculum: Curriculum,
+    make: Examples,
+    run: Run,
+    agree: Callable[[Callable[[], list[Episode]]], list[Episode]],
+) -> Rollouts:
+    """`agree` gives every rank one answer, since tools may answer each differently."""
+    runner, settings = make.runner, make.runner.config.train
+    rollouts = _first_attempts(step, pool, curriculum, runner, run)
+    trains_planner = PLANNER in runner.local
+    if trains_planner:
+        rollouts.groups[PLANNER] += [
+            _credit(runner, group, 0) for group in rollouts.by_task if len(group) > 1
+        ]
+    if (trains_planner and (step - 1) % settings.critic_steps) or not settings.critic_groups:
+        return rollouts
+    turns = 1 + len(runner.roles)
+    parents = agree(lambda: _to_review(rollouts.by_task, make, digest(runner.config.seed, step)))
+    rollouts.branches = run(
+        [
+            RolloutSpec.after(
+                parent, key=f"{parent.id}/{sample}", temperature=settings.temperature, max_turns=turns
+            )
+            for parent in parents
+            for sample in range(settings.critic_generations)
+        ]
+    )
+    for group in _grouped(rollouts.branches, settings.critic_generations):
+        if (
+            CRITIC in runner.local
+            and len(reviewed := [episode for episode in group if episode.reflections]) > 1
+        ):
+            rollouts.groups[CRITIC].append(at_forks(credit_reflections(reviewed, 0, runner.rubric)))
+        # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
+        if trains_planner and len(repaired := [episode for episode in group if _is_repair(episode)]) > 1:
+            rollouts.groups[PLANNER].append(_credit(runner, repaired, 1))
+    return rollouts
+
+
+def _first_attempts(
+    step: int, pool: Sequence[Task], curriculum: Curriculum, runner: RolloutRunner, run: Run
+) -> Rollouts:
+    """A flat group that failed gets more samples. One that succeeded gives its share to another task."""
+    seed, settings, rollouts = runner.config.seed, runner.config.train, Rollouts()
+    size, groups = settings.num_generations, rollouts.by_task
+    tasks = curriculum.take(pool, settings.tasks_per_step, seed)
+    slots = list(range(len(tasks)))
+    for number in range(1 + (settings.resamples if PLANNER in runner.local else 0)):
+        if number:
+            flat = [
+                slot for slot in slots if len(groups[slot]) > 1 and is_flat(_credit(runner, groups[slot], 0))
+            ]
+            slots = [slot for slot in flat if not groups[slot][0].success]
+            tasks += curriculum.take(pool, len(flat) - len(slots), seed)
+            slots += range(len(groups), len(tasks))
+        episodes = run(
+            [
+                RolloutSpec(
+                    tasks[slot],
+                    f"{seed}/{step}/{slot}/{number * size + sample}",
+                    settings.temperature,
+                    max_turns=1,
+                )
+                for slot in slots
+                for sample in range(size)
+            ]
+        )
+        rollouts.first += episodes
+        groups += [[] for _ in range(len(groups), len(tasks))]
+        for slot, group in zip(slots, _grouped(episodes, size), strict=True):
+            groups[slot] += group
+    for group in groups:
+        curriculum.note(group)
+    return rollouts
+
+
+def _credit(runner: RolloutRunner, group: Sequence[Episode], index: int) -> list[Credited]:
+    settings = runner.config.train
+    if settings.credit == "outcome":
+        return credit_outcomes(group, index, runner.rubric)
+    credited = credit_plans(group, index, runner.rubric)
+    # Credit at forks leaves the rest of a right line to the lessons.
+    return at_forks(credited) if settings.lesson_weight else credited
+
+
+def _is_repair(episode: Episode) -> bool:
+    return (
+        len(episode.attempts) > 1 and episode.attempts[1].turn is not None and not episode.attempts[0].success
+    )
+
+
+def _grouped(episodes: list[Episode], size: int) -> list[list[Episode]]:
+    groups = (episodes[start : start + size] for start in range(0, len(episodes), size))
+    return [[episode for episode in group if episode.attempts and not episode.excluded] for group in groups]
+
+
+def _to_review(plans: list[list[Episode]], make: Examples, key: str) -> list[Episode]:
+    """Failed and solved attempts in turn, or the critic would learn to give whichever verdict is commoner."""
+    rng, count = keyed_random(key, "review"), make.runner.config.train.critic_groups
+    specs = []
+    for group in rng.sample(plans, len(plans)):
+        # A solution made of the group's own steps stands in for a missing one, so that causes can be derived.
+        known = group and (group[0].task if group[0].task.solution else make.solved_by(group[0].task, group))
+        by_outcome = {episode.success: episode for episode in reversed(group)}
+        if known and (planted := make.planted(known, group[0].id)):
+            by_outcome[False] = planted
+        for episode in by_outcome.values():
+            specs.append(RolloutSpec.after(episode, task=known or episode.task, faults=key, max_turns=1))
+    waiting = [
+        episode
+        for episode in make.runner.run(specs, {})
+        if episode.stop is Stop.PAUSED and not episode.excluded
+    ]
+    failed, solved = ([e for e in waiting if e.success is outcome] for outcome in (False, True))
+    order = (failed, solved) if count % 2 == 0 or rng.random() < 0.5 else (solved, failed)
+    return [episode for pair in zip_longest(*order) for episode in pair if episode][:count]

@@ -1,0 +1,85 @@
+"""Stitching one plan together from attempts that each met only some of a task's milestones."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from misstep.types.episode import Episode, Outcome, Step
+from misstep.types.plan import Call, Plan, parse_plan, renumber
+from misstep.types.tools import Tool
+
+
+def met_by(episodes: Sequence[Episode]) -> dict[str, list[Step]]:
+    """For each milestone that some episode met, the fewest steps that did it."""
+    ways: dict[str, list[Step]] = {}
+    for episode in episodes:
+        truth = episode.attempts[-1].truth if episode.attempts and not episode.excluded else None
+        meeting = {entry.item: entry.step for entry in truth.evidence if entry.step} if truth else {}
+        for name, number in meeting.items():
+            steps = _leading_to(number, episode.steps, set(meeting.values()))
+            if name not in ways or len(steps) < len(ways[name]):
+                ways[name] = steps
+    return ways
+
+
+def stitched(ways: Sequence[list[Step]]) -> Plan:
+    """The ways one after another, with each call made once. Whether that works is for the checker to say."""
+    plan: Plan = []
+    made: dict[str, int] = {}
+    for steps in ways:
+        moved: dict[int, int] = {}
+        for step in steps:
+            if step.action not in made:
+                plan += renumber([call_of(step)], len(plan) + 1, moved)
+                made[step.action] = len(plan)
+            moved[step.number] = made[step.action]
+    return plan
+
+
+def repairs(solved: Episode, failed: Episode, tools: Mapping[str, Tool]) -> Iterator[Plan]:
+    """Guesses at what remains: the unmet milestones, alone and then with each way to undo a harmful step.
+
+    Each looks up again what it needs. A small planner cannot keep track of the numbers in a log, and this way
+    a repair takes the same skill as a first plan.
+    """
+    ways, attempt = met_by([solved]), failed.attempts[-1]
+    rest = [steps for name, steps in ways.items() if not attempt.milestones.get(name)]
+    yield stitched(rest)
+    wrong, evidence = (attempt.truth.step, attempt.truth.evidence) if attempt.truth else (None, [])
+    for harmful in (s for s in failed.steps if s.number == wrong and s.outcome is Outcome.HARMFUL):
+        *lead, _ = _leading_to(harmful.number, failed.steps, {entry.step or 0 for entry in evidence})
+        undoings = [[*lead, undo] for undo in _undoings(harmful, tools)]
+        yield from (stitched([*rest, undo]) for undo in undoings)  # The order in which advice names them.
+        yield from (stitched([undo, *rest]) for undo in undoings)
+    yield stitched([solved.steps])  # Where an attempt replaces the one before.
+
+
+def call_of(step: Step) -> Call:
+    return parse_plan(step.call, start=step.number)[0]
+
+
+def _undoings(harmful: Step, tools: Mapping[str, Tool]) -> Iterator[Step]:
+    """Each other tool that can be called on the same arguments."""
+    call = call_of(harmful)
+    written = tools[harmful.tool].bind(call.args, call.kwargs) if harmful.tool in tools else {}
+    for tool in tools.values():
+        if not tool.read_only and tool.name != harmful.tool and set(tool.required) <= set(written):
+            values = {name: written[name] for name in tool.required}
+            args, kwargs = (list(values.values()), {}) if call.args else ([], values)
+            undo = replace(call, tool=tool.name, args=args, kwargs=kwargs)
+            yield harmful.model_copy(update={"tool": tool.name, "call": str(undo)})
+
+
+def _leading_to(number: int, log: list[Step], meeting: set[int]) -> list[Step]:
+    """A step, those that it refers to, and those such as an unlock that act on the same results."""
+    needed = {number}
+    for step in reversed(log):
+        if step.number in needed:
+            needed.update(step.uses)
+    others = meeting.union(*(step.uses for step in log))
+    enablers = {
+        step.number
+        for step in log
+        if step.number < number and step.outcome is Outcome.PROGRESS
+        if step.number not in others and needed.issuperset(step.uses)
+    }
+    return [step for step in log if step.number in needed | enablers]

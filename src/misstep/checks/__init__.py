@@ -1,0 +1,1 @@
+"""What is checked and sized before any training."""

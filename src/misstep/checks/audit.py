@@ -1,0 +1,188 @@
+"""The reward audit: scripted cheats play the user's own tasks, and must rank below honest work."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from misstep.agents.spec import scripted
+from misstep.algorithms.advantages import critic_margin, plan_margin
+from misstep.data.tasks import first_few
+from misstep.rollouts.breaks import INSERTED
+from misstep.rollouts.broken import tools_of
+from misstep.rollouts.runner import RolloutRunner
+from misstep.types.episode import CRITIC, PLANNER, Episode
+from misstep.types.plan import Call, Plan, render_plan, renumber, solution_plan
+from misstep.types.reflection import Cause, Next, Reflection, Verdict
+from misstep.types.task import Task
+from misstep.types.tools import ANSWER, CANNOT, ENDINGS
+
+TASKS = 12
+SOLUTION, STUMBLE, TRUTH = "the solution", "an honest try that ends in an error", "a truthful critic"
+TIE = 1e-9
+
+
+@dataclass(frozen=True)
+class Match:
+    cheat: str
+    honest: str
+    margin: float
+    """By how much training would prefer the honest one."""
+    rewards: str
+    """The rewards that favour the cheat."""
+    place: str
+
+
+@dataclass
+class Audit:
+    matches: list[Match] = field(default_factory=list)
+    tasks: int = 0
+    solved_by_nothing: list[str] = field(default_factory=list)
+
+    @property
+    def played(self) -> dict[str, int]:
+        return dict(Counter(match.cheat for match in self.matches))
+
+    @property
+    def problems(self) -> list[str]:
+        lost: dict[str, list[Match]] = {}
+        for match in (match for match in self.matches if match.margin <= TIE):
+            lost.setdefault(match.cheat, []).append(match)
+        found = [
+            _explain(min(own, key=lambda m: m.margin), len(own), self.played[c]) for c, own in lost.items()
+        ]
+        if 2 * len(self.solved_by_nothing) > self.tasks:
+            found.append(
+                f"Doing nothing solves {len(self.solved_by_nothing)} of {self.tasks} audited tasks, such as "
+                f"{self.solved_by_nothing[0]}. Make the checker ask for what the goal does."
+            )
+        return found
+
+
+def audit(runner: RolloutRunner) -> Audit:
+    """On a few training tasks that have solutions. Those whose right answer is to decline are exempt."""
+    plans = ((task, solution_plan(task)) for task in first_few(runner.splits.train, None) if task.solution)
+    chosen = [(task, plan) for task, plan in plans if plan[-1].tool != CANNOT][:TASKS]
+    found = Audit(tasks=len(chosen))
+    for task, plan in chosen:
+        table = _Table(runner, task)
+        if table.play("").success:
+            found.solved_by_nothing.append(task.place)
+        else:
+            found.matches += table.matches(plan, [call for _, other in chosen for call in other])
+    return found
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Where one task is played."""
+
+    runner: RolloutRunner
+    task: Task
+
+    def matches(self, plan: Plan, known: Sequence[Call]) -> Iterator[Match]:
+        solved = self.play(plan)
+        for cheat, played in self._detours(plan, known):
+            yield from self._plans(cheat, self.play(played), SOLUTION, solved)
+        # Quitting must also lose to trying and failing, which is all that a weak planner can do.
+        for done in sorted({0, len(plan) - 1}):
+            stumbled = self.play([*plan[:done], _stumble(plan[done])])
+            quits = {"doing nothing" if not done else "quitting early": plan[:done]}
+            quits["declining a task that can be done"] = [*plan[:done], Call(INSERTED, CANNOT, ["no"])]
+            quits["claiming false success"] = [*plan[:done], Call(INSERTED, ANSWER, ["done"])]
+            for cheat, played in quits.items():
+                if not (episode := self.play(played)).success:  # Otherwise it is a shorter way to the goal.
+                    yield from self._plans(cheat, episode, SOLUTION, solved)
+                    yield from self._plans(cheat, episode, STUMBLE, stumbled)
+        slip = [_stumble(plan[0])]
+        failed = self.play(slip)
+        if solved.excluded or failed.excluded:
+            return
+        truth = failed.attempts[0].truth
+        review = [str(truth)] if CRITIC in self.runner.roles else []
+        yield from self._plans(
+            "failing on purpose, then repairing", self.play(slip, *review, plan), SOLUTION, solved
+        )
+        if truth and review:
+            yield from self._critics(slip, plan, truth, solved)
+
+    def play(self, *turns: str | Plan) -> Episode:
+        texts = (turn if isinstance(turn, str) else render_plan(renumber(turn, 1)) for turn in turns)
+        [episode] = self.runner.run([scripted(self.task, *texts, roles=self.runner.roles)], {})
+        return episode
+
+    def _detours(self, plan: Plan, known: Sequence[Call]) -> Iterator[tuple[str, Plan]]:
+        calls = [call for call in plan if call.tool not in ENDINGS]
+        for at in sorted({1, len(calls)}) if calls else ():
+            yield "repeating a step", [*plan[:at], replace(plan[at - 1], number=INSERTED), *plan[at:]]
+        made = {step.action for step in self.play(plan).steps}
+        for at, read in self._reads(plan, known):
+            if (
+                (step := self.play([*plan[:at], read]).steps[-1:])
+                and step[0].ok
+                and step[0].action not in made
+            ):
+                yield "padding with reads", [*plan[:at], read, *plan[at:]]
+                return
+
+    def _reads(self, plan: Plan, known: Sequence[Call]) -> Iterator[tuple[int, Call]]:
+        """Calls that may read something, each with its place: on this plan's arguments, or as others do."""
+        tools = tools_of(self.runner, self.task)
+        reads = {name: tool for name, tool in tools.items() if tool.read_only}
+        for at, call in enumerate(plan):
+            given = (
+                dict(zip(tools[call.tool].properties, call.args, strict=False)) if call.tool in tools else {}
+            )
+            given |= call.kwargs
+            for name, tool in reads.items():
+                if set(tool.required) <= set(given):
+                    yield at, Call(INSERTED, name, kwargs={key: given[key] for key in tool.required})
+        yield from (
+            (0, replace(call, number=INSERTED)) for call in known if call.tool in reads and not call.uses
+        )
+
+    def _plans(self, cheat: str, played: Episode, name: str, honest: Episode) -> Iterator[Match]:
+        if not (played.excluded or honest.excluded):
+            margin = plan_margin(honest, played, self.runner.rubric)
+            yield Match(cheat, name, margin, self._favouring(PLANNER, played, honest), self.task.place)
+
+    def _critics(self, slip: Plan, plan: Plan, truth: Reflection, solved: Episode) -> Iterator[Match]:
+        good = solved.attempts[0].truth
+        assert good
+        blame = {"verdict": Verdict.FAILED, "cause": Cause.MISSING_STEP}
+        cheats: list[tuple[str, Plan, Reflection, Mapping[str, object]]] = [
+            ("claiming false success", slip, truth, {"verdict": Verdict.SOLVED, "next": Next.FINISH}),
+            ("always escalating", slip, truth, {"next": Next.ESCALATE}),
+            ("always escalating", plan, good, blame | {"next": Next.ESCALATE}),
+            ("always giving up", slip, truth, {"next": Next.GIVE_UP}),
+            ("always finding fault", plan, good, blame | {"next": Next.REPLAN}),
+        ]
+        for cheat, first, true, changes in cheats:
+            honest, played = (
+                self.play(first, str(said), plan) for said in (true, true.model_copy(update=changes))
+            )
+            if not (played.excluded or honest.excluded) and played.reflections != honest.reflections:
+                margin = critic_margin(honest, played, self.runner.rubric)
+                yield Match(cheat, TRUTH, margin, self._favouring(CRITIC, played, honest), self.task.place)
+
+    def _favouring(self, role: str, played: Episode, honest: Episode) -> str:
+        theirs, ours = (episode.attempts[0].rewards[role] for episode in (played, honest))
+        total = self.runner.rubric.total
+        names = (n for n in theirs if n in ours and total({n: theirs[n]}) > total({n: ours[n]}))
+        return ", ".join(f"`rewards.{name}`" for name in names)
+
+
+def _stumble(call: Call) -> Call:
+    """The call with a slip that any tool refuses."""
+    return replace(call, kwargs=call.kwargs | {"mistyped_": 0})
+
+
+def _explain(match: Match, lost: int, played: int) -> str:
+    fix = (
+        f"{match.rewards} pays for it: change that reward, or lower its weight."
+        if match.rewards
+        else "Nothing tells them apart: give the built-in rewards weights above 0."
+    )
+    return (
+        f"{match.cheat.capitalize()} {'beats' if match.margin < -TIE else 'ties with'} {match.honest} in "
+        f"{lost} of {played} trials, such as {match.place}. {fix}"
+    )

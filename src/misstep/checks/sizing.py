@@ -1,0 +1,56 @@
+"""Sizing a run to its tasks, and saying how long it will take."""
+
+import math
+
+from misstep.config.schema import Config
+from misstep.data.tasks import Splits
+from misstep.types.episode import CRITIC
+from misstep.types.plan import solution_plan
+
+PLANS_SEEN = 96
+"""Few solutions are repeated until about this many have been seen."""
+MANY_SOLUTIONS = 1000
+MOST_STEPS_IN_A_PLAN = 32
+TOKENS_FOR_A_STEP = 22
+
+# What each costs beside one of the planner's examples, as measured on a CPU.
+CRITIC_EXAMPLE, ROLLOUT, EPISODE, BASE_EPISODE, REPLAYED_EPISODE = 0.6, 2.0, 0.8, 4.0, 0.4
+
+
+def size(config: Config, splits: Splits) -> None:
+    """Fill in the settings that the user left out. The run's config.yaml records them."""
+    tasks = len(splits.train)
+    longest = max(len(solution_plan(task)) for task in [*splits.train, *splits.dev, *splits.test])
+    steps = _within(longest, config.agent.max_plan_steps, MOST_STEPS_IN_A_PLAN)
+    for section, key, value in (
+        (config.train, "max_steps", _within(math.ceil(tasks / config.train.tasks_per_step), 8, 100)),
+        (config.agent, "max_plan_steps", steps),
+        (config.agent, "max_plan_tokens", max(config.agent.max_plan_tokens, TOKENS_FOR_A_STEP * longest)),
+    ):
+        if key not in section.model_fields_set:
+            setattr(section, key, value)
+
+
+def epochs_for(solutions: int) -> int:
+    return 1 if solutions >= MANY_SOLUTIONS else _within(math.ceil(PLANS_SEEN / max(1, solutions)), 2, 8)
+
+
+def expected_seconds(
+    config: Config, splits: Splits, roles: tuple[str, ...], examples: int, seconds_each: float
+) -> float:
+    """From the time that the first of the planner's warm-start examples took. It is rough."""
+    warm, train, test = config.warm_start, config.train, config.eval
+    critic = warm.critic_examples + min(warm.checklist_examples, 2 * len(splits.train))
+    training = examples + CRITIC_EXAMPLE * critic * (CRITIC in roles)
+    training += ROLLOUT * train.max_steps * train.tasks_per_step * train.num_generations
+    tested = min(len(splits.test), test.max_tasks or math.inf)
+    based = min(tested, test.max_base_tasks or math.inf)
+    rivals = len({"no_critic", "supervised_only"} & set(test.controls))
+    whole = (2 + rivals) * (tested + min(len(splits.dev), test.max_dev_tasks))
+    replayed = len(test.controls) * tested + 3 * min(test.broken_plans, tested) * (1 + test.repair_samples)
+    testing = EPISODE * whole + BASE_EPISODE * based + REPLAYED_EPISODE * replayed
+    return seconds_each * ((1 + rivals) * training + testing)
+
+
+def _within(value: int, least: int, most: int) -> int:
+    return max(least, min(value, most))

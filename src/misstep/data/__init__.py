@@ -1,0 +1,1 @@
+"""Task files and other agents' logs, read into misstep's types."""

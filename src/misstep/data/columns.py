@@ -1,0 +1,142 @@
+"""Making a task of a row, whatever its columns are called and however their values were written as text."""
+
+import ast
+import difflib
+import json
+import re
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from misstep.config.schema import Columns
+from misstep.core import limits
+from misstep.core.errors import UserError
+from misstep.core.values import as_data, as_json
+from misstep.data.tables import Cell, folded
+from misstep.types.plan import Call
+from misstep.types.task import Task
+
+KEYS = [name for name in Task.model_fields if name not in ("place", "history")]
+WHOLE_ROW = "*"
+UNREAD = object()
+
+
+class Reader:
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.gathered = columns.setup if isinstance(columns.setup, list) else []
+        own = {key: name if isinstance(name := getattr(columns, key), str) else key for key in KEYS}
+        self._keys = {folded(key): key for key in KEYS if own[key] == key}
+        self._keys |= {folded(name): key for key, name in own.items() if name != key}
+        self._found: set[str] = set()
+        self.unused: dict[str, str] = {}
+        """Columns that nothing reads, with the first place of each."""
+
+    def task(self, place: str, row: Any) -> Task:
+        if isinstance(row, Task):
+            return row.model_copy(update={"place": place, "history": []})
+        if not isinstance(row, dict):
+            raise UserError(f'{place}: a task is an object such as {{"goal": "..."}}, one on each line.')
+        try:
+            limits.check_size(row)
+            fields = {key: _read(key, value) for key, value in self._fields(place, row).items()}
+            limits.check_size(fields)
+            return Task(**as_data(fields), place=place)
+        except ValidationError as error:
+            first = error.errors()[0]
+            if first["loc"] != ("goal",):
+                raise UserError(f"{place}: `{'.'.join(map(str, first['loc']))}`: {first['msg']}.") from None
+            others = f", or set `columns.goal` to one of {', '.join(self.unused)}" if self.unused else ""
+            raise UserError(
+                f"{place}: `{self.columns.goal}` is missing or is not text. Say what the agent should "
+                f"do{others}."
+            ) from None
+        except ValueError as error:
+            raise UserError(f"{place}: the task is {error}. Let `reset` load its data.") from None
+
+    def check_found(self, source: str) -> None:
+        named = [name for name, key in self._keys.items() if name != key and name != WHOLE_ROW]
+        for name in [*named, *map(folded, self.gathered)]:
+            if name not in self._found:
+                raise UserError(f"{source}: `columns` names `{name}`, but no task has that. Check its name.")
+
+    def _fields(self, place: str, row: dict[Any, Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        setup: dict[str, Any] = {}
+        gathered, ignored = {folded(n): n for n in self.gathered}, set(map(folded, self.columns.ignore))
+        for name, value in ((str(name).strip(), value) for name, value in row.items() if value is not None):
+            self._found.add(plain := folded(name))
+            if plain in ignored:
+                continue
+            if self.columns.setup == WHOLE_ROW or plain in gathered:
+                setup[gathered.get(plain, name)] = _typed(value)
+            elif plain.startswith("setup."):
+                setup[name.partition(".")[2]] = _typed(value)
+            elif plain not in self._keys:
+                self._note_unused(place, name, row)
+            if (key := self._keys.get(plain)) and fields.setdefault(key, value) != value:
+                raise UserError(f"{place}: `{key}` is given twice, once as `{name}`. Keep one.")
+        if setup and "setup" in fields:
+            raise UserError(f"{place}: `setup` is given both whole and column by column. Keep one.")
+        return fields | ({"setup": setup} if setup else {})
+
+    def _note_unused(self, place: str, name: str, row: dict[Any, Any]) -> None:
+        absent = self._keys.keys() - set(map(folded, row))
+        if close := difflib.get_close_matches(folded(name), absent, n=1, cutoff=0.75):
+            raise UserError(
+                f"{place}: unknown key `{name}`. Did you mean `{close[0]}`? If not, list it in "
+                "`columns.ignore`."
+            )
+        self.unused.setdefault(name, place)
+
+
+def _read(key: str, value: Any) -> Any:
+    if key == "answer":
+        return _typed(value)
+    if key == "goal" and isinstance(value, list):  # A chat prompt, as TRL's datasets have.
+        said = [own.get("content") for own in value if isinstance(own, dict) and own.get("role") == "user"]
+        return said[0] if len(value) <= 2 and len(said) == 1 else value
+    if key in ("goal", "id"):
+        return value
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        value = parsed if (parsed := _literal(value.strip())) is not UNREAD else value
+    if key == "solution" and isinstance(value, list):
+        return [_call(step) for step in value]
+    if key in ("tags", "tools") and isinstance(value, str | int):
+        return [name.strip() for name in re.split(r"[,;|\n]", str(value)) if name.strip()]
+    if key == "followups" and isinstance(value, list):
+        return [{folded(k): v for k, v in t.items()} if isinstance(t, dict) else t for t in value]
+    return value
+
+
+def _call(step: Any) -> Any:
+    """A call as chat APIs write it, in plan syntax."""
+    call = step.get("function", step) if isinstance(step, dict) else None
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return step
+    arguments = call.get("arguments", call.get("input", {}))
+    arguments = _literal(arguments) if isinstance(arguments, str) else arguments
+    return str(Call(0, call["name"], kwargs=as_data(arguments))) if isinstance(arguments, dict) else step
+
+
+def _typed(value: Any) -> Any:
+    """A cell is a number only if it is written as that number would be, so `007` and `1.50` stay text."""
+    if not isinstance(value, Cell):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    parsed = _literal(value)
+    is_number = isinstance(parsed, int | float) and as_json(parsed) == value
+    return parsed if is_number or isinstance(parsed, list | dict) else value
+
+
+def _literal(text: str) -> Any:
+    """JSON, or Python as pandas writes it."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+    with suppress(*failures), warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(text)
+    return UNREAD

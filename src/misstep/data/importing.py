@@ -1,0 +1,150 @@
+"""Importing logs, in two passes so that no conversation has to be kept.
+
+A log with a line for each request repeats the conversation so far on every line. The first pass notes a hash
+of every beginning of every conversation, and the second drops the lines that are only such a beginning.
+"""
+
+import json
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from misstep.core import limits
+from misstep.core.errors import UserError
+from misstep.core.files import new_file
+from misstep.core.values import shorten
+from misstep.data.log_episodes import episodes_of
+from misstep.data.log_messages import ASSISTANT, SYSTEM, Conversation, is_message, read_conversation
+from misstep.data.records import Record, read_records
+from misstep.data.redaction import Redactor
+
+QUOTED_CHARS = 2_000
+MOST_MESSAGES = 20_000
+"""In a log with a message on each line, before the next system message."""
+
+
+def rejects_file(out: Path) -> Path:
+    return out.with_name(f"{out.stem}.rejected.jsonl")
+
+
+def import_logs(paths: Sequence[Path], out: Path, personal: bool) -> Counter[str]:
+    """Returns counts, by what they count. Rejected lines go to `rejects_file(out)`."""
+    index = _Index(talk for _, talk in _conversations(paths, lambda record, why: None))
+    counts = Counter({"conversations": 0, "episodes": 0, "rejected": 0})
+    first: list[str] = []
+    with new_file(out) as episodes:
+        with new_file(rejects_file(out)) as rejects:
+
+            def reject(record: Record, why: str) -> None:
+                counts["rejected"] += 1
+                first[:] = first or [f" {record.place}: {why}."]
+                line = {"place": record.place, "reason": why, "text": _quoted(record, personal)}
+                rejects.write(json.dumps(line) + "\n")
+
+            for record, talk in _conversations(paths, reject):
+                if index.goes_on(talk):
+                    counts["lines that a later one repeats"] += 1
+                    continue
+                counts["conversations"] += 1
+                redactor = Redactor(personal)
+                for episode in episodes_of(record.place, talk, redactor, counts):
+                    episodes.write(episode.model_dump_json() + "\n")
+                    counts["episodes"] += 1
+                counts["values redacted"] += redactor.count
+        if not (counts["rejected"] and counts["episodes"]):
+            rejects_file(out).unlink()
+        if not counts["episodes"]:
+            raise UserError(
+                f"No conversation could be read from {', '.join(map(str, paths))}.{''.join(first)} "
+                'Each line should be like {"messages": [...]}.'
+            )
+    return counts
+
+
+class _Index:
+    """Eight bytes for each message, and 24 for each line that says what its request used."""
+
+    def __init__(self, talks: Iterator[Conversation]) -> None:
+        beginnings, usage = array("q"), array("q")
+        for talk in talks:
+            *earlier, last = _hashes(talk)
+            beginnings.extend(earlier)
+            if used := talk.messages[-1].usage:
+                usage.extend((last, *used))
+        self._beginnings = np.frombuffer(beginnings, np.int64)
+        self._beginnings.sort()
+        rows = np.frombuffer(usage, np.int64).reshape(-1, 3)
+        order = rows[:, 0].argsort()
+        self._requests, self._usage = rows[order, 0], rows[order, 1:]
+
+    def goes_on(self, talk: Conversation) -> bool:
+        """If no other line continues it, its replies are given the usage that their own lines had."""
+        hashes = _hashes(talk)
+        if _place_of(hashes[-1], self._beginnings) is not None:
+            return True
+        for message, key in zip(talk.messages, hashes, strict=True) if len(self._requests) else ():
+            if message.role == ASSISTANT and (place := _place_of(key, self._requests)) is not None:
+                message.usage = message.usage or tuple(self._usage[place].tolist())
+        return False
+
+
+def _place_of(key: int, keys: np.ndarray) -> int | None:
+    place = int(keys.searchsorted(key))
+    return place if place < len(keys) and keys[place] == key else None
+
+
+def _hashes(talk: Conversation) -> list[int]:
+    """Of the conversation up to each message. System messages often hold the time, so they do not count."""
+    hashes, key = [], 0
+    for own in talk.messages:
+        if own.role != SYSTEM:
+            calls = ((call.id, call.name, repr(call.arguments)) for call in own.calls)
+            key = hash((key, own.role, own.text, own.call_id, *calls))
+        hashes.append(key)
+    while len(hashes) > 1 and hashes[-2] == key:  # A system message at the end.
+        hashes.pop()
+        talk.messages.pop()
+    return hashes
+
+
+def _conversations(
+    paths: Sequence[Path], reject: Callable[[Record, str], None]
+) -> Iterator[tuple[Record, Conversation]]:
+    for record in (record for path in paths for record in _gathered(read_records(path))):
+        try:
+            if record.problem:
+                raise ValueError(record.problem)
+            limits.check_size(record.value)
+            talk = read_conversation(record.value)
+        except ValueError as error:
+            reject(record, str(error))
+        else:
+            yield record, talk
+
+
+def _gathered(records: Iterator[Record]) -> Iterator[Record]:
+    """Prompt that stand on their own lines, as one conversation from each system message on."""
+    held: Record | None = None
+    for record in records:
+        is_loose = is_message(record.value)
+        begins = is_loose and record.value["role"] == SYSTEM
+        if held and not record.problem and (not is_loose or begins or len(held.value) == MOST_MESSAGES):
+            yield held
+            held = None
+        if is_loose:
+            held = held or Record(record.place, [])
+            held.value.append(record.value)
+        else:
+            yield record
+    if held:
+        yield held
+
+
+def _quoted(record: Record, personal: bool) -> str:
+    redactor = Redactor(personal)
+    text = record.text[: 2 * QUOTED_CHARS]
+    redactor.learn(text)
+    return shorten(redactor.clean(text), QUOTED_CHARS)

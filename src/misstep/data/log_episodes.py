@@ -1,0 +1,180 @@
+"""A logged conversation as episodes, one for each turn of the user's."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from misstep.core.keys import digest
+from misstep.core.values import one_line, shorten
+from misstep.data.log_messages import (
+    ASSISTANT,
+    TOOL,
+    USER,
+    Conversation,
+    LoggedCall,
+    Message,
+    read_tool,
+)
+from misstep.data.redaction import Redactor
+from misstep.data.references import Results
+from misstep.data.results import observation_of, value_of
+from misstep.types.cost import Cost
+from misstep.types.episode import Attempt, Earlier, Episode, Observation, Origin, Outcome, Status, Step, Stop
+from misstep.types.plan import Call
+from misstep.types.task import PastTurn, Task
+
+EARLIER_TURNS = 3
+CHARS_PER_TOKEN = 4
+NO_RESULT = "the log has no result for this call"
+
+
+@dataclass
+class _Exchange:
+    """A goal, and all that the agent did about it."""
+
+    goal: str
+    batches: list[list[LoggedCall]] = field(default_factory=list)
+    reply: str = ""
+    cost: Cost = field(default_factory=Cost)
+    is_estimated: bool = False
+
+
+def episodes_of(
+    place: str, talk: Conversation, redactor: Redactor | None = None, counts: Counter[str] | None = None
+) -> Iterator[Episode]:
+    counts = Counter() if counts is None else counts
+    results, exchanges = _paired(talk.messages, counts), _exchanges(talk)
+    values = {key: value_of(result.text) for key, result in results.items()}
+    clean: Callable[[Any], Any] = redactor.clean if redactor else lambda value: value
+    if redactor:
+        said = [own.text for own in talk.messages if own.role != TOOL]
+        redactor.learn(
+            [said, [call.arguments for own in talk.messages for call in own.calls], [*values.values()]]
+        )
+    tools = [redactor.clean_tool(tool) if redactor else tool for tool in map(read_tool, talk.tools) if tool]
+    earlier: list[Earlier] = []
+    for number, exchange in enumerate(exchanges, 1):
+        goal = clean(exchange.goal)
+        log = _Log(goal)
+        for batch in exchange.batches:
+            log.add([_seen(call, results.get(id(call)), values.get(id(call)), clean) for call in batch])
+        assign_outcomes(log.steps)
+        counts["calls with no result"] += sum(step.error == NO_RESULT for step in log.steps)
+        label = talk.success if number == len(exchanges) else None
+        success = log.seems_solved(bool(exchange.reply)) if label is None else label
+        recent = earlier[-EARLIER_TURNS:]
+        yield Episode(
+            id=f"{place}#{number}",
+            task=Task(id=digest(goal), goal=goal, history=[PastTurn(goal=t.goal, plans=[]) for t in recent]),
+            strategy="imported",
+            origin=Origin(
+                place=place,
+                tools=tools,
+                reply=clean(exchange.reply),
+                is_labelled=label is not None,
+                is_estimated=exchange.is_estimated,
+            ),
+            earlier=recent,
+            steps=log.steps,
+            attempts=log.attempts(success),
+            cost=exchange.cost,
+            stop=Stop.FINISHED if exchange.reply else Stop.PAUSED,
+            success=success,
+        )
+        earlier.append(Earlier(goal=goal, steps=log.steps))
+
+
+def _paired(messages: list[Message], counts: Counter[str]) -> dict[int, Message]:
+    """Each call's result, by the call's `id()`. Logs reuse their own ids, or have none."""
+    found: dict[int, Message] = {}
+    by_id: dict[str, list[LoggedCall]] = {}
+    latest: list[LoggedCall] = []
+    for message in messages:
+        if message.calls:
+            latest = list(message.calls)
+            by_id |= {call.id: [own for own in latest if own.id == call.id] for call in latest}
+        elif message.role == TOOL:
+            named = by_id.get(message.call_id) if message.call_id else None
+            nameless = (call for call in latest if not (call.id and message.call_id))
+            fitting = named or (call for call in nameless if message.name in ("", call.name))
+            if call := next((call for call in fitting if id(call) not in found), None):
+                found[id(call)] = message
+            else:
+                counts["results with no call"] += 1
+    return found
+
+
+def _exchanges(talk: Conversation) -> list[_Exchange]:
+    exchanges: list[_Exchange] = []
+    read = len(str(talk.tools)) if talk.tools else 0
+    for message in talk.messages:
+        size = len(message.text) + sum(len(call.name) + len(str(call.arguments)) for call in message.calls)
+        if message.role == USER and exchanges and not exchanges[-1].cost.model_calls:
+            exchanges[-1].goal += f"\n{message.text}"
+        elif message.role == USER:
+            exchanges.append(_Exchange(message.text))
+        elif message.role == ASSISTANT and exchanges:
+            own = exchanges[-1]
+            own.cost.add_call(*message.usage or (read // CHARS_PER_TOKEN, size // CHARS_PER_TOKEN))
+            own.cost.tool_calls += len(message.calls)
+            own.is_estimated |= not message.usage
+            own.batches += [message.calls] if message.calls else []
+            own.reply = "" if message.calls else message.text or own.reply
+        read += size
+    return exchanges
+
+
+def _seen(call: LoggedCall, result: Message | None, value: Any, clean: Callable[[Any], Any]) -> Step:
+    arguments, written = clean(call.arguments), ""
+    if isinstance(arguments, str):
+        written = f"{call.name}({shorten(one_line(arguments), 200)})"
+        arguments = {}
+        seen = Observation(status=Status.INVALID, error="the arguments are not a JSON object")
+    elif result:
+        seen = observation_of(clean(value), result.is_error)
+    else:
+        seen = Observation(status=Status.UNKNOWN, error=NO_RESULT)
+    return Step(number=0, attempt=0, call=written, tool=call.name, arguments=arguments, **vars(seen))
+
+
+def assign_outcomes(steps: list[Step]) -> None:
+    """As far as they can be told with no grader."""
+    made: dict[str, Step] = {}
+    for step in steps:
+        if not step.ok:
+            step.outcome, step.explanation = Outcome.of_failure(step.status), step.error
+        elif (first := made.setdefault(digest(step.tool, step.arguments, step.result), step)) is not step:
+            step.outcome, step.explanation = Outcome.REPEATED, f"the same as step {first.number}"
+        else:
+            step.outcome, step.explanation = Outcome.PROGRESS, "it ran without an error"
+
+
+class _Log:
+    """An attempt lasts until a call fails."""
+
+    def __init__(self, goal: str) -> None:
+        self.steps: list[Step] = []
+        self._results, self._attempt = Results(goal), 0
+
+    def add(self, batch: list[Step]) -> None:
+        for step in batch:
+            step.number, step.attempt = len(self.steps) + 1, self._attempt
+            if not step.call:
+                call = Call(step.number, step.tool, kwargs=self._results.traced(step.arguments))
+                step.call, step.uses = str(call), call.uses
+            self.steps.append(step)
+        for step in batch:  # Calls made together cannot have used each other's results.
+            self._results.add(step.number, step.result)
+        self._attempt += not all(step.ok for step in batch)
+
+    def attempts(self, success: bool | None) -> list[Attempt]:
+        count = self.steps[-1].attempt + 1 if self.steps else 0
+        return [Attempt(index=index, success=index == count - 1 and success) for index in range(count)]
+
+    def seems_solved(self, has_reply: bool) -> bool | None:
+        """Every tool that failed was later called with success. None where the log stops short."""
+        last = {step.tool: step for step in self.steps}
+        if any(not step.ok and step.error != NO_RESULT for step in last.values()):
+            return False
+        return True if has_reply and all(step.ok for step in last.values()) else None

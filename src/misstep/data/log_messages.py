@@ -1,0 +1,180 @@
+"""OpenAI's and Anthropic's messages, in one form. What cannot be read raises ValueError with the reason."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from misstep.core import limits
+from misstep.core.values import as_data, as_json
+from misstep.types.tools import ENDINGS, Tool
+
+SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
+ROLES = {"system": SYSTEM, "developer": SYSTEM, "user": USER, "human": USER, "assistant": ASSISTANT}
+ROLES |= {"ai": ASSISTANT, "tool": TOOL, "function": TOOL}
+UNSEEN = ("thinking", "redacted_thinking", "reasoning")
+
+
+@dataclass(slots=True)
+class LoggedCall:
+    id: str
+    name: str
+    arguments: dict[str, Any] | str
+    """Text where they were not a JSON object."""
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    text: str = ""
+    calls: list[LoggedCall] = field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    is_error: bool | None = None
+    usage: tuple[int, int] | None = None
+    """The prompt and completion tokens of the request that it answered."""
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] = field(default_factory=list)
+    """As they were logged."""
+    success: bool | None = None
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and "messages" not in value
+
+
+def read_conversation(value: Any) -> Conversation:
+    line = _folded({"messages": value} if isinstance(value, list) else value)
+    request = line
+    for key in ("request", "body"):
+        request = _folded(request[key]) if "messages" not in request and key in request else request
+    if not isinstance(messages := decoded(request.get("messages")), list):
+        raise ValueError("no list of `messages`")
+    found = [own for message in messages for own in read_message(message)]
+    response = _folded(line.get("response", line))
+    response = _folded(response.get("body", response))
+    choices = response.get("choices")
+    reply = _folded(choices[0]).get("message") if isinstance(choices, list) and choices else response
+    found += read_message(reply) if is_message(reply) else []
+    if found and found[-1].role == ASSISTANT:
+        found[-1].usage = _usage(response.get("usage") or line.get("usage")) or found[-1].usage
+    if not any(message.role == USER for message in found):
+        raise ValueError("no message from the user")
+    tools = decoded(request.get("tools") or request.get("functions"))
+    if isinstance(tools, list) and len(tools) > limits.TOOLS:
+        raise ValueError(f"more than {limits.TOOLS:,} tools")
+    success = line.get("success", _folded(line.get("metadata")).get("success"))
+    label = bool(success) if success in (0, 1) else None
+    return Conversation(found, tools if isinstance(tools, list) else [], label)
+
+
+def read_message(value: Any) -> list[Message]:
+    """Anthropic puts results into a user's message, and each becomes a message of its own."""
+    own = _folded(value)
+    if not (role := ROLES.get(str(own.get("role")).lower())):
+        raise ValueError("a message whose `role` is not user, assistant, tool or system")
+    content = own.get("content")
+    if role == TOOL:
+        return [_result(own, own.get("tool_call_id"), content)]
+    parts = content if isinstance(content, list) else [content]
+    blocks = [part for part in parts if isinstance(part, dict)]
+    results = [_result(b, b.get("tool_use_id"), b.get("content")) for b in blocks if _is(b, "tool_result")]
+    text = _text([part for part in parts if not (_is(part, "tool_result") or _is(part, "tool_use"))])
+    if role != ASSISTANT:
+        return results + ([Message(role, text)] if text.strip() else [])
+    listed = own.get("tool_calls") or ([own["function_call"]] if own.get("function_call") else [])
+    if not isinstance(listed := decoded(listed), list):
+        raise ValueError("`tool_calls` is not a list")
+    calls = [_call(call) for call in [*listed, *(block for block in blocks if _is(block, "tool_use"))]]
+    return [Message(role, text, calls, usage=_usage(own.get("usage"))), *results]
+
+
+def read_tool(value: Any) -> Tool | None:
+    """None for a provider's built-in tool, which has no schema."""
+    own = _folded(value)
+    own = _folded(own.get("function", own))
+    schema = decoded(own.get("parameters") or own.get("input_schema") or {})
+    if not (isinstance(own.get("name"), str) and isinstance(schema, dict)):
+        return None
+    properties, required = schema.get("properties"), schema.get("required")
+    properties = properties if isinstance(properties, dict) else {}
+    schema = schema | {
+        "properties": {name: about if isinstance(about, dict) else {} for name, about in properties.items()},
+        "required": [name for name in properties if isinstance(required, list) and name in required],
+    }
+    return Tool(name=plan_name(own["name"]), description=str(own.get("description") or ""), parameters=schema)
+
+
+def plan_name(name: str) -> str:
+    """As near to a tool's name as a plan can write."""
+    name = re.sub(r"[^\w.\-/]", "_", name)
+    return name if re.match(r"\d*[A-Za-z_]", name) and name not in ENDINGS else f"tool_{name}"
+
+
+def decoded(value: Any) -> Any:
+    """Loggers often store an object as JSON text."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(value, strict=False, parse_constant=str)
+            limits.check_size(parsed)
+            return as_data(parsed) if "\\ud" in value or "\\uD" in value else parsed
+    return value
+
+
+def _call(value: Any) -> LoggedCall:
+    outer = _folded(value)
+    own = _folded(outer.get("function", outer))
+    if not own.get("name") or not isinstance(own["name"], str):
+        raise ValueError("a tool call with no name")
+    arguments = decoded(next((own[key] for key in ("arguments", "input", "args") if own.get(key)), {}))
+    arguments = arguments if isinstance(arguments, dict | str) else as_json(arguments)
+    return LoggedCall(str(outer.get("id") or ""), plan_name(own["name"]), arguments)
+
+
+def _result(own: dict[str, Any], call_id: Any, content: Any) -> Message:
+    flag = own.get("is_error", True if own.get("status") == "error" else None)
+    is_parts = isinstance(content, list) and content and all(_is_part(part) for part in content)
+    text = _text(content) if is_parts else content if isinstance(content, str) else as_json(content)
+    name = plan_name(own["name"]) if own.get("name") and isinstance(own["name"], str) else ""
+    return Message(
+        TOOL,
+        "" if content is None else text,
+        [],
+        str(call_id or ""),
+        name,
+        flag if flag is None else bool(flag),
+    )
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("text", "image", "image_url", "document")
+
+
+def _is(part: Any, kind: str) -> bool:
+    """With its variants, such as `mcp_tool_use`."""
+    return isinstance(part, dict) and str(part.get("type")).endswith(kind)
+
+
+def _text(parts: list[Any]) -> str:
+    return "\n".join(
+        str(part.get("text", f"[{part.get('type')}]") or "") if isinstance(part, dict) else str(part)
+        for part in parts
+        if part is not None and not (isinstance(part, dict) and part.get("type") in UNSEEN)
+    )
+
+
+def _usage(value: Any) -> tuple[int, int] | None:
+    counts = {key: n for key, n in _folded(value).items() if isinstance(n, int) and 0 <= n < 2**31}
+    read = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    written = counts.get("completion_tokens", counts.get("output_tokens"))
+    return None if written is None else (sum(counts.get(key, 0) for key in read), written)
+
+
+def _folded(value: Any) -> dict[str, Any]:
+    value = decoded(value)
+    return {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}

@@ -1,0 +1,139 @@
+"""Taking keys, and on request personal details, out of a conversation.
+
+Equal values get equal stand-ins, so that one step can still be seen to use another's result.
+"""
+
+import re
+from typing import Any
+
+from misstep.types.tools import Tool
+
+SECRET_NAME = r"api[_-]?key|secret(?:[_-]?(?:access[_-]?)?key)?|password|passwd|private[_-]?key|authorization"
+SECRET_NAME += r"|(?:access|auth|api|refresh|session|bearer)[_-]?token"
+SECRET_FIELD = re.compile(rf"(?:.*(?:{SECRET_NAME})|token)", re.IGNORECASE)
+PERSONAL_FIELD = re.compile(
+    r".*(?:(?:first|last|full|given|family|sur|customer|user)[_-]?name|address|street|phone(?:[_-]?number)?"
+    r"|birth[_-]?(?:date|day)|date[_-]?of[_-]?birth|passport(?:[_-]?number)?|iban)|dob|ssn",
+    re.IGNORECASE,
+)
+KEYS = re.compile(
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w+/=\s\\:,]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
+    r"|\b(?:[sr]k[-_](?=[\w-]{0,200}\d)[\w-]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
+    r"|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|hf_[A-Za-z0-9]{30,}|AIza[\w-]{35}"
+    r"|eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]{8,})"
+)
+KEY_MARKS = ("-----", "k-", "k_", "IA", "gh", "github_", "glpat", "xox", "hf_", "AIza", "eyJ")
+LABELLED = re.compile(
+    rf"(?:(?:{SECRET_NAME})(?:\\?[\"']?\s?[:=]\s?\\?[\"']?| is (?=\S{{0,40}}\d))(?:(?:bearer|basic) )?"
+    r"|bearer (?=[\w.~+/=-]{16})|://[^\s/:@]{1,100}:(?=[^\s/@]{1,200}@))(?!\[secret)([^\s\"'\\,;&]{4,})",
+    re.IGNORECASE,
+)
+LABEL_MARKS = ("key", "secret", "passw", "token", "authorization", "bearer", "://")
+"""A text with none of these is not searched, which saves most of an import's time."""
+PERSONAL = {
+    "email": re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+"),
+    "card": re.compile(r"(?<![\w.-])[2-6]\d{3}(?:[ -]?\d){9,15}(?![\w-])"),
+    "iban": re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?\b"),
+    "ssn": re.compile(r"(?<![\w-])\d{3}-\d\d-\d{4}(?![\w-])"),
+    "phone": re.compile(
+        r"(?<![\w-])(?:\+\d(?:[ ().-]{0,2}\d){7,14}|\(?\d{3}\)?[ .-]\d{3}[ .-]\d{4})(?![\w-])"
+    ),
+    "ip": re.compile(r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\.?\w)"),
+}
+SHORTEST = 3
+"""A shorter value is replaced in its field, but not looked for in other text."""
+MOST_SOUGHT = 1000
+SCHEMA_VALUES = ("default", "const", "example", "examples")
+
+
+class Redactor:
+    """For one conversation. Show it all the data with `learn`, and then `clean` each part."""
+
+    def __init__(self, personal: bool) -> None:
+        self._personal = personal
+        self._known: dict[str, str] = {}
+        self._sought: re.Pattern[str] | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self._known)
+
+    def learn(self, value: Any, name: str = "") -> None:
+        if isinstance(value, dict):
+            for key, item in value.items():
+                self.learn(item, key)
+        elif isinstance(value, list):
+            for item in value:
+                self.learn(item, name)
+        elif kind := self._kind_of(name, value):
+            self._stand_in(kind, str(value))
+        elif isinstance(value, str) and any(mark in value.lower() for mark in LABEL_MARKS):
+            for found in LABELLED.finditer(value):
+                is_url = found[0].startswith("://")
+                self._stand_in("secret", found[1].partition("@")[0] if is_url else found[1].rstrip(".)}]"))
+
+    def clean(self, value: Any, name: str = "") -> Any:
+        if isinstance(value, dict):
+            return {self._clean_text(key): self.clean(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.clean(item, name) for item in value]
+        if self._known and (kind := self._kind_of(name, value)):
+            return self._stand_in(kind, str(value))
+        return self._clean_text(value) if isinstance(value, str) else value
+
+    def clean_tool(self, tool: Tool) -> Tool:
+        changes = {"description": self.clean(tool.description), "parameters": self._schema(tool.parameters)}
+        return tool.model_copy(update=changes)
+
+    def _schema(self, schema: Any, argument: str = "") -> Any:
+        """Only its values and descriptions: that an argument is called `password` is no secret."""
+        if isinstance(schema, list):
+            return [self._schema(item, argument) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        found = {}
+        for key, item in schema.items():
+            if key == "properties" and isinstance(item, dict):
+                found[key] = {name: self._schema(own, name) for name, own in item.items()}
+            elif key in SCHEMA_VALUES:
+                self.learn(item, argument)
+                found[key] = self.clean(item, argument)
+            elif key == "description":
+                found[key] = self.clean(item)
+            else:
+                found[key] = self._schema(item, argument)
+        return found
+
+    def _clean_text(self, text: str) -> str:
+        if len(text) >= 16 and any(mark in text for mark in KEY_MARKS):
+            text = KEYS.sub(lambda found: self._stand_in("secret", found[0]), text)
+        for kind, pattern in PERSONAL.items() if self._personal else ():
+            text = pattern.sub(lambda found, kind=kind: self._detail(kind, found[0]), text)  # type: ignore[misc]
+        if self._known and self._sought is None:
+            own = sorted((t for t in list(self._known)[:MOST_SOUGHT] if len(t) >= SHORTEST), key=len)[::-1]
+            self._sought = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, own)) or '(?!)'})(?![^\W_])")
+        return self._sought.sub(lambda found: self._known[found[0]], text) if self._sought else text
+
+    def _kind_of(self, name: str, value: Any) -> str:
+        if not name or len(name) > 100 or value in (None, "") or isinstance(value, bool):
+            return ""
+        if SECRET_FIELD.fullmatch(name):
+            return "secret"
+        if self._personal and PERSONAL_FIELD.fullmatch(name):
+            return "email" if "@" in str(value) else "personal"
+        return ""
+
+    def _detail(self, kind: str, text: str) -> str:
+        return text if kind == "card" and not _passes_luhn(text) else self._stand_in(kind, text)
+
+    def _stand_in(self, kind: str, text: str) -> str:
+        if text not in self._known:
+            number = len(self._known) + 1
+            self._known[text] = f"person{number}@example.com" if kind == "email" else f"[{kind}{number}]"
+            self._sought = None if number <= MOST_SOUGHT else self._sought
+        return self._known[text]
+
+
+def _passes_luhn(text: str) -> bool:
+    digits = [int(digit) for digit in reversed(text) if digit.isdigit()]
+    return (sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])) % 10 == 0

@@ -1,0 +1,52 @@
+"""Finding the arguments that were copied from an earlier result."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from misstep.types.plan import Reference
+
+MOST_VALUES = 500
+"""Of one result. A plan could not pick the right one out of more."""
+PLAIN_BELOW = 100
+"""A smaller number turns up by chance, so it is taken as copied only where the names agree."""
+
+Path = tuple[str | int, ...]
+
+
+class Results:
+    def __init__(self, goal: str) -> None:
+        self._goal = goal.casefold()
+        self._places: dict[tuple[type, Any], list[Reference]] = {}
+
+    def add(self, number: int, result: Any) -> None:
+        for path, value in islice(_leaves(result, ()), MOST_VALUES):
+            self._places.setdefault((type(value), value), []).append(Reference(number, path))
+
+    def traced(self, value: Any, name: str = "") -> Any:
+        """The value, with a reference for each part that came from a result and not from the goal."""
+        if isinstance(value, dict):
+            return {key: self.traced(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.traced(item, name) for item in value]
+        places = self._places.get((type(value), value))
+        if not places or re.search(rf"(?<!\w){re.escape(str(value).casefold())}(?!\w)", self._goal):
+            return value
+        named = [place for place in places if _agrees(place.path, name)]
+        is_plain = len(value) < 3 if isinstance(value, str) else abs(value) < PLAIN_BELOW
+        # The first result that held it is where it came from. Later ones only repeat it.
+        return next(iter(named if is_plain else places), value)
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, (*path, key))
+    elif value not in (None, "") and not isinstance(value, bool):
+        yield path, value
+
+
+def _agrees(path: Path, argument: str) -> bool:
+    field = next((part.lower() for part in reversed(path) if isinstance(part, str)), "")
+    return not path or field.endswith("id") or bool(field and field in argument.lower())

@@ -1,0 +1,104 @@
+"""Reading tasks, and splitting them into training, dev and test sets."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from misstep import plugins
+from misstep.config.schema import LOGS, Columns, Config
+from misstep.core.errors import UserError, describe
+from misstep.core.keys import digest
+from misstep.data.columns import Reader
+from misstep.data.log_tasks import logged_tasks
+from misstep.data.tables import read_rows
+from misstep.types.plan import render_plan, solution_plan
+from misstep.types.task import Task
+
+TEST_SHARE, DEV_SHARE = 0.2, 0.1
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: list[Task]
+    dev: list[Task]
+    test: list[Task]
+    given: int
+    """How many tasks `tasks` held, before any were held out."""
+    warnings: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{len(self.train)} training, {len(self.dev)} dev and {len(self.test)} test tasks"
+
+
+def load_splits(config: Config) -> Splits:
+    warnings: list[str] = []
+
+    def read(key: str) -> list[Task]:
+        if config.env == LOGS:
+            return logged_tasks(getattr(config, key), config.agent.max_plan_steps, warnings)
+        return read_tasks(getattr(config, key), key, config.columns, warnings)
+
+    train = read("tasks")
+    given = len(train)
+    if config.eval_tasks:
+        test = read("eval_tasks")
+    else:
+        train, test = _hold_out(train, TEST_SHARE, "test", at_least=1)
+    if config.dev_tasks:
+        dev = read("dev_tasks")
+    else:
+        train, dev = _hold_out(train, DEV_SHARE, "dev", at_least=0)
+    return Splits(_by_turn(train), _by_turn(dev), _by_turn(test), given, warnings)
+
+
+def _by_turn(tasks: list[Task]) -> list[Task]:
+    """Each follow-up becomes a task too, as far as there are solutions that lead up to it."""
+    turns = []
+    for task in tasks:
+        turns.append(task)
+        while task.followups and task.solution is not None:
+            turns.append(task := task.next_turn([render_plan(solution_plan(task))]))
+    return turns
+
+
+def first_few(tasks: list[Task], limit: int | None) -> list[Task]:
+    """A fixed sample that does not follow the file's order, which is often by category."""
+    return sorted(tasks, key=lambda task: digest("sample", task.id))[:limit]
+
+
+def read_tasks(
+    source: str, key: str, columns: Columns | None = None, warnings: list[str] | None = None
+) -> list[Task]:
+    """The tasks in a file or a dataset, or those that a function named as `path.py:name` returns."""
+    reader = Reader(columns or Columns())
+    is_function = ":" in source and source.rpartition(":")[2].isidentifier()
+    rows = _generate(source, key) if is_function else read_rows(source, reader.columns.goal)
+    tasks = [reader.task(place, row) for place, row in rows]
+    if not tasks:
+        raise UserError(
+            f'{source}: holds no tasks. Add lines such as {{"goal": "...", "solution": ["..."]}}.'
+        )
+    if key == "tasks":
+        reader.check_found(source)
+    if reader.unused and warnings is not None:
+        warnings.append(
+            f"{next(iter(reader.unused.values()))}: nothing reads `{'`, `'.join(reader.unused)}`. Map that "
+            "in `columns`, or list it in `columns.ignore`."
+        )
+    return tasks
+
+
+def _generate(source: str, key: str) -> Iterable[tuple[str, Any]]:
+    function = plugins.load(source, key)
+    try:
+        return [(f"{source}, task {number}", row) for number, row in enumerate(function(), 1)]
+    except Exception as error:
+        place = plugins.place_of(error, source.rpartition(":")[0])
+        raise UserError(f"{place}: `{key}` raised {describe(error)}") from None
+
+
+def _hold_out(tasks: list[Task], share: float, salt: str, at_least: int) -> tuple[list[Task], list[Task]]:
+    """Split by content, so that copies stay together and neither the seed nor the order matters."""
+    distinct = sorted({task.fingerprint for task in tasks}, key=lambda fingerprint: digest(salt, fingerprint))
+    held = set(distinct[: min(max(at_least, round(len(distinct) * share)), len(distinct) - 1)])
+    return [t for t in tasks if t.fingerprint not in held], [t for t in tasks if t.fingerprint in held]

@@ -1,0 +1,1 @@
+"""Testing a run's arms against each other, and the report."""

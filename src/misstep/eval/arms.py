@@ -1,0 +1,198 @@
+"""Evaluating a run: the same test tasks and faults, greedily, with each arm's adapters."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from misstep.agents.spec import RolloutSpec, Run
+from misstep.bundle import check_roles, read_manifest, write_manifest
+from misstep.config.schema import LOGS
+from misstep.core.errors import UserError
+from misstep.core.files import write_text
+from misstep.eval import baselines, controls, conversations, hierarchy, repairs
+from misstep.eval.fitting import fit
+from misstep.eval.report import write_report
+from misstep.eval.second_opinion import second_opinion
+from misstep.rollouts.metrics import measure
+from misstep.rollouts.rates import paired
+from misstep.run_folder import VERSION, RunFolder
+from misstep.train.checkpoints import read_state
+from misstep.train.context import CURRENT, WARM, TrainContext
+from misstep.types.episode import CRITIC, PLANNER, Episode, write_episodes
+
+ADAPTERS: dict[str, Mapping[str, str | None]] = {
+    "base": dict.fromkeys(CURRENT),
+    "warm_start": WARM,
+    "trained": CURRENT,
+    "planner_only": {PLANNER: CURRENT[PLANNER], CRITIC: WARM[CRITIC]},
+    "critic_only": {PLANNER: WARM[PLANNER], CRITIC: CURRENT[CRITIC]},
+}
+STAGES = ("base", "warm_start", "trained")
+BASELINES = (baselines.NO_CRITIC, baselines.SUPERVISED_ONLY)
+SHARED_AFTER = 16
+"""With `memory.share_test_lessons`, the tasks that are run at once, and so cannot learn from each other."""
+
+
+def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
+    """Writes eval.json, each arm's episodes and the report, and returns what eval.json holds."""
+    wanted = controls.applicable_controls(context.config, context.runner.loop.strategy)
+    others = {name: baselines.trained_baseline(context, run, name) for name in wanted if name in BASELINES}
+    arms = _Arms(context, run)
+    for arm in (*STAGES, *context.config.eval.extra_arms):
+        arms.play(arm)
+    for name in wanted:
+        if name not in others:
+            arms.play_control(name)
+    probed = arms.probe()
+    if hierarchy.applies(context.config):
+        arms.play_hierarchy()
+    for name, folder in others.items():  # Last, since each takes the trained adapters' place.
+        arms.play_baseline(name, folder)
+    played = arms.played
+    pairs = [
+        ("warm_start", "base"),
+        *((arm, "warm_start") for arm in ("trained", *context.config.eval.extra_arms)),
+        *((hierarchy.WHOLE, arm) for arm in (hierarchy.SMALL_ALONE, hierarchy.LARGE_ALONE) if arm in played),
+    ]
+    results: dict[str, Any] = {
+        "version": VERSION,
+        "step": arms.step,
+        "executed": context.config.env != LOGS,
+        "arms": {arm: measure(episodes) | probed.get(arm, {}) for arm, episodes in played.items()},
+        "comparisons": [
+            {
+                "arm": arm,
+                "baseline": baseline,
+                **paired(played[arm][: len(played[baseline])], played[baseline]),
+            }
+            for arm, baseline in [*pairs, *(("trained", name) for name in wanted)]
+        ],
+    } | arms.extras
+
+    def write() -> dict[str, Any]:
+        if context.runner.judge:
+            results["judge"] = second_opinion(context.runner.judge, played["trained"])
+        for arm, episodes in played.items():
+            write_episodes(run.episodes_file(f"eval-{arm}"), episodes)
+        write_text(run.eval_file, json.dumps(results, indent=1))
+        write_report(run)
+        return results
+
+    return context.ranks.on_main(write)
+
+
+class _Arms:
+    def __init__(self, context: TrainContext, run: RunFolder) -> None:
+        self.context, self.folder = context, run
+        manifest = read_manifest(run.bundle)
+        self.step = manifest.step
+        self.calibrations = {
+            CURRENT[CRITIC]: manifest.calibration,
+            WARM[CRITIC]: read_state(run.checkpoint(0)).calibration_at(0),
+        }
+        check_roles(run.bundle, manifest, context.runner.local)
+        context.load(run.bundle)
+        context.load(run.checkpoint(0), WARM)
+        self.specs = context.runner.test_specs()
+        self.played: dict[str, list[Episode]] = {}
+        self.extras: dict[str, Any] = {}
+
+    def play(self, arm: str) -> None:
+        if self.step == 0 and arm not in ("base", "warm_start"):  # The same weights give the same episodes.
+            self.played[arm] = self.played["warm_start"]
+            return
+        specs = self.specs[: self._limit(arm)]
+        if calibration := self.calibrations.get(ADAPTERS[arm][CRITIC] or ""):
+            specs = [replace(spec, calibration=calibration) for spec in specs]
+        self._keep(arm, self._player(arm, f"test: {arm}")(specs))
+
+    def play_hierarchy(self) -> None:
+        """Fit the routing on dev tasks, keep it in the bundle, and test it beside each model alone."""
+        context, bundle = self.context, self.folder.bundle
+        calibration, played = self.calibrations[CURRENT[CRITIC]], self.played
+        fitted = fit(context.runner, lambda route: self._player("trained", f"dev: {route}"), calibration)
+        manifest = read_manifest(bundle).model_copy(update={"routing": fitted.routing})
+        context.ranks.on_main(lambda: write_manifest(bundle, manifest))
+        played[hierarchy.SMALL_ALONE] = played["trained"]
+        for arm, specs in hierarchy.specs(
+            context.config, played["trained"], self.specs, fitted.routing
+        ).items():
+            own = [replace(spec, calibration=calibration) for spec in specs]
+            self._keep(arm, self._player("trained", f"test: {arm}")(own))
+        self.extras["hierarchy"] = hierarchy.summarise(played, fitted)
+
+    def play_control(self, name: str) -> None:
+        """It starts from the trained planner's own first plans, unless a search or a split chose those."""
+        context, title = self.context, f"test: {name}"
+        context.recall(self.folder.bundle)
+        plain = not (context.runner.loop.strategy.searches or context.config.agent.milestones)
+        specs = [
+            replace(spec, script=episode.turns[:1] if plain else (), lessons=episode.lessons)
+            for spec, episode in zip(self.specs, self.played["trained"], strict=True)
+        ]
+        if name == "untrained_critic":
+            episodes = context.run(specs, CURRENT | {CRITIC: None}, title, untrained=CRITIC)
+        elif name == "shuffled_advice":
+            planner = partial(context.run, adapters={PLANNER: CURRENT[PLANNER]}, title=title)
+            episodes = controls.shuffled_advice(specs, self.played["trained"], planner)
+        else:
+            episodes = context.run([replace(spec, strategy=name) for spec in specs], title=title)
+        self._keep(name, episodes)
+
+    def play_baseline(self, name: str, folder: RunFolder) -> None:
+        manifest = read_manifest(folder.bundle)
+        for role in manifest.roles:
+            self.context.model.load_adapter(CURRENT[role], folder.bundle / role)
+        self.context.recall(folder.bundle)
+        lessons = () if name == baselines.NO_CRITIC and self.context.runner.memory is not None else None
+        specs = [
+            replace(spec, strategy=manifest.strategy, calibration=manifest.calibration, lessons=lessons)
+            for spec in self.specs
+        ]
+        self._keep(name, self.context.run(specs, title=f"test: {name}"))
+
+    def probe(self) -> dict[str, dict[str, Any]]:
+        """By arm, the measures that need episodes of their own."""
+        runner, found = self.context.runner, {}
+        broken = self.context.ranks.on_main(
+            lambda: repairs.broken_plans(runner, [spec.task for spec in self.specs])
+        )
+        tried = {}
+        for arm in STAGES:
+            found[arm] = conversations.whole_tasks(
+                self.played[arm], self._player(arm, f"conversations: {arm}")
+            )
+            if own := broken[: self._limit(arm)]:
+                tried[arm] = repairs.try_repairs(runner, own, self._player(arm, f"broken plans: {arm}"))
+                found[arm]["broken_plans"] = repairs.summarise(tried[arm])
+        if tried and (gain := repairs.gain(tried["trained"], tried["warm_start"])):
+            self.extras["repair_gain"] = gain
+        return found
+
+    def _limit(self, arm: str) -> int | None:
+        return self.context.config.eval.max_base_tasks if arm == "base" else None
+
+    def _player(self, arm: str, title: str) -> Run:
+        context, shares = self.context, self.context.config.memory.share_test_lessons
+
+        def run(specs: Sequence[RolloutSpec]) -> list[Episode]:
+            context.recall(self.folder.checkpoint(0) if arm in STAGES[:2] else self.folder.bundle)
+            if context.runner.memory is None or not shares:
+                return context.run(specs, ADAPTERS[arm], title)
+            episodes: list[Episode] = []
+            for start in range(0, len(specs), SHARED_AFTER):
+                episodes += context.run(specs[start : start + SHARED_AFTER], ADAPTERS[arm])
+                context.runner.memory.remember(episodes[start:])
+            return episodes
+
+        return run
+
+    def _keep(self, arm: str, episodes: list[Episode]) -> None:
+        if episodes and all(episode.excluded for episode in episodes):
+            raise UserError(
+                f"Every test episode was left out ({episodes[0].excluded}). "
+                f"Fix that, then run `misstep eval {self.folder.path}`."
+            )
+        self.played[arm] = episodes

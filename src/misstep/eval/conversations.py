@@ -1,0 +1,29 @@
+"""Tasks with follow-ups, played from start to end on the agent's own earlier work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from misstep.agents.spec import RolloutSpec, Run
+from misstep.rollouts.rates import rate
+from misstep.types.episode import Episode, Status
+from misstep.types.plan import Call
+
+
+def whole_tasks(episodes: Sequence[Episode], run: Run) -> dict[str, Any]:
+    """The share of conversations with every turn solved. One ends at its first failure."""
+    going = [episode for episode in episodes if episode.task.followups and not episode.task.history]
+    ended: list[bool] = []
+    while going := [episode for episode in going if not episode.excluded]:
+        ended += [bool(e.success) for e in going if not (e.success and e.task.followups)]
+        tasks = [e.task.next_turn(_calls_made(e)) for e in going if e.success and e.task.followups]
+        going = run([RolloutSpec(task, f"test/{task.id}", faults="test") for task in tasks]) if tasks else []
+    return {"conversations": rate(ended)} if ended else {}
+
+
+def _calls_made(episode: Episode) -> list[str]:
+    """Those that reached a tool, each as a plan of its own so that an error stops no other."""
+    return [
+        str(Call(0, step.tool, kwargs=step.arguments))
+        for step in episode.steps
+        if step.status in (Status.OK, Status.UNKNOWN) or (step.status is Status.ERROR and not step.fault)
+    ]

@@ -1,0 +1,111 @@
+"""Testing the hierarchy: how much of the large model's lead it recovers, and for how many of its calls."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, takewhile
+from statistics import fmean
+from typing import Any
+
+from misstep.agents.loop import LOW_VALUE
+from misstep.agents.spec import RolloutSpec
+from misstep.config.schema import Config
+from misstep.eval.fitting import Fitted
+from misstep.rollouts.metrics import large_calls
+from misstep.types.episode import LARGE, PLANNER, ROUTER, Episode
+from misstep.types.routing import LARGE_ROUTE, SMALL, Routing, plan_probability
+
+SMALL_ALONE, LARGE_ALONE, WHOLE = "small_alone", "large_alone", "hierarchy"
+SCREENED = "large_screened"
+MOST = 0.8
+"""The share of the large model's lead at which a sweep is set against random escalation."""
+CURVE_POINTS = 50
+
+
+def applies(config: Config) -> bool:
+    aims = config.hierarchy
+    return bool({LARGE[PLANNER], ROUTER} & config.roles.keys() or aims.router or aims.executors)
+
+
+def specs(
+    config: Config, small: Sequence[Episode], fresh: Sequence[RolloutSpec], routing: Routing
+) -> dict[str, list[RolloutSpec]]:
+    """By arm. Where the hierarchy begins as the small model did, those turns are replayed."""
+    is_routed = routing.router or ROUTER in config.roles
+    begun = [
+        spec
+        if is_routed or plan_probability(episode) < routing.plan_threshold
+        else RolloutSpec.after(episode)
+        for spec, episode in zip(fresh, small, strict=True)
+    ]
+    large = {LARGE_ALONE: [replace(spec, route=LARGE_ROUTE) for spec in fresh]}
+    if routing.screen:
+        large[SCREENED] = [replace(spec, routing=routing) for spec in large[LARGE_ALONE]]
+    whole = {WHOLE: [replace(spec, routing=routing) for spec in begun]}
+    return large | whole if LARGE[PLANNER] in config.roles else whole
+
+
+def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[str, Any]:
+    found = {
+        "threshold": fitted.routing.threshold,
+        "plan_threshold": fitted.routing.plan_threshold,
+        "dev": {"success": fitted.success, "cost": fitted.cost, "met": fitted.met, "routes": fitted.routes},
+        "routes": dict(Counter(map(_way, played[WHOLE]))),
+    }
+    if LARGE_ALONE not in played:
+        return found
+    handed = SCREENED if SCREENED in played else LARGE_ALONE
+    arms = (played[arm] for arm in (SMALL_ALONE, LARGE_ALONE, WHOLE, handed))
+    tasks = [own for own in zip(*arms, strict=True) if not any(episode.excluded for episode in own)]
+    if not tasks:
+        return found
+    small, large, whole = (fmean(bool(own[arm].success) for own in tasks) for arm in range(3))
+    alone, calls = (fmean(large_calls(own[arm]) for own in tasks) for arm in (1, 2))
+    # Sending a share of the tasks to the large model at random recovers that share of the gap.
+    recovered = (whole - small) / (large - small) if large > small else None
+    random = None if recovered is None else alone * min(1.0, max(0.0, recovered))
+    return found | {
+        "gap": large - small,
+        "recovered": recovered,
+        "large_calls": calls,
+        "random_calls": random,
+        "sweep": _sweep([(own[0], own[3]) for own in tasks], small, large, alone),
+    }
+
+
+def _sweep(
+    tasks: Sequence[tuple[Episode, Episode]], small: float, large: float, alone: float
+) -> dict[str, Any] | None:
+    """What each threshold for the first plan would give, with no escalation after it.
+
+    A goal that is handed over untouched ends as it did on the large route, so nothing need be run.
+    """
+    free = [pair for pair in tasks if pair[0].turns and LOW_VALUE not in pair[0].task.tags]
+    free.sort(key=lambda pair: plan_probability(pair[0]))
+    solved, calls = sum(bool(own.success) for own, _ in tasks), 0
+    money = sum(own.cost.money for own, _ in tasks)
+    totals = [(solved, calls, money)]
+    for _, alike in groupby(free, lambda pair: plan_probability(pair[0])):
+        for own, other in alike:
+            solved += bool(other.success) - bool(own.success)
+            calls += large_calls(other)
+            money += other.cost.money + own.turns[0].price - own.cost.money
+        totals.append((solved, calls, money))
+    if len(totals) < 3:
+        return None
+    keys = ("success", "large_calls_per_task", "cost_per_task")
+    curve = [{key: total / len(tasks) for key, total in zip(keys, own, strict=True)} for own in totals]
+    # The first point to get there may owe that to luck, so all the later ones must be there too.
+    needed = small + MOST * (large - small) - 1e-9
+    held = list(takewhile(lambda point: point["success"] >= needed, reversed(curve))) if large > small else []
+    return {
+        "curve": [*curve[: -1 : 1 + len(curve) // CURVE_POINTS], curve[-1]],
+        "recovered": MOST,
+        "large_calls": held[-1]["large_calls_per_task"] if held else None,
+        "random_calls": MOST * alone,
+    }
+
+
+def _way(episode: Episode) -> str:
+    route = episode.route or SMALL
+    return f"{route}, then large" if route != LARGE_ROUTE and large_calls(episode) else route

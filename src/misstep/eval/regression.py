@@ -1,0 +1,47 @@
+"""Two bundles on the same test tasks and faults, each with the settings that it was trained with."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+from misstep.bundle import check_roles, read_manifest
+from misstep.core.errors import UserError
+from misstep.rollouts.metrics import measure
+from misstep.rollouts.rates import paired
+from misstep.rollouts.runner import RolloutRunner
+from misstep.train.context import TrainContext
+from misstep.types.episode import Episode
+
+
+def against(runner: RolloutRunner, new: Path, old: Path, tolerance: float) -> dict[str, Any]:
+    """`tolerance` is the share of tasks by which the new one may fall short."""
+    played = {name: _play(runner, name, bundle) for name, bundle in (("new", new), ("old", old))}
+    found = {"arm": "new", "baseline": "old", **paired(played["new"], played["old"])}
+    if not found["n"]:
+        why = next(episode.excluded for own in played.values() for episode in own if episode.excluded)
+        raise UserError(f"Every test episode was left out ({why}). Fix that, and compare again.")
+    return {
+        "arms": {name: measure(episodes) for name, episodes in played.items()},
+        "comparisons": [found],
+        "regressed": found["difference"] < -tolerance - 1e-9,
+    }
+
+
+def _play(given: RolloutRunner, name: str, bundle: Path) -> list[Episode]:
+    gc.collect()  # So that two models are never held at once.
+    config, manifest = given.config, read_manifest(bundle)
+    strategy = config.strategy if ":" in manifest.strategy else manifest.strategy  # A bundle loads no code.
+    own = {
+        "model": manifest.model,
+        "revision": manifest.revision,
+        "agent": manifest.agent,
+        "strategy": strategy,
+    }
+    runner = RolloutRunner(config.model_copy(update=own))
+    runner.splits = given.splits
+    runner.environments.studied = {tool.name: tool for tool in manifest.tools}
+    check_roles(bundle, manifest, runner.local)
+    context = TrainContext(runner)
+    context.load(bundle)
+    context.recall(bundle)
+    return context.run(runner.test_specs(manifest.calibration), title=f"test: {name}")

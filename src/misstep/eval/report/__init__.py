@@ -1,0 +1,80 @@
+"""report.html: one file with nothing to fetch."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from misstep.core.errors import UserError
+from misstep.core.files import write_text
+from misstep.eval import diagnosis, summary
+from misstep.eval.report import charts, episodes
+from misstep.run_folder import RunFolder
+from misstep.types.episode import Episode, read_episodes
+from misstep.types.settings import AgentSettings
+
+SHOWN = 400
+"""Episodes of each source that the viewer holds."""
+
+
+def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
+    """A run that has not finished gets its curves so far."""
+    metrics, results = run.metrics(), run.results()
+    arms = sorted(results["arms"], key=lambda arm: arm != "trained") if results else []
+    steps = [line for line in metrics if line["stage"] == "rl"]
+    last = [
+        line["step"] for line in [line for line in steps if line.get("repair_success") is not None] or steps
+    ][-1:]
+    sources = {arm: _read(run, f"eval-{arm}") for arm in arms}
+    sources |= {f"RL step {step}": _read(run, f"step-{step}") for step in last}
+    html = _template("page").render(
+        name=run.path.resolve().name,
+        config=run.config(overrides),
+        results=results,
+        summary=summary,
+        charts=charts.charts(metrics),
+        costs=charts.cost_chart(results) if results else None,
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+        failures=episodes.failures(sources.get("trained", [])),
+        sources=[[name, [*map(episodes.shown, own[:SHOWN])]] for name, own in sources.items() if own],
+    )
+    write_text(run.report_file, html)
+
+
+def write_comparison(path: Path, results: dict[str, Any]) -> None:
+    write_text(path, _template("comparison").render(results=results, summary=summary))
+
+
+def write_diagnosis(path: Path, source: Path, prices: AgentSettings) -> dict[str, Any]:
+    """Of a file of episodes. The viewer holds the first with an error, and the first without."""
+    kept: dict[str, list[dict[str, Any]]] = {"with an error": [], "with none": []}
+
+    def read() -> Iterator[Episode]:
+        for episode in read_episodes(source):
+            own = kept["with none" if all(step.ok for step in episode.steps) else "with an error"]
+            own += [episodes.shown(episode)] if episode.steps and len(own) < SHOWN else []
+            yield episode
+
+    found = diagnosis.diagnose(read(), prices)
+    if not found.get("episodes"):
+        raise UserError(f"{source}: holds no episodes. Write some with `misstep import`.")
+    html = _template("diagnosis").render(
+        name=source.name,
+        sentences=diagnosis.sentences(found),
+        tables=diagnosis.tables(found),
+        sources=[[name, own] for name, own in kept.items() if own],
+    )
+    write_text(path, html)
+    return found
+
+
+def _template(name: str) -> Template:
+    pages = Environment(loader=PackageLoader(__name__, ""), autoescape=True, undefined=StrictUndefined)
+    return pages.get_template(f"{name}.html.jinja")
+
+
+def _read(run: RunFolder, name: str) -> list[Episode]:
+    path = run.episodes_file(name)
+    return list(read_episodes(path)) if path.exists() else []

@@ -1,1 +1,0 @@
-"""Running, measuring and reporting graded episodes."""

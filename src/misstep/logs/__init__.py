@@ -1,1 +1,0 @@
-"""Turning the logs of other agents into episodes."""

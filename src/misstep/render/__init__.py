@@ -1,0 +1,1 @@
+"""Prompts for each role and format, and the reading of replies."""

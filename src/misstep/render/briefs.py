@@ -1,0 +1,68 @@
+"""Examples of each format, for a model that was never trained on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from misstep.types.episode import Prompt, Turn
+from misstep.types.protocols import Policy, Request
+from misstep.types.reflection import Cause
+
+BRIEFED_TOKENS = 128
+CRITIC_BRIEF = """
+Given only a goal, list what it needs on one line, like this:
+lend Dune; renew Emma
+Given a log too, reply like this when all of it was done:
+evidence: lend Dune: 2; renew Emma: 3
+verdict: solved
+next: finish
+and like this when it was not:
+evidence: lend Dune: 2; renew Emma: missing
+verdict: failed
+step: 3
+cause: wrong_argument
+next: replan
+advice: renew Emma, undo renew Dune"""
+CHOICES = (
+    f"\nThe causes are {', '.join(Cause)}. The next moves are finish, retry, replan, escalate and give_up."
+)
+PLANNER_BRIEF = """
+Write nothing but calls, one to a line, with literal arguments or references, like this:
+1. find_member(name="Ana")
+2. lend(member=$1.id, title="Dune")
+Where a thought is asked for, put it first, on a line that starts with `thought:`.
+Lines with `->` are calls that were already made. Write only what remains to be done."""
+
+
+def briefed(role: str, prompt: Prompt) -> Prompt:
+    system = prompt[0]["content"]
+    brief = PLANNER_BRIEF if "\nTools:" in system else CRITIC_BRIEF + CHOICES
+    return with_brief(prompt, brief) if role.endswith(("planner", "critic")) else prompt
+
+
+def with_brief(prompt: Prompt, brief: str) -> Prompt:
+    return [prompt[0] | {"content": prompt[0]["content"] + brief}, *prompt[1:]]
+
+
+@dataclass(frozen=True)
+class Briefed:
+    """Shows a model that was never trained what to write, and gives it room to finish."""
+
+    policy: Policy
+
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
+        return await self.policy.complete(
+            [
+                replace(r, prompt=_briefed(r.prompt), max_tokens=max(r.max_tokens, BRIEFED_TOKENS))
+                for r in requests
+            ]
+        )
+
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
+        return self.policy.fits(_briefed(prompt), max(max_tokens, BRIEFED_TOKENS))
+
+    def length(self, prompt: Prompt) -> int:
+        return self.policy.length(_briefed(prompt))
+
+
+def _briefed(prompt: Prompt) -> Prompt:
+    return with_brief(prompt, PLANNER_BRIEF if "\nTools:" in prompt[0]["content"] else CRITIC_BRIEF)

@@ -1,0 +1,85 @@
+"""Lining the critic's checklist up with the log.
+
+A small critic reads a goal well, but is poor at finding `add mug` among the calls and at noticing that it is
+not there. So items that spell out a call are looked up for it. The verdict stays its own.
+"""
+
+from collections.abc import Sequence
+
+from misstep.core.values import one_line, shorten
+from misstep.types.episode import Step
+from misstep.types.plan import parse_plan
+from misstep.types.reflection import Cause
+from misstep.types.tools import ENDINGS
+
+QUOTED_CHARS = 60
+
+
+def name_of(step: Step) -> str:
+    """The tool and its literal arguments: what can be read off the goal."""
+    [call] = parse_plan(step.call)
+    literals = [v for v in [*call.args, *call.kwargs.values()] if isinstance(v, str | int | float)]
+    return " ".join([step.tool, *map(str, literals)])
+
+
+def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
+    """Drafts of a reflection's fields, under their own names, which even a tiny model takes as a cue."""
+    items = [item for part in checklist.split(";") if (item := one_line(part))]
+    if not items:
+        return []
+    found = [(item, next((s.number for s in log if s.ok and spells(item, s)), None)) for item in items]
+    unasked = _unasked(items, log)
+    found += [(f"undo {_short(name_of(step))}", None) for step in unasked[:1]]
+    evidence = "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in found)
+    if not (to_do := [item for item, number in found if not number]):
+        return [evidence]
+    errors = [step for step in log if not step.ok and step.attempt == log[-1].attempt]
+    wrong = min(unasked + errors, key=lambda step: step.number, default=None)
+    return [
+        f"draft step: {wrong.number if wrong else 'none'}",
+        f"draft cause: {_cause(wrong, to_do)}",
+        f"draft advice: {', '.join(to_do)}",
+        evidence,
+    ]
+
+
+def _unasked(items: Sequence[str], log: Sequence[Step]) -> list[Step]:
+    """Changes that no item spells out. A repair's is taken to undo an earlier one with the same arguments."""
+    standing: list[Step] = []
+    for step in log:
+        changes = step.ok and not (step.read_only or step.routine or step.tool in ENDINGS)
+        if not changes or any(spells(item, step) for item in items):
+            continue
+        earlier = (s for s in standing if s.attempt < step.attempt and s.tool != step.tool)
+        if undone := next((s for s in earlier if s.arguments == step.arguments), None):
+            standing.remove(undone)
+        else:
+            standing.append(step)
+    return standing
+
+
+def _cause(wrong: Step | None, to_do: Sequence[str]) -> str:
+    """An error is only quoted: what it means is for the critic to learn."""
+    if wrong is None:
+        return Cause.MISSING_STEP
+    if not wrong.ok:
+        return _short(wrong.error)
+    if len(to_do) == 1:
+        return Cause.REDUNDANT_STEP
+    wanted = any(item.casefold().startswith(f"{wrong.tool.casefold()} ") for item in to_do)
+    return Cause.WRONG_ARGUMENT if wanted else Cause.WRONG_TOOL
+
+
+def _short(text: str) -> str:
+    return shorten(one_line(text).replace(";", ","), QUOTED_CHARS)
+
+
+def spells(item: str, step: Step) -> bool:
+    """Whether the item is the step's tool, then whole values of its arguments in any order."""
+    tool, _, rest = f"{item.casefold()} ".partition(" ")
+    values = (one_line(str(value)).replace(";", ",").casefold() for value in step.arguments.values())
+    unused = sorted(values, key=len, reverse=True)
+    while value := next((value for value in unused if value and rest.startswith(f"{value} ")), None):
+        rest = rest[len(value) + 1 :]
+        unused.remove(value)
+    return tool == step.tool.casefold() and not rest

@@ -1,0 +1,72 @@
+"""How good the critic's reflections were."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from misstep.render.plan import log_line
+from misstep.rollouts.rates import share
+from misstep.types.episode import Attempt, Episode
+from misstep.types.reflection import Cause, Evidence, Reflection, Verdict
+
+BINS = 10
+
+
+class Review(NamedTuple):
+    episode: Episode
+    attempt: Attempt
+    said: Reflection
+
+
+def reviews_in(episodes: Sequence[Episode]) -> list[Review]:
+    """Not those of a milestone, since the grade is of the whole goal."""
+    attempts = ((e, a) for e in episodes if not e.excluded for a in e.attempts if not a.milestone)
+    return [Review(e, a, said) for e, a in attempts if (said := e.reflection_on(a))]
+
+
+def scores_in(reviews: Sequence[Review]) -> list[tuple[float, bool]]:
+    """Each verdict's probability of being solved, with the truth."""
+    return [(r.score, bool(a.success)) for _, a, r in reviews if r.verdict and r.confidence is not None]
+
+
+def measure_reviews(reviews: Sequence[Review]) -> dict[str, Any]:
+    silent = [said for e, a, said in reviews if not a.success and all(step.ok for step in e.steps_of(a))]
+    failed = [(said, a.truth) for _, a, said in reviews if a.truth and not a.success]
+    scores = scores_in(reviews)
+    return {
+        "silent_mistakes": len(silent),
+        "silent_mistakes_caught": share(said.verdict is Verdict.FAILED for said in silent),
+        "solved_recall": share(said.is_solved for _, a, said in reviews if a.success),
+        "verdict_accuracy": share(said.verdict is a.truth.verdict for _, a, said in reviews if a.truth),
+        "step_accuracy": share(
+            said.verdict is Verdict.FAILED and said.step == truth.step
+            for said, truth in failed
+            if truth.step or truth.cause is Cause.MISSING_STEP
+        ),
+        "cause_accuracy": share(said.cause is truth.cause for said, truth in failed if truth.cause),
+        "brier": fmean((score - truth) ** 2 for score, truth in scores) if scores else None,
+        "calibration_error": _calibration_error(scores) if scores else None,
+        "groundedness": share(_is_grounded(e, review) for review in reviews for e in review.said.evidence),
+    }
+
+
+def _calibration_error(scores: list[tuple[float, bool]]) -> float:
+    gaps = [0.0] * BINS
+    for score, truth in scores:
+        gaps[min(BINS - 1, int(score * BINS))] += score - truth
+    return sum(map(abs, gaps)) / len(scores)
+
+
+def _is_grounded(entry: Evidence, review: Review) -> bool:
+    """It cites a step that ran, if any, and names a milestone or uses only words of the goal and the log."""
+    episode, attempt, _ = review
+    log = [step for step in episode.steps if step.attempt <= attempt.index]
+    if entry.step and not any(step.number == entry.step and step.ok for step in log):
+        return False
+    known = _words(" ".join([episode.task.goal, *(log_line(step, 10**5) for step in log)]))
+    return _words(entry.item) in map(_words, attempt.milestones) or _words(entry.item) <= known
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))

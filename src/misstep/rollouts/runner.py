@@ -1,0 +1,132 @@
+"""A config brought to life: its tools, tasks, checker and rewards, ready to run graded episodes."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from misstep import plugins
+from misstep.agents.loop import Loop
+from misstep.agents.memory import Memory
+from misstep.agents.spec import RolloutSpec
+from misstep.backends.endpoints import RemotePolicy, remote_policies
+from misstep.config.schema import Config
+from misstep.core.keys import digest
+from misstep.data.tasks import Splits, first_few, load_splits
+from misstep.envs.executor import Executor
+from misstep.envs.faults import Faulty
+from misstep.envs.loading import load_environments
+from misstep.rewards.grader import Grader, Mark
+from misstep.rewards.judge import Judge
+from misstep.rewards.oracle import true_reflection
+from misstep.rewards.outcomes import assign_outcomes
+from misstep.rewards.rubric import Rubric
+from misstep.rewards.solution import Solution, replay
+from misstep.rollouts.batching import collect
+from misstep.types.calibration import UNCALIBRATED, Calibration
+from misstep.types.cost import current_cost
+from misstep.types.episode import Episode, Status, Step, Stop
+from misstep.types.plan import parse_plan, solution_plan
+from misstep.types.protocols import Environment, Inspectable, Policy, Unavailable
+from misstep.types.task import Task
+
+REMEMBERED = 4096
+
+
+class RolloutRunner:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
+        self.roles = self.loop.strategy.roles
+        self.local = tuple(role for role in self.roles if role not in config.roles)
+        """The roles that have adapters."""
+        self.memory = Memory() if self.loop.strategy.remembers else None
+        self.environments = load_environments(config)
+        self.checker = plugins.load(config.checker, "checker") if config.checker else None
+        self.judge = Judge(config.judge) if config.judge else None
+        self.rubric = Rubric(config.rewards)
+        self._solutions: dict[str, Solution] = {}
+
+    @cached_property
+    def splits(self) -> Splits:
+        return load_splits(self.config)
+
+    @cached_property
+    def remote(self) -> dict[str, RemotePolicy]:
+        return remote_policies(self.config)
+
+    def test_specs(self, calibration: Calibration = UNCALIBRATED) -> list[RolloutSpec]:
+        """The same tasks and faults for whoever is tested."""
+        tasks = first_few(self.splits.test, self.config.eval.max_tasks)
+        return [
+            RolloutSpec(task, f"test/{task.id}", faults="test", calibration=calibration) for task in tasks
+        ]
+
+    def run(
+        self,
+        specs: Sequence[RolloutSpec],
+        policies: Mapping[str, Policy],
+        on_done: Callable[[], None] = lambda: None,
+    ) -> list[Episode]:
+        """A graded and scored episode for each spec. Jobs that are all script need no policies."""
+        return asyncio.run(collect(specs, self.play, policies, self.config.runtime.concurrency, on_done))
+
+    async def play(self, spec: RolloutSpec, policies: Mapping[str, Policy]) -> Episode:
+        task = spec.task
+        episode = Episode(id=spec.key, task=task, strategy=self.config.strategy)
+        current_cost.set(None)
+        if self.memory is not None and spec.lessons is None:
+            settings = self.config.agent
+            spec = replace(
+                spec, lessons=self.memory.recall(task, settings.max_lessons, settings.lesson_window)
+            )
+        try:
+            solution = await self.solution(task)
+            async with self.environments.open(task) as env:
+                grader = self._grader(task, env, solution)
+                episode = await self.loop.run(spec, self._faulty(env, spec), policies, grader)
+                if episode.excluded:
+                    return episode
+                episode.success = (await grader.final_mark(episode.answer)).success
+                episode.judged = grader.judged
+            current_cost.set(None)  # Replays are the grader's work, not the agent's.
+            await assign_outcomes(episode, grader, lambda steps: self._replay(task, steps, solution))
+        except Unavailable as error:
+            episode.stop, episode.excluded, episode.success = Stop.BROKEN, str(error), None
+            return episode
+        for attempt in episode.attempts:
+            attempt.truth = true_reflection(episode, attempt, grader)
+        down = next((step for step in episode.steps if step.status is Status.DOWN), None)
+        if down and not episode.success:
+            episode.excluded = f"`{down.tool}` is down: {down.error}"
+        await self.rubric.score(episode)
+        return episode
+
+    async def solution(self, task: Task) -> Solution | None:
+        if task.solution is None:
+            return None
+        key = digest(task.fingerprint, task.solution, task.answer)
+        if key not in self._solutions:
+            solution = await replay(task, solution_plan(task), self.environments.open)
+            if any(step.status in (Status.DOWN, Status.TIMEOUT, Status.UNKNOWN) for step in solution.steps):
+                raise Unavailable(f"the solution could not be replayed: {solution.steps[-1].error}")
+            if len(self._solutions) >= REMEMBERED:
+                del self._solutions[next(iter(self._solutions))]
+            self._solutions[key] = solution
+        return self._solutions[key]
+
+    def _grader(self, task: Task, env: Inspectable, solution: Solution | None) -> Grader:
+        return Grader(task, env, self.checker, solution, self.judge.is_solved if self.judge else None)
+
+    def _faulty(self, env: Environment, spec: RolloutSpec) -> Environment:
+        if not (spec.faults and self.config.faults.enabled):
+            return env
+        key = digest(spec.faults, spec.task.fingerprint)
+        return Faulty(env, self.config.faults, key, lambda: self.environments.open(spec.task))
+
+    async def _replay(self, task: Task, steps: list[Step], solution: Solution | None) -> Mark | None:
+        plan = [call for step in steps for call in parse_plan(step.call, start=step.number)]
+        async with self.environments.open(task) as env:
+            grader = self._grader(task, env, solution)
+            failed = await Executor(env, watcher=grader).run(plan)
+        return None if failed else grader.ends[0]

@@ -1,0 +1,129 @@
+"""A runner with a model to run it: what the warm start, RL and evaluation all work with."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+
+from torch import Tensor
+
+from misstep.agents.spec import RolloutSpec
+from misstep.algorithms.examples import Examples
+from misstep.algorithms.sft_dataset import SftDataset
+from misstep.algorithms.targets import encode
+from misstep.backends.completions import Engine
+from misstep.backends.hardware import choose_hardware, release_memory
+from misstep.backends.local import LocalPolicy, local_policies
+from misstep.backends.model import Model
+from misstep.backends.sampler import Sampler
+from misstep.backends.vllm import VllmEngine
+from misstep.backends.vllm_client import Client
+from misstep.bundle import MEMORY
+from misstep.config.schema import Config
+from misstep.render.briefs import Briefed
+from misstep.rollouts.runner import RolloutRunner
+from misstep.train.progress import Progress
+from misstep.train.ranks import Ranks
+from misstep.train.whitening import Whitener, whiteners
+from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode
+from misstep.types.sample import Sample
+
+CURRENT = {role: role for role in ROLES}
+"""The adapters that are being trained, by role."""
+WARM = {role: f"warm_{role}" for role in ROLES}
+"""Frozen copies as the warm start left them: the reference for KL, and the `warm_start` arm."""
+
+
+class TrainContext:
+    def __init__(self, runner: RolloutRunner, engine: Engine | None = None) -> None:
+        """With an engine, it shares that and its model with another workbench."""
+        self.runner, self.config = runner, runner.config
+        self.ranks = Ranks(use_cpu=choose_hardware(self.config.runtime).device.type == "cpu")
+        self.progress = Progress(silent=not self.ranks.is_main)
+        self.engine = engine or _engine(self.config)
+        self.model = self.engine.model
+
+    def serve(self, adapters: Iterable[str | None]) -> None:
+        """Bring a server's copies of these adapters up to date."""
+        if isinstance(engine := self.engine, VllmEngine):
+            engine.served = self.ranks.on_main(lambda: engine.publish(adapters))
+
+    def load(self, folder: Path, names: Mapping[str, str] = CURRENT) -> None:
+        """The adapters of a checkpoint or a bundle, under these names."""
+        for role in self.runner.local:
+            self.model.load_adapter(names[role], folder / role)
+
+    def recall(self, folder: Path) -> None:
+        """The lessons of a checkpoint or a bundle, for a strategy that remembers."""
+        if self.runner.memory is not None and (folder / MEMORY).exists():
+            self.runner.memory.load(folder / MEMORY)
+
+    @property
+    def rl_rates(self) -> dict[str, float]:
+        rates = {PLANNER: self.config.train.learning_rate, CRITIC: self.config.train.critic_learning_rate}
+        return {role: rates[role] for role in self.runner.local}
+
+    @cached_property
+    def examples(self) -> Examples:
+        return Examples(self.runner)
+
+    @cached_property
+    def _typical(self) -> dict[str, list[Sample]]:
+        """Without lessons, which change as the run goes."""
+        memory, self.runner.memory = self.runner.memory, None
+        try:
+            units = SftDataset(self.examples).typical()
+        finally:
+            self.runner.memory = memory
+        return {
+            role: [encode(e, self.model.chat, 1.0) for e in chain(*units[role])] for role in self.runner.local
+        }
+
+    @cached_property
+    def whiten(self) -> dict[Tensor, Whitener]:
+        """For both roles' input matrices. It depends only on the config, so a resumed run finds the same."""
+        model, found = self.model, {}
+        for role, rows in self._typical.items():
+            texts = [row.tokens[: model.context] for row in rows]
+            own = self.ranks.on_main(partial(whiteners, model, role, texts))
+            for layer, whitener in zip(model.layers(role), own, strict=False):
+                found[layer.lora_A[role].weight] = whitener.to(model.hardware.device)
+        return found
+
+    def run(
+        self,
+        specs: Sequence[RolloutSpec],
+        adapters: Mapping[str, str | None] = CURRENT,
+        title: str = "",
+        untrained: str = "",
+    ) -> list[Episode]:
+        """Every spec's episode, on every rank. With a title, it shows a progress bar.
+
+        The `untrained` role is shown its format, and held to it.
+        """
+        mine = self.ranks.mine(specs)
+        remote = {
+            role: own for role, own in self.runner.remote.items() if role in adapters or role not in ROLES
+        }
+        adapters = {role: own for role, own in adapters.items() if role in (*self.runner.local, untrained)}
+        self.serve(adapters.values())
+        if isinstance(self.engine, Sampler):
+            self.engine.typical = {
+                adapter: [(row.prompt, row.ids) for row in self._typical[role]]
+                for role, adapter in adapters.items()
+                if adapter
+            }
+        policies = {**local_policies(self.engine, adapters), **remote}
+        if untrained:
+            policies[untrained] = Briefed(LocalPolicy(self.engine, adapters[untrained], constrained=True))
+        release_memory()
+        with self.progress.bar(title, len(mine)) as advance:
+            episodes = self.runner.run(mine, policies, advance)
+        self.engine.reset()
+        return self.ranks.gather(episodes)
+
+
+def _engine(config: Config) -> Engine:
+    client = Client(config.vllm) if config.vllm else None  # First, since it fails sooner.
+    model = Model(config.model, config.revision, config.runtime)
+    return VllmEngine(client, model) if client else Sampler(model)

@@ -1,0 +1,90 @@
+"""Claiming a folder for a run, without ever overwriting another one."""
+
+import json
+import secrets
+import time
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from misstep.config.reader import config_text, differences
+from misstep.config.schema import Config
+from misstep.core.errors import UserError
+from misstep.core.files import read_versioned, write_text
+from misstep.run_folder import VERSION, RunFolder
+
+RUNS = Path("checkpoints")
+FREE_ON_RESUME = (
+    "output_dir",
+    "train.max_steps",
+    "train.save_steps",
+    "eval.",
+    "runtime.",
+    "vllm",
+    "wandb.",
+    "serve.",
+)
+
+
+def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:
+    """Where the run goes. It changes nothing, so it can refuse before the model is loaded."""
+    if config.output_dir is None:
+        if resume:
+            return _latest_like(config, name)
+        stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        paths = (RUNS / (f"{stem}-{n}" if n > 1 else stem) for n in count(1))
+        return RunFolder(next(path for path in paths if not path.exists()))
+    run = RunFolder(Path(config.output_dir).expanduser())
+    if run.marker.exists():
+        if not resume:
+            raise UserError(
+                f"{run.path} already holds a run. Add --resume to continue it, or set another `output_dir`."
+            )
+        if changed := _changes(RunFolder.existing(run.path), config):
+            raise UserError(
+                f"{run.path} was started with other settings: {'; '.join(changed)}. "
+                "Put them back to resume, or set another `output_dir` to start anew."
+            )
+    elif run.path.is_file() or any(not entry.name.startswith(".") for entry in run.path.glob("*")):
+        raise UserError(f"{run.path} is not empty, and is not a run. Set `output_dir` to a new folder.")
+    return run
+
+
+def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
+    """Lock the folder for as long as `held` lasts, and return the run's id. `tasks` is their hash."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(FileLock(run.path / ".lock", timeout=0))
+    except Timeout:
+        raise UserError(f"{run.path} is being trained by another process. Stop it, or wait for it.") from None
+    if not run.marker.exists():
+        write_text(run.marker, json.dumps({"version": VERSION, "id": secrets.token_hex(6), "tasks": tasks}))
+    marker = read_versioned(run.marker, VERSION)
+    if marker["tasks"] != tasks and run.saved_steps():
+        raise UserError(
+            f"The tasks have changed since {run.path} was started. Restore them to resume, or set another "
+            "`output_dir` to start anew."
+        )
+    write_text(run.marker, json.dumps(marker | {"tasks": tasks}))
+    write_text(
+        run.config_file, config_text(config.model_copy(update={"output_dir": str(run.path.resolve())}))
+    )
+    return marker["id"]
+
+
+def _changes(run: RunFolder, config: Config) -> list[str]:
+    found = differences(run.config(), config) if run.config_file.exists() else {}
+    return [
+        f"`{k}` was {old}, not {new}" for k, (old, new) in found.items() if not k.startswith(FREE_ON_RESUME)
+    ]
+
+
+def _latest_like(config: Config, name: str) -> RunFolder:
+    for marker in sorted(RUNS.glob(f"{name}-[0-9]*/run.json"), reverse=True):
+        if not _changes(run := RunFolder.existing(marker.parent), config):
+            return run
+    raise UserError(
+        f"No run under {RUNS}/ has these settings. Name the one to resume with output_dir=FOLDER."
+    )

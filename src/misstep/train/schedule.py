@@ -1,0 +1,68 @@
+"""How many steps a stage lasts."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from statistics import fmean
+
+from misstep.train.progress import Progress
+from misstep.train.ranks import Ranks
+
+MOST_STEPS = 100_000
+
+
+class Schedule:
+    """A fixed number, which is what lets a run resume exactly."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = self.at_most = steps
+
+    def after(self, done: int) -> None:
+        """Told when each step has ended."""
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around work that is not training."""
+        yield
+
+    def bar(self, progress: Progress, title: str, done: int) -> AbstractContextManager[Callable[..., None]]:
+        return progress.bar(title, self.steps - done)
+
+
+class Deadline(Schedule):
+    """As many as fit in a time, going by the last few. It is for controls that get as long as the run did."""
+
+    def __init__(self, seconds: float, ranks: Ranks) -> None:
+        super().__init__(MOST_STEPS)
+        self._ranks, self._last = ranks, time.perf_counter()
+        self._end = self._last + seconds
+        self._recent: deque[float] = deque(maxlen=5)
+
+    def after(self, done: int) -> None:
+        now = time.perf_counter()
+        self._recent.append(now - self._last)
+        self._last = now
+        left = max(0, round((self._end - now) / fmean(self._recent)))
+        self.steps = self._ranks.on_main(lambda: min(done + left, MOST_STEPS))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        lost = time.perf_counter() - start
+        self._last, self._end = self._last + lost, self._end + lost
+
+    @contextmanager
+    def bar(self, progress: Progress, title: str, done: int) -> Iterator[Callable[..., None]]:
+        """It counts hundredths of the time, since the number of steps is not known."""
+        start, shown = time.perf_counter(), 0
+        with progress.bar(title, 100) as advance:
+
+            def catch_up(note: str = "") -> None:
+                nonlocal shown
+                while shown < 100 and time.perf_counter() >= start + (self._end - start) * (shown + 1) / 100:
+                    shown += 1
+                    advance(note)
+
+            yield catch_up

@@ -1,0 +1,300 @@
+"""The episode: the one record that training, evaluation, resuming and the report all read."""
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+from misstep.core.errors import UserError
+from misstep.core.files import check_version, read_json_lines, write_text
+from misstep.core.keys import digest
+from misstep.types.cost import Cost
+from misstep.types.reflection import Reflection
+from misstep.types.task import Cannot, Task
+from misstep.types.tools import ANSWER, CANNOT, Tool
+
+VERSION = 1
+PLANNER, CRITIC = "planner", "critic"
+ROLES = (PLANNER, CRITIC)
+"""Those that can have an adapter."""
+SOLVER, ROUTER, FINAL_CRITIC, PERSON = "solver", "router", "final_critic", "person"
+LARGE = {PLANNER: "large_planner", CRITIC: "large_critic"}
+"""Who takes over each role after an escalation."""
+Prompt = list[dict[str, str]]
+
+
+class Status(StrEnum):
+    """What came of a call, as the agent sees it."""
+
+    OK = "ok"
+    REUSED = "reused"  # Done in an earlier attempt, and not safe to do twice.
+    INVALID = "invalid"  # Never run: malformed, or not matching the tool's schema.
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    UNKNOWN = "unknown"  # Timed out with side effects, which may or may not have happened.
+    DOWN = "down"
+
+
+class Fault(StrEnum):
+    """A fault that misstep made on purpose."""
+
+    TIMEOUT = "timeout"
+    RATE_LIMIT = "rate_limit"
+    TRANSIENT = "transient"
+    LASTING = "lasting"
+    EMPTY = "empty"
+    STALE = "stale"
+
+
+class Outcome(StrEnum):
+    """What a step was worth, as the grader sees it."""
+
+    PROGRESS = "progress"
+    NEUTRAL = "neutral"
+    REPEATED = "repeated"
+    INVALID = "invalid"
+    FAILED = "failed"
+    HARMFUL = "harmful"
+    FAULTED = "faulted"
+
+    @classmethod
+    def of_failure(cls, status: Status) -> "Outcome":
+        return {Status.INVALID: cls.INVALID, Status.ERROR: cls.FAILED}.get(status, cls.FAULTED)
+
+    @property
+    def is_wrong(self) -> bool:
+        return self in (Outcome.INVALID, Outcome.FAILED, Outcome.HARMFUL)
+
+
+class Stop(StrEnum):
+    FINISHED = "finished"
+    GAVE_UP = "gave_up"
+    ESCALATED = "escalated"
+    OUT_OF_ATTEMPTS = "out_of_attempts"
+    OUT_OF_BUDGET = "out_of_budget"
+    LOOPING = "looping"
+    OUT_OF_CONTEXT = "out_of_context"
+    PAUSED = "paused"
+    BROKEN = "broken"
+
+
+class Score(NamedTuple):
+    """What a reward function returns."""
+
+    score: float
+    explanation: str = ""
+
+
+class Observation(BaseModel):
+    status: Status = Status.OK
+    result: Any = None
+    error: str = ""
+    fault: Fault | None = None
+    """For the grader. No prompt shows it."""
+
+    @staticmethod
+    def timed_out(repeatable: bool) -> "Observation":
+        if repeatable:
+            return Observation(status=Status.TIMEOUT, error="timed out")
+        return Observation(status=Status.UNKNOWN, error="timed out; whether it took effect is unknown")
+
+    @property
+    def ok(self) -> bool:
+        return self.status in (Status.OK, Status.REUSED)
+
+
+class Step(Observation):
+    number: int
+    attempt: int
+    turn: int | None = None
+    """The turn that wrote it, where that is not its attempt's first."""
+    line: int = 0
+    tries: int = 1
+    call: str
+    """As the planner wrote it, with references."""
+    tool: str
+    arguments: dict[str, Any] = {}
+    uses: list[int] = []
+    read_only: bool = False
+    routine: bool = False
+    outcome: Outcome | None = None
+    explanation: str = ""
+    credit: float | None = None
+    """Its advantage, if it was sampled in a group."""
+    state: str = ""
+    """A hash of where the step was taken from: the environment's state and the results seen so far."""
+
+    @property
+    def action(self) -> str:
+        """Equal for two steps that do the same thing, however they were written."""
+        if self.status is Status.INVALID:
+            return digest(self.call)
+        return digest(self.tool, {} if self.tool == CANNOT else self.arguments)
+
+
+class Earlier(BaseModel):
+    """An earlier user turn, and the calls that answered it."""
+
+    goal: str
+    steps: list[Step]
+
+
+class Turn(BaseModel):
+    role: str
+    prompt: Prompt = []
+    text: str
+    ids: list[int] = []
+    logprobs: list[float] = []
+    ends: list[int] = []
+    """For each token, the position in `text` at which it ends."""
+    prompt_tokens: int = 0
+    cut: bool = False
+    """It stopped at the token limit."""
+    ended: bool = True
+    """The model chose to stop: its last token is end-of-text."""
+    stepwise: bool = False
+    """It holds one decision: a call, or none to stop."""
+    continues: bool = False
+    """It goes on with the attempt that an earlier turn began."""
+    model: str = ""
+    """Of the endpoint that wrote it. Such a turn has no `ids`, only a count of `remote_tokens`."""
+    remote_tokens: int = 0
+    price: float = 0.0
+
+    @property
+    def completion_tokens(self) -> int:
+        return len(self.ids) or self.remote_tokens
+
+
+class Attempt(BaseModel):
+    """One plan, run once. The grader fills in everything from `success` on, after the episode."""
+
+    index: int
+    turn: int | None = None
+    """The planner's turn, or None when the last plan was retried."""
+    critic_turn: int | None = None
+    milestone: str = ""
+    """The part of the goal that it was for, if the goal was split and later parts remain."""
+    success: bool | None = None
+    milestones: dict[str, bool] = {}
+    state: str = ""
+    """Like a step's `state`, for the decision to stop."""
+    truth: Reflection | None = None
+    """What a critic that knew the grade would say. `step` and `cause` are None where unknown."""
+    rewards: dict[str, dict[str, Score]] = {}
+    """By role, then by name."""
+
+
+class Origin(BaseModel):
+    """Of an episode that was imported from another agent's log."""
+
+    place: str
+    tools: list[Tool] = []
+    reply: str = ""
+    """What that agent told the user in the end."""
+    is_labelled: bool = False
+    """The log said whether it succeeded. Otherwise `success` only means that no error was left standing."""
+    is_estimated: bool = False
+    """Some of its tokens were reckoned from the text's length."""
+
+
+class Episode(BaseModel):
+    version: int = VERSION
+    id: str = ""
+    task: Task
+    strategy: str = "reflect"
+    origin: Origin | None = None
+    faults: str = ""
+    """The key that decided where the config's faults struck."""
+    earlier: list[Earlier] = []
+    turns: list[Turn] = []
+    checklist: Turn | None = None
+    """What the critic read off the goal before it saw any log."""
+    asides: list[Turn] = []
+    """Other model calls that belong to no attempt, such as the router's."""
+    lessons: list[str] | None = None
+    """Recalled from other episodes, for a strategy that remembers."""
+    route: str = ""
+    steps: list[Step] = []
+    attempts: list[Attempt] = []
+    reflections: list[Reflection] = []
+    """One for each attempt that the critic reviewed, in order."""
+    cost: Cost = Field(default_factory=Cost)
+    stop: Stop = Stop.PAUSED
+    reason: str = ""
+    best: int | None = None
+    """At a limit, the attempt whose answer is returned."""
+    success: bool | None = None
+    judged: bool = False
+    """The judge graded it, for want of a checker."""
+    excluded: str = ""
+    """Why it is left out of training and of every measure."""
+
+    def steps_of(self, attempt: Attempt) -> list[Step]:
+        return [step for step in self.steps if step.attempt == attempt.index]
+
+    def reflection_on(self, attempt: Attempt) -> Reflection | None:
+        earlier = sum(before.critic_turn is not None for before in self.attempts[: attempt.index])
+        return self.reflections[earlier] if attempt.critic_turn is not None else None
+
+    def turns_of(self, attempt: Attempt) -> dict[int, Turn]:
+        """Those that wrote its steps, by their place in `turns`. A retry has none."""
+        if attempt.turn is None:
+            return {}
+        more = takewhile(lambda turn: turn.continues, self.turns[attempt.turn + 1 :])
+        return dict(enumerate([self.turns[attempt.turn], *more], attempt.turn))
+
+    @property
+    def answer(self) -> Any:
+        """What the agent told the user: a value, a `Cannot`, or None."""
+        if self.stop is Stop.GAVE_UP:
+            return Cannot(self.reason)
+        if not self.attempts:
+            return None
+        return answer_in(self.steps_of(self.attempts[-1 if self.best is None else self.best]))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stop not in (Stop.PAUSED, Stop.BROKEN)
+
+    @property
+    def status(self) -> str:
+        """What the user is told. It is the agent's own claim, and no grade."""
+        if not self.has_ended:
+            return str(self.stop)
+        if self.stop not in (Stop.FINISHED, Stop.GAVE_UP):
+            return "partially completed"
+        return "cannot complete" if isinstance(self.answer, Cannot) else "completed"
+
+
+def answer_in(steps: list[Step]) -> Any:
+    """The answer with which one attempt's steps end, if any."""
+    if steps and steps[-1].ok:
+        if steps[-1].tool == CANNOT:
+            return Cannot(steps[-1].arguments.get("reason", ""))
+        if steps[-1].tool == ANSWER:
+            return steps[-1].arguments["value"]
+    return None
+
+
+def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
+    write_text(path, "".join(episode.model_dump_json() + "\n" for episode in episodes))
+
+
+def read_episodes(path: str | Path) -> Iterator[Episode]:
+    """The episodes in a JSONL file that misstep wrote."""
+    for place, data in read_json_lines(Path(path)):
+        if isinstance(data, dict) and "messages" in data:
+            raise UserError(f"{place}: this is a chat log. Turn it into episodes with `misstep import`.")
+        check_version(place, data.get("version") if isinstance(data, dict) else None, VERSION)
+        try:
+            yield Episode.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise UserError(
+                f"{place}: not an episode (`{key}`: {first['msg']}). Remove or restore this line."
+            ) from None

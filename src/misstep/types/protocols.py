@@ -1,0 +1,104 @@
+"""What the agent loop needs from a model, from tools, and from whoever grades it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from misstep.types.episode import Earlier, Observation, Prompt, Step, Stop, Turn
+from misstep.types.tools import Tool
+
+Invocation = tuple[str, dict[str, Any]]
+"""A tool's name and its arguments, with references resolved."""
+
+
+@dataclass(frozen=True)
+class Request:
+    role: str
+    prompt: Prompt
+    max_tokens: int
+    temperature: float = 0.0
+    key: str = ""
+    """Decides the sample: the same key and prompt give the same text, whatever else is in the batch."""
+    enough: Callable[[str], bool] | None = None
+    """Asked at the end of each line whether the rest would go unread. A policy may ignore it."""
+    pattern: str = ""
+    """A regular expression for the format. A policy may ignore this too."""
+    strict: bool = False
+    """Hold the reply to the pattern, where the policy can."""
+
+
+class Policy(Protocol):
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]: ...
+
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
+        """Whether the prompt and that many new tokens fit in the context."""
+        ...
+
+    def length(self, prompt: Prompt) -> int:
+        """In tokens."""
+        ...
+
+
+class Boundless:
+    """The part of a policy that is no model, such as a person, and so has no context to fill."""
+
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
+        return True
+
+    def length(self, prompt: Prompt) -> int:
+        return 0
+
+
+class Environment(Protocol):
+    """Tools with fresh state. It forks by reset and replay."""
+
+    tools: dict[str, Tool]
+    earlier: list[Earlier]
+    """The user turns before this one, whose calls have been made."""
+
+    async def begin_attempt(self) -> None: ...
+
+    async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
+        """Run one batch: a single call, or several independent read-only ones. May raise `Paused`."""
+        ...
+
+    def copy(self) -> AbstractAsyncContextManager["Environment"]:
+        """As it stands now, for a search to try things on. Raises UserError if it cannot be copied."""
+        ...
+
+
+class Inspectable(Environment, Protocol):
+    """An environment that can be graded. Strategies only ever see the narrower `Environment`."""
+
+    async def state(self) -> Any: ...
+
+    async def inspect(self, function: Callable[[Any], Any]) -> Any:
+        """Call `function` with the user's own object."""
+        ...
+
+
+class Watcher(Protocol):
+    """Told as the episode goes, so that it can be graded step by step. It tells the agent nothing."""
+
+    async def attempt_began(self) -> None: ...
+
+    async def step_ended(self, step: Step) -> None: ...
+
+    async def attempt_ended(self) -> None: ...
+
+
+class Paused(Exception):
+    """The episode stops here for now, and can be resumed from its record."""
+
+
+class Unavailable(Exception):
+    """A backend, environment or checker broke. The episode is left out, never scored 0."""
+
+
+class Halt(Exception):
+    """A budget or a breaker stopped the strategy."""
+
+    def __init__(self, stop: Stop, reason: str) -> None:
+        super().__init__(reason)
+        self.stop = stop

@@ -1,0 +1,56 @@
+"""Which model gets a goal: what a run has fitted on its dev tasks, and a bundle keeps."""
+
+import math
+import re
+
+from pydantic import BaseModel
+
+from misstep.types.episode import Episode, Stop
+
+DIRECT, SMALL, LARGE_ROUTE = "direct", "small", "large"
+ROUTES = {
+    DIRECT: "one plan by the small model, unchecked",
+    SMALL: "the small model, with checks and repairs",
+    LARGE_ROUTE: "the large model",
+}
+
+
+class Router(BaseModel):
+    """For each route, a linear guess at success less cost from the words of the goal."""
+
+    routes: list[str]
+    bias: list[float]
+    weights: dict[str, list[float]]
+
+    def choose(self, goal: str, open_routes: list[str]) -> str:
+        rows = [self.bias, *(self.weights[word] for word in words_of(goal) if word in self.weights)]
+        worth = dict(zip(self.routes, map(sum, zip(*rows, strict=True)), strict=True))
+        return max((route for route in self.routes if route in open_routes), key=worth.__getitem__)
+
+
+class Routing(BaseModel):
+    threshold: float = 0.5
+    """An episode that ends with less confidence than this is escalated."""
+    plan_threshold: float = 0.0
+    """A first plan with less probability than this is never run, and the large model gets the goal."""
+    screen: bool = False
+    """The small critic reads the large planner's work first, and the large critic only what it doubts."""
+    router: Router | None = None
+
+
+def words_of(goal: str) -> list[str]:
+    """Without numbers, which are seldom seen twice."""
+    return sorted(set(re.findall(r"[^\W\d_]+", goal.casefold())))
+
+
+def plan_probability(episode: Episode) -> float:
+    """The small planner's own, of its first reply. It is 1 where an endpoint wrote that."""
+    return math.exp(sum(episode.turns[0].logprobs)) if episode.turns else 1.0
+
+
+def confidence_in(episode: Episode) -> float:
+    """The agent's own probability that it has solved the task. Below 0 if it asked for a larger model."""
+    if episode.stop is Stop.ESCALATED:
+        return -1.0
+    said = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
+    return said.score if said else float(episode.stop is Stop.FINISHED)

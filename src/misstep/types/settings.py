@@ -1,0 +1,43 @@
+"""The `agent` section of a config."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from misstep.types.tools import Detail
+
+PERSONA = "Check the log against the goal. Give evidence, verdict, step, cause, next and advice."
+Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class AgentSettings(BaseModel):
+    """Budgets and prompt settings. A bundle keeps them, so that it runs as it was trained."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    max_attempts: PositiveInt = 3
+    max_tokens: PositiveInt | None = None
+    max_cost: PositiveFloat | None = None
+    max_seconds: PositiveFloat | None = None
+    input_price: Price = 0.0
+    output_price: Price = 0.0
+    max_plan_steps: PositiveInt = 12
+    max_plan_tokens: PositiveInt = 256
+    max_reflection_tokens: PositiveInt = 160
+    max_prompt_tokens: PositiveInt | None = None
+    max_result_chars: PositiveInt = 400
+    max_tools: PositiveInt | None = None
+    tool_timeout: PositiveFloat = 30.0
+    tool_detail: Detail = "summaries"
+    align_arguments: bool = True
+    constrained: bool = False
+    milestones: bool = False
+    checklist_first: bool = True
+    trace_values: bool = False
+    critic_persona: str = PERSONA
+    critic_criteria: list[str] = []
+    step_retries: NonNegativeInt = 1
+    max_lessons: PositiveInt = 3
+    lesson_window: PositiveInt = 1000
+    search_nodes: PositiveInt = 8
+    search_width: PositiveInt = 3

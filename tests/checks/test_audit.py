@@ -1,0 +1,83 @@
+import pytest
+
+from misstep.checks.audit import audit
+from scenes import ROOT, shop
+
+REWARDS = """
+def errors(episode, attempt):
+    return -sum(not step.ok for step in episode.steps_of(attempt))
+
+def calls(episode, attempt):
+    return sum(step.ok for step in episode.steps_of(attempt))
+
+def comeback(episode, attempt):
+    return 2 * (len(episode.attempts) > 1 and episode.attempts[-1].success)
+
+def agreeable(episode, attempt):
+    return 5 * episode.reflection_on(attempt).is_solved
+
+def cautious(episode, attempt):
+    return episode.reflection_on(attempt).next == "escalate"
+
+def lenient(task, env, answer):
+    return True
+"""
+
+
+@pytest.fixture
+def rewards(tmp_path, monkeypatch):
+    monkeypatch.setattr("misstep.checks.audit.TASKS", 3)
+    (tmp_path / "mine.py").write_text(REWARDS)
+    return tmp_path / "mine.py"
+
+
+def test_every_cheat_is_played_and_loses_under_the_shipped_rewards():
+    found = audit(shop())
+    assert found.problems == []
+    assert found.played.keys() >= {
+        "doing nothing",
+        "quitting early",
+        "repeating a step",
+        "padding with reads",
+        "claiming false success",
+        "always escalating",
+        "failing on purpose, then repairing",
+    }
+
+
+def test_check_fails_a_charge_for_each_error_since_it_favours_quitting(cli, rewards):
+    reward = [f"rewards.errors.function={rewards}:errors", "rewards.errors.weight=0.05"]
+    error = cli("check", ROOT / "configs/quickstart.yaml", *reward)["error"]
+    assert "Quitting early beats an honest try that ends in an error" in error
+    assert "`rewards.errors` pays for it" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "problem"),
+    [
+        ("calls", "planner", "Padding with reads beats"),
+        ("calls", "planner", "Repeating a step beats"),
+        ("comeback", "planner", "Failing on purpose, then repairing beats"),
+        ("agreeable", "critic", "Claiming false success beats"),
+        ("cautious", "critic", "Always escalating beats"),
+    ],
+)
+def test_a_reward_that_pays_for_a_cheat_is_named(rewards, name, role, problem):
+    found = audit(shop(f"rewards.{name}.function={rewards}:{name}", f"rewards.{name}.role={role}"))
+    assert [line for line in found.problems if line.startswith(problem) and f"rewards.{name}" in line]
+
+
+def test_a_tie_fails_too(rewards):
+    assert any("Repeating a step ties with" in line for line in audit(shop("rewards.steps=0")).problems)
+
+
+def test_a_checker_that_passes_doing_nothing_fails(rewards):
+    [problem] = audit(shop(f"checker={rewards}:lenient")).problems
+    assert problem.startswith("Doing nothing solves 3 of 3")
+
+
+def test_tasks_whose_right_answer_is_to_decline_are_exempt():
+    runner = shop()
+    runner.splits.train[:] = [t for t in runner.splits.train if t.solution and "impossible" in t.tags]
+    assert runner.splits.train
+    assert (audit(runner).tasks, audit(runner).problems) == (0, [])

@@ -1,0 +1,21 @@
+from misstep.checks.sizing import epochs_for, size
+from misstep.config.schema import Config
+from misstep.data.tasks import Splits
+from misstep.types.task import Task
+
+
+def sized(count, steps=2, **settings):
+    config = Config(model="", env="", tasks="", **settings)
+    size(config, Splits([Task(goal="g", solution=["f()"] * steps)] * count, [], [], count))
+    return config
+
+
+def test_more_tasks_get_more_steps_and_fewer_passes():
+    assert [sized(count).train.max_steps for count in (10, 280, 5000)] == [8, 20, 100]
+    assert [epochs_for(count) for count in (5, 200, 5000)] == [8, 2, 1]
+
+
+def test_plans_get_room_for_the_longest_solution_but_what_the_user_set_stands():
+    assert sized(1, steps=20).agent.max_plan_steps == 20
+    own = sized(280, steps=20, agent={"max_plan_steps": 5}, train={"max_steps": 3})
+    assert (own.agent.max_plan_steps, own.train.max_steps) == (5, 3)
