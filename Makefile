@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint bench gpu-check
+.PHONY: install quickstart test test-fast lint bench gpu-check
 
 install: .venv/.installed
 
@@ -15,6 +15,9 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest -q
+
+test-fast: install
+	$(BIN)/pytest -q -m "not slow"
 
 bench: install
 	@$(BIN)/python benchmarks/speed.py $(ARGS)

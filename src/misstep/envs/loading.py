@@ -8,8 +8,9 @@ from misstep import plugins
 from misstep.config.schema import LOGS, MCP, NO_TOOLS, Config
 from misstep.core.errors import UserError
 from misstep.envs.classes import Environments
+from misstep.envs.frameworks import is_framework_tool
 from misstep.envs.logged import Logged, catalogue
-from misstep.envs.methods import RESERVED, public_methods
+from misstep.envs.methods import RESERVED, framework_tools, public_methods
 from misstep.envs.modules import Functions, Source
 
 LISTING = {"list_tools", "call_tool"}
@@ -44,14 +45,23 @@ def environments_of(tools: Any, config: Config) -> Environments:
         return load_environments(config.model_copy(update={"env": tools}), "tools", repeats=False)
     if isinstance(tools, type):
         return _opener(tools, "", config)
+    if is_framework_tool(tools):
+        tools = [tools]
     if isinstance(tools, list | tuple):
-        if not all(callable(own) and getattr(own, "__name__", "").isidentifier() for own in tools):
-            raise UserError("`tools` holds something that is not a named function. Define each with `def`.")
-        members = {own.__name__: own for own in tools}
+        natives = {f"tool {index}": item for index, item in enumerate(tools) if is_framework_tool(item)}
+        functions = [item for item in tools if not is_framework_tool(item)]
+        if not all(callable(item) and getattr(item, "__name__", "").isidentifier() for item in functions):
+            raise UserError(
+                "`tools` holds something that is not a named function, a LangChain tool or an Agents SDK "
+                "function tool. Define each with `def`."
+            )
+        members = {function.__name__: function for function in functions}
     else:
+        natives = framework_tools(tools)
         names = ["list_tools", "call_tool"] if hasattr(tools, "list_tools") else public_methods(type(tools))
         members = {name: getattr(tools, name) for name in names if name not in RESERVED - LISTING}
-    return _opener(type("tools", (), {name: staticmethod(own) for name, own in members.items()}), "", config)
+    methods = {name: staticmethod(function) for name, function in members.items()}
+    return _opener(type("tools", (), methods | natives), "", config)
 
 
 def _opener(factory: Callable[[], Any], name: str, config: Config) -> Environments:

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from misstep.core.errors import UserError
+from misstep.envs.frameworks import is_framework_tool
 
 
 class Source:
@@ -16,10 +17,11 @@ class Source:
         self.module, self.path = module, Path(str(module.__file__))
         self.code = compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
         classes = [
-            name for name, own in vars(module).items() if inspect.isclass(own) and _is_own(own, module)
+            name for name, kind in vars(module).items() if inspect.isclass(kind) and _is_own(kind, module)
         ]
         self.has_classes = bool(classes)
-        if classes and not _tools_in(vars(module), module):
+        has_tools = _tools_in(vars(module), module) or any(map(is_framework_tool, vars(module).values()))
+        if classes and not has_tools:
             raise UserError(
                 f"`env`: {self.path} has no public functions. Write it as path.py:name to use a class, "
                 f"such as {self.path.name}:{classes[-1]}."
@@ -48,8 +50,8 @@ class Functions:
         return twin
 
     def snapshot(self) -> Any:
-        if inspect.isfunction(own := self._globals.get("snapshot")):
-            return own()
+        if inspect.isfunction(snapshot := self._globals.get("snapshot")):
+            return snapshot()
         return {name: value for name, value in _data(self._globals).items() if not name.startswith("_")}
 
 
@@ -57,10 +59,20 @@ def tool_names(functions: Functions) -> list[str]:
     return _tools_in(functions._globals, functions._source.module)
 
 
+def exported(functions: Functions) -> dict[str, Any]:
+    """Return the globals in `__all__`, or else all the public ones."""
+    names = functions._globals
+    return {n: names[n] for n in names.get("__all__", names) if n in names and not n.startswith("_")}
+
+
 def _tools_in(names: dict[str, Any], module: ModuleType) -> list[str]:
     """Those in `__all__`, or else the public functions that the module defines and did not import."""
-    own = (name for name, value in names.items() if not name.startswith("_") and _is_own(value, module))
-    return [n for n in names.get("__all__", own) if callable(names.get(n)) and not inspect.isclass(names[n])]
+    defined = (name for name, value in names.items() if not name.startswith("_") and _is_own(value, module))
+    return [
+        name
+        for name in names.get("__all__", defined)
+        if callable(value := names.get(name)) and not inspect.isclass(value) and not is_framework_tool(value)
+    ]
 
 
 def hints_last(functions: Functions) -> bool:
@@ -80,4 +92,5 @@ def _data(names: dict[str, Any]) -> dict[str, Any]:
         for name, value in names.items()
         if not name.startswith("__")
         if isinstance(value, plain) or type(value).__module__ in (names["__name__"], "collections")
+        if not (isinstance(value, list | tuple) and value and is_framework_tool(value[0]))
     }

@@ -9,7 +9,10 @@ from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
 import docstring_parser
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-from misstep.types.tools import MARKS, Tool
+from misstep.core.values import as_result
+from misstep.types.tools import MARKS, TYPES, Tool
+
+DOCSTRING_TYPES = {kind.__name__: name for name, kind in TYPES.items()}
 
 
 class Method:
@@ -48,7 +51,7 @@ class Method:
     def bind(self, instance: Any, arguments: dict[str, Any]) -> Callable[[], Any]:
         """Return the call, ready to run. Raises ValueError for arguments that do not fit."""
         converted = self.convert(arguments)
-        return lambda: getattr(instance, self.tool.name)(**converted)
+        return lambda: finished(getattr(instance, self.tool.name)(**converted))
 
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Raises ValueError with a message that the agent can act on."""
@@ -62,6 +65,36 @@ class Method:
                     inner = [part for part in first["loc"] if str(part).replace("-", "_").isidentifier()]
                     raise ValueError(f"`{'.'.join(map(str, [name, *inner]))}`: {first['msg']}") from None
         return converted
+
+
+def finished(result: Any) -> Any:
+    """Read a lazy result as part of its call, so that it has the tool's thread, timeout and errors."""
+
+    async def awaited() -> Any:
+        value = await result if inspect.isawaitable(result) else result
+        return as_result([item async for item in value] if inspect.isasyncgen(value) else value)
+
+    return awaited() if inspect.isawaitable(result) or inspect.isasyncgen(result) else as_result(result)
+
+
+def documented(docstring: str, schema: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Split a whole docstring into its summary, and a schema that has its notes on the arguments.
+
+    Both come back as they are if the schema describes its arguments already, or the text describes none.
+    """
+    properties = {name: dict(item) for name, item in schema["properties"].items() if isinstance(item, dict)}
+    doc = docstring_parser.parse(docstring)
+    notes = [note for note in doc.params if note.arg_name in properties]
+    if not notes or any(item.get("description") for item in properties.values()):
+        return docstring.strip(), schema
+    for note in notes:
+        described = properties[note.arg_name]
+        kind = DOCSTRING_TYPES.get((note.type_name or "").replace(", optional", "").strip())
+        if kind and not described.keys() & {"type", "anyOf", "oneOf", "allOf", "enum", "const"}:
+            described["type"] = kind
+        if note.description:
+            described["description"] = note.description
+    return (doc.description or "").strip(), schema | {"properties": schema["properties"] | properties}
 
 
 def _describe(hint: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
