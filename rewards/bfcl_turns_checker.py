@@ -1,6 +1,8 @@
 """BFCL's rules for one turn of a conversation, as milestones. A test holds them to BFCL's own checker.
 
 The services must end in the expected state, and every expected result must have been seen by then.
+A turn that expects no call passes whatever is done in it, as on the leaderboard: a wrong guess fails only
+through the state that the next turn finds. So only whole conversations compare with the leaderboard.
 """
 
 import copy
@@ -16,8 +18,10 @@ State = dict[tuple[str, str], Any]
 
 def check(task: Task, env: Any, answer: Any) -> dict[str, bool]:
     turn = len(task.history)
+    if not task.setup["expected"][turn]:
+        return {"no call is needed": True}
     results, states = _expected(type(env), json.dumps(task.setup), turn)
-    seen = Counter(result for own in env.results for result in own) if env.results[-1] else Counter()
+    seen = Counter(text for texts in env.results for text in texts) if env.results[-1] else Counter()
     met: dict[str, bool] = {}
     for (tool, arguments), result in zip(task.setup["expected"][turn], results, strict=True):
         literals = (str(value) for value in arguments.values() if isinstance(value, str | int | float))

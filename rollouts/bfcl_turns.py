@@ -1,4 +1,4 @@
-"""BFCL's `multi_turn_base`: conversations over tools that really run, with real state and real errors.
+"""BFCL's `multi_turn_base` and `multi_turn_miss_param`: conversations over tools that really run.
 
 BFCL's own executor evaluates model text and keeps instances in globals, so its classes are called directly.
 Conversations are split by scenario. Figures on these splits are not leaderboard scores.
@@ -24,6 +24,7 @@ MODULES = {
     "TravelAPI": "travel_booking",
     "VehicleControlAPI": "vehicle_control",
 }
+BASE = "multi_turn_base"
 PACKAGE = "bfcl_eval.eval_checker.multi_turn_eval.func_source_code"
 
 
@@ -49,7 +50,11 @@ class Services:
         return [tool for name in sorted(self.services) for tool in _tools(name)]
 
     def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
-        result = getattr(self.services[self._owners[name]], name)(**copy.deepcopy(arguments))
+        try:
+            result = getattr(self.services[self._owners[name]], name)(**copy.deepcopy(arguments))
+        except Exception as error:
+            self._results[-1].append(f"Error during execution: {error}")  # BFCL counts it as a call made.
+            raise
         self._results[-1].append(json.dumps(result, default=str))
         if isinstance(result, dict) and "error" in result:
             raise ValueError(result["error"])
@@ -68,28 +73,30 @@ def test() -> list[dict[str, Any]]:
     return _split(0.75, 1.0)
 
 
-def _split(low: float, high: float) -> list[dict[str, Any]]:
-    tasks = (as_task(entry) for entry in entries("multi_turn_base") if low <= fraction(entry["id"]) < high)
-    return [task for task in tasks if task]
+def miss_param() -> list[dict[str, Any]]:
+    """Return all 200 conversations in which the user leaves out an argument, and gives it a turn later."""
+    return _split(0.0, 1.0, "multi_turn_miss_param")
 
 
-def as_task(entry: dict[str, Any]) -> dict[str, Any] | None:
-    """The conversation up to its first turn with no expected call, or with one that fails."""
+def miss_param_test() -> list[dict[str, Any]]:
+    return _split(0.75, 1.0, "multi_turn_miss_param")
+
+
+def _split(low: float, high: float, category: str = BASE) -> list[dict[str, Any]]:
+    # Entries with the same number are one scenario in every category, so they share a split.
+    chosen = (e for e in entries(category) if low <= fraction(e["id"].replace(category, BASE)) < high)
+    return [task for entry in chosen if (task := as_task(entry, whole=category != BASE))]
+
+
+def as_task(entry: dict[str, Any], whole: bool = False) -> dict[str, Any] | None:
+    """Return the whole conversation, or else the turns before the first that expects no call."""
     services = {name: entry["initial_config"].get(name, {}) for name in entry["involved_classes"]}
-    env, expected, turns = Services(), [], []
-    env.reset(services)
-    parameters = {tool["name"]: tool["parameters"]["properties"] for tool in env.list_tools()}
+    parameters = {t["name"]: t["parameters"]["properties"] for name in services for t in _tools(name)}
+    expected, turns = [], []
     for messages, solution in zip(entry["question"], entry["ground_truth"], strict=True):
-        env.begin_turn()
-        try:
-            calls = [_by_name(call, parameters) for call in solution]
-            for name, arguments in calls:
-                env.call_tool(name, arguments)
-        except (KeyError, TypeError, ValueError):
+        if not (solution or whole):
             break
-        if not calls:
-            break
-        expected.append(calls)
+        expected.append([_by_name(call, parameters) for call in solution])
         turns.append({"goal": "\n".join(message["content"] for message in messages), "solution": solution})
     setup = {"services": services, "expected": expected}
     return {"id": entry["id"], **turns[0], "followups": turns[1:], "setup": setup} if turns else None
