@@ -55,7 +55,7 @@ def _clone(path: Path) -> None:
 def _run(name: str) -> ModuleType:
     """Run a module as if from the checkout's root, without changing the folder or the import path."""
     if not all(map(importlib.util.find_spec, ("langchain", "pandas"))):
-        raise UserError('WorkBench needs LangChain and pandas. In the checkout: pip install ".[workbench]"')
+        raise UserError('WorkBench needs an extra. In misstep\'s checkout, run: pip install ".[workbench]"')
     import numpy
     import pandas
 
