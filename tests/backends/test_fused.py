@@ -6,9 +6,24 @@ from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Sampler
 from misstep.config.schema import Lora
+from misstep.train.whitening import whiteners
 from scenes import load_tiny, write_tiny_model
 
 TEXTS = [[*range(5, 45), *range(start, start + 20)] for start in (50, 100, 150)]
+MULTIPLIERS = {
+    "logits_scaling": 3.0,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.263,
+    "attention_multiplier": 0.2,
+}
+DENSE = {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 48,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 8,
+}
+SETTINGS = {"Granite": MULTIPLIERS, "GraniteMoeHybrid": MULTIPLIERS | DENSE}
 
 
 def with_uneven_weights(model, targets="all-linear"):
@@ -26,22 +41,22 @@ def plain(model, text, start):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.1)])
-@pytest.mark.parametrize("targets", ["all-linear", ["k_proj", "up_proj"]])
-@pytest.mark.parametrize("architecture", ["Llama", "Qwen2", "Qwen3"])
+@pytest.mark.parametrize("targets", ["all-linear", ["k_proj", "up_proj", "input_linear"]])
+@pytest.mark.parametrize("architecture", ["Llama", "Qwen2", "Qwen3", "Granite", "GraniteMoeHybrid"])
 def test_fused_layers_match_transformers(tmp_path, monkeypatch, architecture, targets, dtype, tolerance):
     if not packed.can_pack(torch.zeros(1, dtype=getattr(torch, dtype))):
         for module in (fused, packed):
             monkeypatch.setattr(module, "can_pack", lambda _: True)
         monkeypatch.setattr(packed, "_pack", lambda weight: weight)
         monkeypatch.setattr(packed, "_multiply", torch.nn.functional.linear)
-    name = write_tiny_model(tmp_path, architecture, initializer_range=0.1)
+    name = write_tiny_model(tmp_path, architecture, initializer_range=0.1, **SETTINGS.get(architecture, {}))
     model = with_uneven_weights(load_tiny(name, (), dtype=dtype), targets)
     parameters, unfused = [own.requires_grad_() for own in model.parameters("planner")], []
 
     def gradient(logprobs):
         return torch.cat([part.flatten() for part in torch.autograd.grad(logprobs.sum(), parameters)])
 
-    model.base.get_decoder().layers[0].mlp.register_forward_hook(lambda *_: unfused.append(1))
+    model.base.get_decoder().layers[0].self_attn.register_forward_hook(lambda *_: unfused.append(1))
     Sampler(model).sample("planner", completions := [Completion(text, 6, 1.0, str(text)) for text in TEXTS])
     with model.using("planner"):
         found = token_logprobs(model, TEXTS, [range(20, 60)] * 3)
@@ -65,3 +80,16 @@ def test_a_layer_that_computes_something_else_is_not_fused(tmp_path, monkeypatch
     with model.using("planner"):
         found = token_logprobs(model, TEXTS[:1], [range(20, 60)])
     torch.testing.assert_close(found, plain(model, TEXTS[0], 20), atol=1e-4, rtol=0)
+
+
+def test_each_of_granites_adapted_layers_gets_a_whitener_of_its_inputs_width(tmp_path):
+    model = load_tiny(write_tiny_model(tmp_path, "GraniteMoeHybrid", **SETTINGS["GraniteMoeHybrid"]))
+    widths = [len(whitener.directions) for whitener in whiteners(model, "planner", TEXTS)]
+    assert widths == [layer.in_features for layer in model.layers("planner")]
+    assert sorted(widths) == [32] * 10 + [48] * 2
+
+
+def test_a_granite_with_recurrent_layers_takes_the_plain_path(tmp_path, caplog):
+    settings = SETTINGS["GraniteMoeHybrid"] | {"layer_types": ["mamba", "attention"]}
+    assert not load_tiny(write_tiny_model(tmp_path, "GraniteMoeHybrid", **settings), ()).uses_tree
+    assert "slower plain path" in caplog.text

@@ -6,8 +6,9 @@ import torch
 from misstep.backends import attention, packed
 from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
+from misstep.backends.pieces import split_by_size
 from misstep.backends.sampler import Sampler
-from misstep.backends.tree import Tree, split_by_size
+from misstep.backends.tree import Tree
 from misstep.config.schema import Lora
 from misstep.core.errors import UserError
 from misstep.types.reflection import PATTERN, parse_reflection
@@ -49,7 +50,7 @@ def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture, 
 
 
 @pytest.mark.parametrize(
-    ("architecture", "settings"), [("Mistral", {"sliding_window": 8}), ("Granite", {"logits_scaling": 4.0})]
+    ("architecture", "settings"), [("Mistral", {"sliding_window": 8}), ("Cohere", {"logit_scale": 0.25})]
 )
 def test_a_model_that_cannot_take_the_tree_falls_back_and_says_so(tmp_path, caplog, architecture, settings):
     model = load_tiny(write_tiny_model(tmp_path, architecture, **settings))

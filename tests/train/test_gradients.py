@@ -7,6 +7,7 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
+from misstep.backends.tree import Tree
 from misstep.core.errors import UserError
 from misstep.train.gradients import Gradients
 from misstep.train.optimiser import optimiser_for
@@ -194,6 +195,67 @@ def test_a_text_that_does_not_fit_alone_names_the_settings_to_change(tiny, monke
     short_of_memory(model, monkeypatch, 10)
     with pytest.raises(UserError, match=r"runtime\.activation_checkpointing=true.*runtime\.max_context"):
         gradients.reinforced(trainer, "planner", rows_for(model), "critic")
+
+
+def episodes():
+    """Two long tool lists that start alike. Under each are groups whose episodes share their first turn."""
+    rng, rows = random.Random(0), []
+
+    def tokens(count):
+        return [rng.randrange(2, 300) for _ in range(count)]
+
+    def turn(prompt):
+        rows.append(Sample(prompt, tokens(9), [rng.choice([1.0, 0.5]) for _ in range(9)]))
+        return rows[-1].tokens
+
+    system = tokens(40)
+    for tools in (system + tokens(500), system + tokens(560)):
+        for _ in range(2):
+            first = turn(tools + tokens(15))
+            for turns in (1, 2, 4):
+                text = first
+                for _ in range(turns):
+                    text = turn(text + tokens(20))
+    return rows
+
+
+@pytest.mark.parametrize(
+    "runtime",
+    [{}, {"tree_tokens": 100}, {"tree_tokens": 1}, {"tree_tokens": 100, "activation_checkpointing": True}],
+)
+@pytest.mark.parametrize("beta", [None, 0.3])
+def test_long_episodes_compute_each_distinct_token_once_and_give_the_unshared_gradient(tiny, runtime, beta):
+    def gradient(**runtime):
+        model, counts = load_tiny(tiny, **runtime), []
+        model.base.get_input_embeddings().register_forward_pre_hook(
+            lambda _, ids: counts.append(ids[0].numel())
+        )
+        trainer, gradients = reinforced(model, 0.8, beta or 0.0)
+        if beta:
+            gradients.reinforced(trainer, "planner", rows, "critic")
+        else:
+            supervised = Supervised(model, STEPS, optimiser_for(model, {"planner": 0.01}, {}, Schedule(1)))
+            gradients.supervised(supervised, "planner", rows)
+        return gradient_of(model, "planner"), sum(counts)
+
+    rows, distinct = episodes(), Tree()
+    for row in rows:
+        distinct.add(row.tokens[:-1])
+    (shared, computed), (unshared, _) = gradient(**runtime), gradient(prefix_tree=False)
+    assert computed == len(distinct) * (2 if beta else 1)  # The reference adapter reads them too.
+    assert (shared - unshared).norm() < 1e-4 * unshared.norm()
+
+
+def test_running_out_of_memory_below_a_shared_prefix_gives_the_same_gradient(tiny, monkeypatch):
+    results = []
+    for room in (2000, 150):
+        model = load_tiny(tiny)
+        trainer, gradients = reinforced(model)
+        short_of_memory(model, monkeypatch, room)
+        gradients.reinforced(trainer, "planner", episodes(), "critic")
+        results.append(gradient_of(model, "planner"))
+    assert model.tree_tokens < 1024
+    assert (results[1] - results[0]).norm() < 1e-4 * results[0].norm()
 
 
 @pytest.mark.parametrize("name", PRIVATE)

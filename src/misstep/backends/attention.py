@@ -19,6 +19,8 @@ from transformers import AttentionInterface
 
 from misstep.backends.flex import TreeMask
 from misstep.backends.saving import not_keeping
+from misstep.backends.spans import Spans
+from misstep.backends.stems import Stem
 
 NAME = "misstep_tree"
 BLOCK_SIZES = (1, 4, 8, 16, 32, 64)
@@ -33,16 +35,35 @@ class KeyStore:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.is_by_head = False
+        """Whether each head's keys lie end to end, which is how spans read them fastest."""
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def update(self, layer: int, nodes: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._layers:
-            self._layers[layer] = (
-                keys.new_empty(self.capacity, *keys.shape[1:]),
-                values.new_empty(self.capacity, *values.shape[1:]),
-            )
+            self._layers[layer] = self._empty(keys), self._empty(values)
         all_keys, all_values = self._layers[layer]
         return all_keys.index_copy_(0, nodes, keys), all_values.index_copy_(0, nodes, values)
+
+    def rearrange(self, sources: Sequence[int], capacity: int) -> None:
+        """Give node `i` the keys that `sources[i]` had, and keep no others."""
+        index = torch.tensor(sources, dtype=torch.int64).clamp_(max=self.capacity - 1)
+        self.capacity, self.is_by_head = capacity, True
+
+        def moved(states: Tensor) -> Tensor:
+            target = self._empty(states)
+            for before, after in zip(states.unbind(1), target.unbind(1), strict=True):
+                torch.index_select(before, 0, index, out=after[: len(index)])
+            return target
+
+        for layer, (keys, values) in self._layers.items():
+            self._layers[layer] = moved(keys), moved(values)
+
+    def _empty(self, like: Tensor) -> Tensor:
+        _, heads, width = like.shape
+        if self.is_by_head:
+            return like.new_empty(heads, self.capacity, width).transpose(0, 1)
+        return like.new_empty(self.capacity, heads, width)
 
 
 @dataclass
@@ -106,6 +127,19 @@ class Layout:
         return cls(nodes_, queries_, places_, bands, store)
 
 
+@dataclass
+class LongLayout:
+    """The counterpart of `Layout` for long paths."""
+
+    nodes: Tensor
+    spans: Spans
+    store: KeyStore | None = None
+    stems: Sequence[Stem] = ()
+    """What comes before the tree's roots."""
+    growing: Stem | None = None
+    """The stem that this pass computes, which is told each layer's keys and values."""
+
+
 def _block_size(paths: NDArray[np.int64]) -> int:
     lengths = (paths >= 0).sum(axis=1)
     unshared = np.concatenate([lengths[:1], ((paths[1:] != paths[:-1]) & (paths[1:] >= 0)).sum(axis=1)])
@@ -125,7 +159,7 @@ def tree_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    tree_layout: Layout | TreeMask,
+    tree_layout: Layout | LongLayout | TreeMask,
     scaling: float | None = None,
     checkpointed: bool = False,
     **_: Any,
@@ -142,7 +176,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    layout: Layout,
+    layout: Layout | LongLayout,
     module: Any,
     scaling: float | None,
     checkpointed: bool = False,
@@ -150,6 +184,11 @@ def attend(
     """All are [tokens, heads, width], as is the output."""
     if layout.store:
         key, value = layout.store.update(module.layer_idx, layout.nodes, key, value)
+    if isinstance(layout, LongLayout):
+        if layout.growing:
+            layout.growing.note(module.layer_idx, key, value)
+        held = (states for stem in layout.stems for states in stem.layers[module.layer_idx])
+        return layout.spans.attend(query, (key, value, *held), scaling)
     (blocks, size), (heads, width), key_heads = layout.queries.shape, query.shape[1:], key.shape[1]
     # Heads that share a key head are folded into the queries, so that keys are never repeated.
     query = query.index_select(0, layout.queries.flatten())
@@ -177,7 +216,15 @@ def switched_on(config: Any) -> Iterator[None]:
         config._attn_implementation = plain
 
 
-def decode(base: Any, tokens: Sequence[int], depths: Sequence[int], layout: Layout | TreeMask) -> Tensor:
+def logits(base: Any, hidden: Tensor) -> Tensor:
+    """Apply the output head. Granite divides its logits, and dividing the head's input is cheaper."""
+    scaling = getattr(base.config, "logits_scaling", 1)
+    return base.get_output_embeddings()(hidden if scaling == 1 else hidden / scaling)
+
+
+def decode(
+    base: Any, tokens: Sequence[int], depths: Sequence[int], layout: Layout | LongLayout | TreeMask
+) -> Tensor:
     """The last hidden state of each token."""
     ids, positions = (torch.tensor([row], device=base.device) for row in (tokens, depths))
     with switched_on(base.config):

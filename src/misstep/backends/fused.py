@@ -1,4 +1,4 @@
-"""The decoder layer of Llama and Qwen in fewer passes over memory, for CPUs.
+"""The decoder layer of Llama, Qwen and Granite in fewer passes over memory, for CPUs.
 
 transformers' own layer makes a new tensor at each small step, and autograd keeps most of them. This one works
 in place, and its backward pass is written out, so that it keeps only what is dear to make again.
@@ -11,16 +11,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from misstep.backends.attention import Layout, attend
+from misstep.backends.attention import Layout, LongLayout, attend
 from misstep.backends.packed import can_pack
 from misstep.backends.projection import Projection
 
-LAYERS = ("LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
+LAYERS = (
+    "LlamaDecoderLayer",
+    "Qwen2DecoderLayer",
+    "Qwen3DecoderLayer",
+    "GraniteDecoderLayer",
+    "GraniteMoeHybridDecoderLayer",
+)
 
 
 def fusable(base: Any) -> list[nn.Module]:
     fits = getattr(base.config, "hidden_act", "") == "silu" and can_pack(next(base.parameters()))
-    return [module for module in base.modules() if fits and type(module).__name__ in LAYERS]
+    layers = [module for module in base.modules() if fits and type(module).__name__ in LAYERS]
+    return [layer for layer in layers if not getattr(layer, "has_experts", False)]
 
 
 class FusedLayer:
@@ -30,11 +37,21 @@ class FusedLayer:
         self._attention = attention = layer.self_attn
         self.norms = layer.input_layernorm, layer.post_attention_layernorm
         self.before = [projection(own) for own in (attention.q_proj, attention.k_proj, attention.v_proj)]
-        mlp = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
+        self.residual = getattr(layer, "residual_multiplier", 1)
+        mlp: tuple[nn.Module, ...]
+        if hasattr(layer, "shared_mlp"):  # One matrix holds both the gate and the up projection.
+            mlp = layer.shared_mlp.input_linear, layer.shared_mlp.output_linear
+        else:
+            mlp = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
         self.after = [projection(own) for own in (attention.o_proj, *mlp)]
 
     def __call__(
-        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], tree_layout: Layout, **_: Any
+        self,
+        hidden: Tensor,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        tree_layout: Layout | LongLayout,
+        **_: Any,
     ) -> Tensor:
         attention, rows = self._attention, hidden[0]
         states = _run(_BeforeAttention, self, self.before, rows)
@@ -78,28 +95,36 @@ class _AfterAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, layer: FusedLayer, hidden: Tensor, attended: Tensor, *_: Tensor) -> Tensor:
-        out, gate, up, down = layer.after
+        out, *widening, down = layer.after
         middle, out_narrow = out.forward(attended)
-        normed = _normalise(layer.norms[1], middle.add_(hidden))
-        (gates, gate_narrow), (ups, up_narrow) = gate.forward(normed), up.forward(normed)
+        middle = _scaled(middle, layer.residual).add_(hidden)
+        normed = _normalise(layer.norms[1], middle)
+        wide, narrows = zip(*(projection.forward(normed) for projection in widening), strict=True)
+        gates, ups = wide if len(wide) == 2 else wide[0].chunk(2, dim=-1)
         output, down_narrow = down.forward(functional.silu(gates, inplace=not ctx).mul_(ups))
         if ctx:
             ctx.layer = layer
-            narrows = out_narrow, gate_narrow, up_narrow, down_narrow
-            ctx.save_for_backward(attended, middle, gates, ups, *narrows)
-        return output.add_(middle)
+            ctx.save_for_backward(attended, middle, gates, ups, out_narrow, *narrows, down_narrow)
+        return _scaled(output, layer.residual).add_(middle)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         attended, middle, gates, ups, out_narrow, *narrows, down_narrow = ctx.saved_tensors
-        out, *halves, down = ctx.layer.after
+        (out, *widening, down), residual = ctx.layer.after, ctx.layer.residual
         opened = functional.silu(gates)
-        at_product, down_lora = down.backward(gradient, opened * ups, down_narrow)
+        at_product, down_lora = down.backward(_scaled(gradient, residual), opened * ups, down_narrow)
         at_ups = opened.mul_(at_product)
         at_gates = torch.ops.aten.silu_backward(at_product.mul_(ups), gates, grad_input=at_product)
-        at_middle, lora = _back_through(ctx.layer.norms[1], halves, (at_gates, at_ups), middle, narrows)
-        at_attended, out_lora = out.backward(at_middle.add_(gradient), attended, out_narrow)
+        at_wide = (at_gates, at_ups) if len(widening) == 2 else (torch.cat([at_gates, at_ups], dim=-1),)
+        at_middle, lora = _back_through(ctx.layer.norms[1], widening, at_wide, middle, narrows)
+        at_attended, out_lora = out.backward(
+            _scaled(at_middle.add_(gradient), residual), attended, out_narrow
+        )
         return None, at_middle, at_attended, *out_lora, *lora, *down_lora
+
+
+def _scaled(states: Tensor, factor: float) -> Tensor:
+    return states if factor == 1 else states * factor
 
 
 def _scale(norm: Any, hidden: Tensor) -> Tensor:

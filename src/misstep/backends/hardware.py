@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -42,6 +43,15 @@ def choose_hardware(runtime: Runtime) -> Hardware:
         fast_bf16 = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     use_bf16 = fast_bf16 if runtime.dtype == "auto" else runtime.dtype == "bfloat16"
     return Hardware(device, torch.bfloat16 if use_bf16 else torch.float32)
+
+
+def memory_mb() -> int:
+    """Return this process's share of the machine's memory, or of its container's if that is less."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path(limit).read_text(encoding="ascii")))
+    return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // 2**20
 
 
 def release_memory() -> None:

@@ -26,21 +26,23 @@ def token_logprobs(
 def _over_tree(
     model: Model, sequences: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]], temperature: float
 ) -> Tensor:
-    tree, device = Tree(), model.hardware.device
+    tree, device, held = Tree(), model.hardware.device, model.held_tokens
     # Nothing after the last wanted token can affect it.
     contexts = [
-        sequence[: max(positions, default=0)] for sequence, positions in zip(sequences, wanted, strict=True)
+        sequence[held : max(positions, default=0)]
+        for sequence, positions in zip(sequences, wanted, strict=True)
     ]
     for context in sorted(contexts, key=list):
         tree.add(context)
     choices: dict[tuple[int, int], int] = {}
     rows = []
     for sequence, context, positions in zip(sequences, contexts, wanted, strict=True):
-        nodes = tree.add(context)
+        nodes = [*range(held), *(held + node for node in tree.add(context))]
         rows += [choices.setdefault((nodes[p - 1], sequence[p]), len(choices)) for p in positions]
     parents, targets = torch.tensor(list(choices), device=device).T
+    states = [stem.hidden for stem in model.stems] + ([model.hidden(tree)] if len(tree) else [])
     # Not `hidden[parents]`, whose backward adds up repeated rows in no fixed order.
-    hidden = model.hidden(tree).index_select(0, parents)
+    hidden = (torch.cat(states) if held else states[0]).index_select(0, parents)
     size = CPU_HEAD_ROWS if device.type == "cpu" else GPU_HEAD_ROWS
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     chosen = torch.cat([_through_head(model, *chunk, temperature) for chunk in chunks])

@@ -14,13 +14,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from misstep.backends.attention import KeyStore, Layout, decode
+from misstep.backends.attention import KeyStore, Layout, LongLayout, decode, logits
 from misstep.backends.chat import Chat
 from misstep.backends.flex import TreeMask
 from misstep.backends.fused import fusable
 from misstep.backends.hardware import choose_hardware
 from misstep.backends.packed import standing_in
+from misstep.backends.spans import LONG_PATH, Spans
 from misstep.backends.stand_ins import StandIns
+from misstep.backends.stems import Stem
 from misstep.backends.tree import Tree
 from misstep.backends.trials import try_flex, try_fused, try_tree
 from misstep.config.schema import Lora, Runtime
@@ -55,6 +57,8 @@ class Model:
         self._stand_ins = StandIns(self.base, self.uses_tree, fused, runtime.activation_checkpointing)
         self.tree_tokens = runtime.tree_tokens
         """Lowered whenever a training pass runs out of memory."""
+        self.stems: list[Stem] = []
+        """The prefix that is being held, from its start."""
 
     def add_adapter(self, name: str, lora: Lora, seed: int) -> None:
         torch.manual_seed(int(digest(seed, name), 16))
@@ -123,16 +127,45 @@ class Model:
             held.enter_context(standing_in(self._stand_ins.forwards(adapter, sampling)))
             yield
 
+    def is_long(self, tokens: int) -> bool:
+        """Return whether a path of this many tokens is attended to in spans, and shared between pieces."""
+        return self.uses_tree and self.hardware.device.type == "cpu" and tokens > LONG_PATH
+
+    @contextmanager
+    def holding(self, tokens: Sequence[int]) -> Iterator[None]:
+        """Compute these tokens once, as the start of every tree in the block. Their backward pass ends it."""
+        if not tokens:
+            yield
+            return
+        tree, stem = Tree(), Stem()
+        tree.add(tokens)
+        stem.hidden = stem.cut(self._below_stems(tree, stem))
+        self.stems.append(stem)
+        try:
+            yield
+        finally:
+            self.stems.pop()
+        stem.backward()
+
+    @property
+    def held_tokens(self) -> int:
+        return sum(len(stem.hidden) for stem in self.stems)
+
     def hidden(self, tree: Tree) -> Tensor:
-        """The last hidden state of every node. The sequences must have been added in sorted order."""
+        """Return each node's last hidden state. The sequences must have been added in sorted order."""
         device = self.hardware.device
+        if self.stems or self.is_long(max(tree.depths) + 1):
+            return self._below_stems(tree)
         if self.uses_flex and torch.is_grad_enabled():
             return decode(self.base, tree.tokens, tree.depths, TreeMask.of(tree, device))
         return decode(self.base, tree.tokens, tree.depths, Layout.of(tree.paths(range(len(tree))), device))
 
     def hidden_of(self, nodes: Sequence[int], tree: Tree, store: KeyStore) -> Tensor:
-        """The same for some nodes, whose other ancestors' keys are in the store. Theirs are added to it."""
+        """Return these nodes' last hidden states, and add their keys to their ancestors' in the store."""
         tokens, depths = ([values[node] for node in nodes] for values in (tree.tokens, tree.depths))
+        if store.is_by_head or self.is_long(max(depths) + 1):
+            spans = Spans.of(tree, nodes, gathers=True)
+            return decode(self.base, tokens, depths, LongLayout(torch.tensor(nodes), spans, store))
         return decode(self.base, tokens, depths, Layout.of(tree.paths(nodes), self.hardware.device, store))
 
     def read(self, sequences: Sequence[list[int]]) -> None:
@@ -151,7 +184,12 @@ class Model:
         return self.base.get_output_embeddings()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden).float()
+        return logits(self.base, hidden).float()
+
+    def _below_stems(self, tree: Tree, growing: Stem | None = None) -> Tensor:
+        spans, start = Spans.of(tree, range(len(tree)), len(self.stems)), self.held_tokens
+        layout = LongLayout(torch.arange(len(tree)), spans, stems=tuple(self.stems), growing=growing)
+        return decode(self.base, tree.tokens, [start + depth for depth in tree.depths], layout)
 
     def _attach(self, name: str, config: LoraConfig) -> None:
         with self._keeping_frozen():

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from misstep.backends.attention import KeyStore
 from misstep.backends.completions import Completion
 from misstep.backends.grammar import Grammars, forbid
-from misstep.backends.hardware import release_memory, runs_out
+from misstep.backends.hardware import memory_mb, release_memory, runs_out
 from misstep.backends.model import Model
 from misstep.backends.ngram_speculation import MAX_GUESSES, NgramSpeculator
 from misstep.backends.picking import pick
@@ -23,6 +24,10 @@ PREFILL_TOKENS = 512
 PLAIN_ROWS = 16
 QUOTED_TOKENS = 128
 USUAL_REPLY = 64
+LONG_CACHE_SHARE = 0.25
+"""Unless `runtime.cache_mb` is set, the store grows to this share of memory for long prompts."""
+TIDY_SHARE = 0.01
+"""Reading this share of the store's tokens takes several times as long as rearranging all their keys."""
 log = logging.getLogger(__name__)
 
 
@@ -37,7 +42,9 @@ class Sampler:
         """By adapter, prompts with replies like those that it writes. Guesses start from them."""
         heads, width = head_shape(model.base.config)
         token_bytes = 2 * model.base.config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
-        self._capacity = min(model.runtime.cache_mb * 2**20 // token_bytes, 2**20)
+        cache_mb, is_set = model.runtime.cache_mb, "cache_mb" in model.runtime.model_fields_set
+        sizes = cache_mb, cache_mb if is_set else max(cache_mb, int(LONG_CACHE_SHARE * memory_mb()))
+        self._capacity, self._long_capacity = (min(size * 2**20 // token_bytes, 2**20) for size in sizes)
         self._most_completions = sys.maxsize if model.uses_tree else PLAIN_ROWS
         self.reset()
 
@@ -45,7 +52,7 @@ class Sampler:
         """Forget every key, and give the memory back. Needed whenever an adapter's weights change."""
         self._tree, self._store = Tree(), KeyStore(self._capacity)
         self._unread: set[int] = set()
-        """Nodes with no keys yet, at which completions were paused."""
+        """Nodes with no keys yet, such as those at which completions were paused."""
         self._roots: dict[str | None, int] = {}
         self._speculators: dict[str | None, NgramSpeculator] = {}
 
@@ -71,12 +78,13 @@ class Sampler:
 
     def _shrink(self, batch: list[Completion]) -> None:
         """Halve the batch. Completions keep what they have written, and are read again."""
-        if len(batch) == 1 and self._capacity <= len(batch[0].prompt):
+        if len(batch) == 1 and self._long_capacity <= len(batch[0].prompt):
             raise UserError(
                 f"Out of memory while sampling one reply to a prompt of {len(batch[0].prompt)} tokens. "
                 "Lower `runtime.max_context`, or use runtime.dtype=bfloat16 or a smaller model."
             )
         self._most_completions, self._capacity = max(1, len(batch) // 2), self._capacity // 2
+        self._long_capacity //= 2
         self.reset()
         release_memory()
         log.warning(
@@ -88,24 +96,19 @@ class Sampler:
     ) -> None:
         """Write as much as the store has room for."""
         root = self._roots.setdefault(adapter, -1 - len(self._roots))
-        admitted = self._admissible(completions, root)
-        if admitted < len(completions) and len(self._tree):
-            self._tree = Tree()
-            admitted = self._admissible(completions, root)
-        if not admitted:  # One request alone outgrows the store.
-            self._store = KeyStore(
-                len(completions[0].prompt) + 2 * completions[0].max_tokens + 2 * MAX_GUESSES
-            )
-            admitted = 1
-        live, first_new = completions[:admitted], len(self._tree)
+        is_long = self.model.is_long(max(len(completion.prompt) for completion in completions))
+        live = (self._admit_long if is_long else self._admit)(completions, root)
         # Where paused completions lose their keys to others, each pause would have them all read again.
-        is_crowded = admitted < len(completions) or any(
+        is_crowded = len(live) < len(completions) or any(
             self._has_lost_keys(completion, root) for completion in live
         )
+        first_new = len(self._tree)
         paths = [self._tree.add(completion.prompt + completion.ids, root) for completion in live]
+        self._unread.update(range(first_new, len(self._tree)))
+        if is_long:
+            paths = self._tidy(paths, sum(map(_reply_room, live)))
         tips = [path[-1] for path in paths]
-        new = set(self._tree.parents[first_new:]).intersection(range(first_new, len(self._tree)))
-        inner = sorted(new.union(*(self._unread.intersection(path[:-1]) for path in paths if self._unread)))
+        inner = sorted(set().union(*(self._unread.intersection(path[:-1]) for path in paths)))
         for start in range(0, len(inner), PREFILL_TOKENS):
             self._forward(inner[start : start + PREFILL_TOKENS])
         going, speculator = list(zip(live, tips, strict=True)), self._speculator(adapter)
@@ -115,12 +118,54 @@ class Sampler:
             speculator.read(completion.prompt, len(completion.prompt) - QUOTED_TOKENS)
         while going := self._advance(going, speculator):
             if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
-                self._tree = Tree()
+                if is_long:
+                    self._unread.update(tip for _, tip in going)
+                else:
+                    self._forget()
                 break
             if pauses() and not is_crowded:
                 self._is_paused = True
                 self._unread.update(tip for _, tip in going)
                 break
+
+    def _forget(self) -> None:
+        self._tree = Tree()
+        self._unread.clear()
+
+    def _admit(self, completions: list[Completion], root: int) -> list[Completion]:
+        """Return the completions that fit in the store, which is emptied unless all of them do."""
+        admitted = _admissible(completions, self._tree, root, self._store.capacity)
+        if admitted < len(completions) and len(self._tree):
+            self._forget()
+            admitted = _admissible(completions, self._tree, root, self._store.capacity)
+        if not admitted:  # One request alone outgrows the store.
+            self._store = KeyStore(
+                len(completions[0].prompt) + 2 * completions[0].max_tokens + 2 * MAX_GUESSES
+            )
+        return completions[: max(1, admitted)]
+
+    def _admit_long(self, completions: list[Completion], root: int) -> list[Completion]:
+        """Return the completions that fit once `_tidy` has dropped what they do not need."""
+        return completions[: max(1, _admissible(completions, Tree(), root, self._long_capacity))]
+
+    def _tidy(self, paths: list[list[int]], reply_room: int) -> list[list[int]]:
+        """Move these paths to the front of the store, each in one run, and return their new numbers.
+
+        What was used longest ago thus drifts to the back, and is dropped when the store is full.
+        """
+        tree, store = self._tree, self._store
+        fits = len(tree) + reply_room <= store.capacity
+        if fits and store.is_by_head and len(self._unread) < TIDY_SHARE * len(tree):
+            return paths
+        needed = dict.fromkeys(chain.from_iterable(paths))
+        capacity = max(self._long_capacity, len(needed) + reply_room)
+        others = [node for node in range(len(tree)) if node not in needed]
+        order = [*needed, *others[: capacity - len(needed) - reply_room]]
+        numbers = {node: number for number, node in enumerate(order)}
+        store.rearrange(order, capacity)
+        self._tree = tree.renumbered(order)
+        self._unread = {numbers[node] for node in self._unread if node in numbers}
+        return [[numbers[node] for node in path] for path in paths]
 
     def _has_lost_keys(self, completion: Completion, root: int) -> bool:
         return bool(completion.ids) and self._tree.known(completion.prompt, root) < len(completion.prompt)
@@ -158,18 +203,6 @@ class Sampler:
             going = [(completion, tip) for completion, tip in moved if tip in rows]
             waiting += [(completion, tip) for completion, tip in moved if tip not in rows]
         return waiting
-
-    def _admissible(self, completions: list[Completion], root: int) -> int:
-        """How many completions fit, with room for a usual reply. If it runs out, all are read again."""
-        room, new = self._store.capacity - len(self._tree), Tree()
-        for count, completion in enumerate(completions):
-            tokens = completion.prompt + completion.ids
-            unread = len(tokens) - max(self._tree.known(tokens, root), new.known(tokens))
-            room -= unread + max(min(completion.max_tokens, USUAL_REPLY), completion.max_tokens // 4) + 1
-            if room < 0:
-                return count
-            new.add(tokens)
-        return len(completions)
 
     def _forward(self, nodes: list[int]) -> Tensor:
         self.computed_tokens += len(nodes)
@@ -215,3 +248,19 @@ class Sampler:
             picks = pick(logits, [rows[i] for i in members], temperature, draws)
             for i, (token, logprob) in zip(members, picks, strict=True):
                 completions[i].append(token, logprob, self.model.chat)
+
+
+def _admissible(completions: list[Completion], tree: Tree, root: int, capacity: int) -> int:
+    """Count the completions that fit beside `tree`, each with room for a usual reply."""
+    room, new = capacity - len(tree), Tree()
+    for count, completion in enumerate(completions):
+        tokens = completion.prompt + completion.ids
+        room -= len(tokens) - max(tree.known(tokens, root), new.known(tokens)) + _reply_room(completion)
+        if room < 0:
+            return count
+        new.add(tokens)
+    return len(completions)
+
+
+def _reply_room(completion: Completion) -> int:
+    return max(min(completion.max_tokens, USUAL_REPLY), completion.max_tokens // 4) + 1

@@ -1,6 +1,6 @@
 """A batch of token sequences as a prefix tree, in which each distinct token stands once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ class Tree:
         self.tokens: list[int] = []
         self.parents: list[int] = []
         self.depths: list[int] = []
+        self._run_starts: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:
@@ -29,6 +30,7 @@ class Tree:
                 self.tokens.append(token)
                 self.parents.append(parent)
                 self.depths.append(0 if parent < 0 else self.depths[parent] + 1)
+                self._run_starts.append(self._run_starts[parent] if 0 <= parent == node - 1 else node)
             nodes.append(parent := node)
         return nodes
 
@@ -52,16 +54,16 @@ class Tree:
             current = np.where(reached, parents[np.maximum(current, 0)], current)
         return paths
 
+    def runs(self, node: int) -> Iterator[range]:
+        """Yield the node's path, from the node to the root, as runs of consecutive numbers."""
+        while node >= 0:
+            start = self._run_starts[node]
+            yield range(start, node + 1)
+            node = self.parents[start]
 
-def split_by_size(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
-    """The sequences' indices in batches whose trees hold at most `budget` tokens, or one sequence."""
-    batches: list[list[int]] = []
-    tree = Tree()
-    for index in sorted(range(len(sequences)), key=lambda i: sequences[i]):
-        sequence = sequences[index]
-        if not batches or len(tree) + len(sequence) - tree.known(sequence) > budget:
-            batches.append([])
-            tree = Tree()
-        tree.add(sequence)
-        batches[-1].append(index)
-    return batches
+    def renumbered(self, order: Sequence[int]) -> "Tree":
+        """Return a tree of just these nodes, numbered in this order. Each must come after its parent."""
+        tree, numbers = Tree(), {node: number for number, node in enumerate(order)}
+        for node in order:
+            tree.add((self.tokens[node],), numbers.get(self.parents[node], self.parents[node]))
+        return tree

@@ -29,6 +29,8 @@ def try_tree(base: Any, context: int) -> str:
     window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
     if window and window < context:
         return "it limits attention to a window"
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        return "it has recurrent layers"
     if not any(type(module) is nn.Linear for module in decoder.modules()):
         return "it has no linear layers"
     return _try_with(base, dict)
@@ -53,7 +55,7 @@ def _try_with(base: Any, forwards: Callable[[], Mapping[nn.Module, Any]]) -> str
         layout = Layout.of(tree.paths(range(len(tree))), base.device)
         with standing_in(forwards()):
             hidden = attention.decode(base, tree.tokens, tree.depths, layout)
-        ours = base.get_output_embeddings()(hidden[nodes])
+        ours = attention.logits(base, hidden[nodes])
         return _compare(ours, base(torch.tensor([[5, 9, 10]], device=base.device)).logits[0])
     except Exception as error:
         if is_out_of_memory(error):

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ import torch
 from misstep.backends.hardware import release_memory, runs_out
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.model import Model
-from misstep.backends.tree import split_by_size
+from misstep.backends.pieces import Fork, split_at_forks, split_by_size
 from misstep.core.errors import UserError
 from misstep.train.ranks import Ranks
 from misstep.train.trl_trainers import Reinforced, Supervised
@@ -32,11 +31,8 @@ class Gradients:
         """Find the gradient of the rows' weighted mean cross-entropy, and return that mean."""
         total = sum(sum(row.weights) for row in rows)
 
-        def imitate(piece: list[Sample]) -> float:
-            with self.model.using(role):
-                return trainer.imitate(piece, total)
-
-        losses = self._in_pieces(imitate, self.ranks.mine(rows), role)
+        with self.model.using(role):
+            losses = self._in_pieces(lambda piece: trainer.imitate(piece, total), self.ranks.mine(rows), role)
         return sum(self.ranks.gather(losses)) / self.ranks.size
 
     def reinforced(
@@ -48,13 +44,16 @@ class Gradients:
         if not rows:
             return {}
 
-        def reinforce(piece: list[Sample]) -> tuple[float, list[float]]:
-            anchor = self.logprobs(reference, piece, trainer.temperature) if trainer.beta else []
-            with self.model.using(role):
-                return trainer.reinforce(piece, total, anchor)
+        rows = list(self.ranks.mine(rows))
+        anchors = self.logprobs(reference, rows, trainer.temperature) if trainer.beta else []
+        anchor_of = dict(zip(map(id, rows), anchors, strict=False))
 
-        results = self.ranks.gather(self._in_pieces(reinforce, self.ranks.mine(rows), role))
-        gaps = [gap for _, own in results for gap in own]
+        def reinforce(piece: list[Sample]) -> tuple[float, list[float]]:
+            return trainer.reinforce(piece, total, [anchor_of[id(row)] for row in piece if anchors])
+
+        with self.model.using(role):
+            results = self.ranks.gather(self._in_pieces(reinforce, rows, role))
+        gaps = [gap for _, piece_gaps in results for gap in piece_gaps]
         loss = {"loss": sum(loss for loss, _ in results) / self.ranks.size}
         return loss | ({"logprob_gap": fmean(gaps), "logprob_gap_max": max(gaps)} if gaps else {})
 
@@ -78,28 +77,35 @@ class Gradients:
     ) -> list[Result]:
         """Out of memory, it starts over in smaller pieces, since a piece may have added half its gradient."""
         results: list[Result] = []
+        running: list[Sample] = []
 
-        def add(piece: list[Sample]) -> None:
-            results.append(work(piece))
+        def visit(fork: Fork) -> None:
+            with self.model.holding(fork.stem):
+                for branch in fork.branches:
+                    if isinstance(branch, Fork):
+                        visit(branch)
+                    else:
+                        running[:] = (rows[index] for index in branch)
+                        results.append(work(list(running)))
+                        running.clear()
 
-        for piece in self._pieces(rows):
-            if runs_out(partial(add, piece)):
-                self._shrink(piece)
-                for parameter in self.model.parameters(role) if role else ():
-                    parameter.grad = None
-                return self._in_pieces(work, rows, role)
-        return results
+        if not runs_out(lambda: visit(self._split(rows))):
+            return results
+        self._shrink(running or [max(rows, key=lambda row: len(row.tokens))])
+        for parameter in self.model.parameters(role) if role else ():
+            parameter.grad = None
+        return self._in_pieces(work, rows, role)
 
     def _shrink(self, piece: list[Sample]) -> None:
-        model = self.model
-        if len(piece) == 1:
+        model, longest = self.model, max((row.tokens for row in piece), key=len)
+        if all(row.tokens == longest[: len(row.tokens)] for row in piece):  # One path cannot be split.
             first = (
                 ""
                 if model.runtime.activation_checkpointing
                 else "Set runtime.activation_checkpointing=true. "
             )
             raise UserError(
-                f"Out of memory while training on one text of {len(piece[0].tokens)} tokens. {first}"
+                f"Out of memory while training on one text of {len(longest)} tokens. {first}"
                 "Lower `runtime.max_context`, or use runtime.dtype=bfloat16 or a smaller model. "
                 "Then add --resume."
             )
@@ -107,12 +113,15 @@ class Gradients:
         release_memory()
         log.warning("Out of memory while training, so `runtime.tree_tokens` is now %d.", model.tree_tokens)
 
-    def _pieces(self, rows: Sequence[Sample]) -> list[list[Sample]]:
-        budget = self.model.tree_tokens
-        if self.model.uses_tree:
-            return [[rows[i] for i in piece] for piece in split_by_size([row.tokens for row in rows], budget)]
-        size = max(1, budget // max((len(row.tokens) for row in rows), default=1))
-        return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+    def _split(self, rows: Sequence[Sample]) -> Fork:
+        budget, texts = self.model.tree_tokens, [row.tokens for row in rows]
+        longest = max(map(len, texts), default=1)
+        if self.model.is_long(longest):
+            return split_at_forks(texts, budget)
+        if self.model.uses_tree:  # A short prefix is cheaper to compute again than in a pass of its own.
+            return Fork([], [*split_by_size(texts, budget)])
+        size, indices = max(1, budget // longest), list(range(len(rows)))
+        return Fork([], [indices[start : start + size] for start in indices[::size]])
 
     def finish(self, role: str) -> float:
         """Average over ranks and clip. Returns the norm before clipping."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from misstep.backends.model import Model
-from misstep.backends.tree import split_by_size
+from misstep.backends.pieces import split_by_size
 
 TOKENS = 1536
 DIRECTIONS = 128
