@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 
 import torch
 from torch import Tensor
@@ -191,6 +191,8 @@ class Sampler:
             guesses = speculator.guess(completion.recent, least_chance)[
                 : self._store.capacity - len(self._tree)
             ]
+            if self.model.is_long(len(completion.prompt)):  # Rows are dear here, and none follows a stop.
+                guesses = list(takewhile(lambda token: token not in self.model.chat.stop_ids, guesses))
             for node in [tip, *self._tree.add(guesses, tip)]:
                 rows.setdefault(node, len(rows))
         logits = self.model.logits(self._forward(list(rows)))
