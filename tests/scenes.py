@@ -59,7 +59,7 @@ class Scripted:
         return sum(len(message["content"]) for message in prompt)
 
 
-PLAIN = ["agent.checklist_first=false", "agent.max_attempts=3"]
+PLAIN = ["format=plan", "agent.checklist_first=false", "agent.max_attempts=3"]
 
 
 def shop(*overrides):

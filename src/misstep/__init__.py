@@ -5,9 +5,10 @@ The names below are the public Python interface.
 
 from misstep.agents.agent import Agent
 from misstep.core.errors import UserError
+from misstep.data.episode_files import read_episodes
 from misstep.serve.pair import Pair, load
 from misstep.types.cost import record_usage
-from misstep.types.episode import Attempt, Episode, Score, read_episodes
+from misstep.types.episode import Attempt, Episode, Score
 from misstep.types.task import Cannot, Task
 from misstep.types.tools import tool
 

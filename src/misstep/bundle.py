@@ -9,14 +9,13 @@ from pydantic import BaseModel, ValidationError
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
-from misstep.render import plan as prompts
 from misstep.types.calibration import Calibration
 from misstep.types.probes import Probe
 from misstep.types.routing import Routing
-from misstep.types.settings import AgentSettings
+from misstep.types.settings import AgentSettings, Format
 from misstep.types.tools import Tool
 
-VERSION = 1
+VERSION, PROMPT_FORMAT = 2, 2
 MANIFEST, MEMORY = "manifest.json", "memory.sqlite"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 SLOPE, BIAS = "confidence_slope", "confidence_bias"
@@ -26,7 +25,10 @@ class Manifest(BaseModel):
     version: int = VERSION
     model: str
     revision: str | None
-    prompt_format: int = prompts.VERSION
+    prompt_format: int = PROMPT_FORMAT
+    format: Format = Format.PLAN_V1
+    """Version 1 had no other, and did not name it."""
+    system: str = ""
     strategy: str
     agent: AgentSettings
     roles: list[str]
@@ -37,6 +39,8 @@ class Manifest(BaseModel):
     """By role. Only an export has them."""
     step: int
     """The RL step that the adapters come from."""
+    untrained: bool = False
+    """No checkpoint did as well as the base model on dev tasks, so the planner's adapter changes nothing."""
 
     @property
     def calibration(self) -> Calibration:
@@ -44,7 +48,8 @@ class Manifest(BaseModel):
 
     def as_config(self) -> Config:
         """The settings that it holds, as a config that overrides can be applied to."""
-        return Config(model=self.model, revision=self.revision, env="", tasks="", agent=self.agent)
+        held = {key: getattr(self, key) for key in ("model", "revision", "format", "system", "agent")}
+        return Config(env="", tasks="", **held)
 
 
 def fill_bundle(folder: Path, manifest: Manifest, source: Path) -> None:
@@ -71,11 +76,11 @@ def find_bundle(path: Path) -> Path:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        manifest = Manifest.model_validate(read_versioned(path, VERSION))
+        manifest = Manifest.model_validate(read_versioned(path, VERSION) | {"version": VERSION})
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(f"{path}: damaged at `{key}`. Export the bundle again.") from None
-    if manifest.prompt_format > prompts.VERSION:
+    if manifest.prompt_format > PROMPT_FORMAT:
         raise UserError(f"{path}: trained on a newer prompt format than this release has. Upgrade misstep.")
     for file in (folder / role / name for role in manifest.roles for name in ADAPTER_FILES):
         if not file.is_file():

@@ -73,3 +73,13 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def generated_rows(source: str, key: str, noun: str) -> list[tuple[str, Any]]:
+    """Call the function that `source` names, and return each of its items with a place for errors."""
+    function = load(source, key)
+    try:
+        return [(f"{source}, {noun} {number}", row) for number, row in enumerate(function(), 1)]
+    except Exception as error:
+        place = place_of(error, source.rpartition(":")[0])
+        raise UserError(f"{place}: `{key}` raised {describe(error)}") from None

@@ -11,8 +11,9 @@ from misstep.config.reader import read_config
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_text, read_versioned
+from misstep.types.settings import Format
 
-VERSION = 1
+VERSION = 2
 """Of the folder's layout, config.yaml and metrics.jsonl (in run.json), and of eval.json."""
 
 
@@ -69,7 +70,10 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def config(self, overrides: Sequence[str] = ()) -> Config:
-        return read_config(self.config_file, overrides)
+        config = read_config(self.config_file, overrides)
+        if config.format is Format.AUTO:  # Later versions store the format that `auto` chose.
+            config.format = Format.PLAN_V1
+        return config
 
     def metrics(self) -> list[dict[str, Any]]:
         """Without a last line that a kill cut short."""

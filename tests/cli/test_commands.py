@@ -7,7 +7,7 @@ import pytest
 
 from misstep import read_episodes
 from misstep.cli.main import main
-from misstep.types.episode import write_episodes
+from misstep.data.episode_files import write_episodes
 from scenes import FORGETFUL, RIGHT, ROOT, SOLVED, play, shop, shop_task
 
 

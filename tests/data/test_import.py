@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from chats import calls, lending, result, says, user, write_log
 from misstep.core import limits
 from misstep.core.errors import UserError
+from misstep.data.episode_files import read_episodes
 from misstep.data.importing import import_logs
 from misstep.data.log_episodes import episodes_of
 from misstep.data.log_messages import read_conversation
 from misstep.data.redaction import Redactor
-from misstep.types.episode import Episode, read_episodes
+from misstep.types.episode import Episode
 
 PLAN = ['find_member(name="Ben")', 'lend_book(member=$1.id, title="Dune")']
 LEND = {"member": 2, "title": "Dune"}

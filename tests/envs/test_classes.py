@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from misstep import Task, record_usage, tool
 from misstep.agents.spec import RolloutSpec
 from misstep.envs.classes import MAX_RESULT_CHARS, Environments
-from misstep.types.episode import Status, Stop
+from misstep.types.episode import Stop
+from misstep.types.messages import Status
 from scenes import SOLVED, Scripted, execute, play, runner_for
 
 

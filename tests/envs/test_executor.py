@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from misstep import tool
-from misstep.types.episode import Status
+from misstep.types.messages import Status
 from scenes import execute
 
 

@@ -13,7 +13,7 @@ import misstep
 from misstep.config.schema import Config
 from misstep.core.values import as_data
 from misstep.envs.loading import environments_of
-from misstep.types.episode import Status
+from misstep.types.messages import Status
 
 both = pytest.mark.parametrize("decorate", [langchain_tool, function_tool])
 MODULE = '''

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from misstep import read_episodes
 from misstep.run_folder import RunFolder
-from misstep.train import scheduler as schedule
+from misstep.train import schedule
 
 CONTROLS = [
     "first_attempt",

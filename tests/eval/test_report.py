@@ -6,13 +6,13 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.support.select import Select
 
+from misstep.data.episode_files import write_episodes
 from misstep.eval.report import write_report
 from misstep.eval.report.charts import cost_chart
 from misstep.eval.summary import answers
 from misstep.rollouts.metrics import measure
 from misstep.rollouts.rates import rate
 from misstep.run_folder import RunFolder
-from misstep.types.episode import write_episodes
 from scenes import FORGETFUL, RIGHT, SOLVED, failed, play, shop, shop_task
 
 MARKUP = "</script><img src=x onerror=\"document.title='obeyed'\">"

@@ -8,9 +8,9 @@ import misstep
 from endpoint import endpoint
 from misstep.bundle import read_manifest
 from misstep.cli.main import main
+from misstep.data.episode_files import read_episodes
 from misstep.eval import regression
 from misstep.export import gguf
-from misstep.types.episode import read_episodes
 
 
 @pytest.mark.parametrize(

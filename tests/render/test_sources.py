@@ -1,7 +1,8 @@
 import pytest
 
 from misstep.render.sources import drafts, mismatches
-from misstep.types.episode import Status, Step
+from misstep.types.episode import Step
+from misstep.types.messages import Status
 from scenes import OPEN, play, shop, shop_task
 
 

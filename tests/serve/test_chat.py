@@ -11,7 +11,7 @@ import misstep
 from chats import calls, lending, result, user
 from endpoint import endpoint
 from misstep.cli.starter import MEMBERS, TITLES
-from misstep.types.episode import read_episodes
+from misstep.data.episode_files import read_episodes
 from misstep.types.routing import Routing
 from scenes import SOLVED
 from served import TOOLS, ask, converse, librarian, library, scripted_roles, serving, step, until

@@ -7,7 +7,7 @@ import pytest
 import misstep
 from chats import lending
 from misstep.cli.starter.tools import Library
-from misstep.types.episode import read_episodes
+from misstep.data.episode_files import read_episodes
 from served import library, scripted_roles
 
 

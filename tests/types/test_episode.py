@@ -2,7 +2,7 @@ import pytest
 
 from misstep import read_episodes
 from misstep.core.errors import UserError
-from misstep.types.episode import write_episodes
+from misstep.data.episode_files import write_episodes
 from scenes import FORGETFUL, SOLVED, failed, play, shop, shop_task
 
 

@@ -3,20 +3,22 @@
 import copy
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
+from misstep.agents import native
 from misstep.agents.state import EpisodeState
 from misstep.agents.transcript import Question
 from misstep.render import plan as prompts
 from misstep.render import replies
+from misstep.render.critic import critic_prompts
 from misstep.render.patterns import plan_pattern
-from misstep.types.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Episode, Status, Step, Stop, Turn
-from misstep.types.plan import Plan, parse_plan, render_plan, renumber
-from misstep.types.protocols import Halt
+from misstep.types.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Episode, Step, Turn
+from misstep.types.messages import Status
+from misstep.types.plan import Plan, parse_plan, render_plan, renumber, up_to_look
 from misstep.types.reflection import PATTERN, Cause, Next, Reflection, parse_reflection
+from misstep.types.settings import Format
 from misstep.types.tools import ENDINGS
-
-SAME_STEPS = 3
 
 
 class Agent:
@@ -49,10 +51,23 @@ class Agent:
         return renumber(again if self._unfinished else [], self._state.executor.next_number)
 
     async def execute(self, plan: Plan) -> bool:
-        """Run the plan as one attempt, and say whether every call ran without an error."""
-        await self._state.begin_attempt(self._planned_in)
-        self._plan, self._planned_in = plan, None
-        self._unfinished = await self._state.run(plan)
+        """Run the plan as one attempt, and say whether every call ran without an error.
+
+        The planner is asked again where a plan stops to look, and in the native format after every result.
+        """
+        state, turn, self._planned_in = self._state, self._planned_in, None
+        await state.begin_attempt(turn)
+        if state.is_native:
+            self._plan, self._unfinished, has_ended = await native.run_attempt(state, plan, turn)
+            return has_ended
+        self._plan, start = plan, len(state.episode.steps)
+        self._unfinished = await state.run(plan)
+        while self._plan and self._plan[-1].looks:
+            if self._unfinished or len(state.episode.steps) - start >= state.settings.max_plan_steps:
+                state.transcript.skip_rest(PLANNER)
+                return False
+            self._plan = await self._write_plan(None, state.episode.steps, continues=True)
+            self._unfinished = await state.run(self._plan, len(state.episode.turns) - 1)
         return not self._unfinished
 
     async def critique(self) -> Reflection:
@@ -74,11 +89,7 @@ class Agent:
             checklist = "; ".join(state.round.milestones)
         else:
             checklist = await state.checklist(role) if settings.checklist_first else ""
-        forms = state.forms(
-            lambda goal: prompts.critic_prompts(
-                settings, goal, episode.steps, checklist, state.round.is_partial
-            )
-        )
+        forms = critic_prompts(state.log, episode, episode.steps, checklist, state.round.is_partial)
         turn = await state.ask(
             Question(role, forms, settings.max_reflection_tokens, replies.reflection_is_over, PATTERN)
         )
@@ -110,17 +121,35 @@ class Agent:
     async def _ask_plan(
         self, advice: Reflection | None, log: Sequence[Step], accept: Callable[[Turn], bool] | None = None
     ) -> Plan:
-        state, limit = self._state, self._state.settings.max_plan_steps
-        enough = partial(replies.plan_is_over, state.shelf.tools, limit)
-        self._written_plan()
-        turn = await state.ask(self._question(advice, log, enough, accept=accept))
+        state = self._state
+        plan = await (
+            native.open_attempt(state, advice) if state.is_native else self._write_plan(advice, log, accept)
+        )
         self._planned_in = len(state.episode.turns) - 1
-        return parse_plan(turn.text, state.executor.next_number, turn.cut)[:limit]
+        return plan
 
-    def _written_plan(self) -> Plan | None:
+    async def _write_plan(
+        self,
+        advice: Reflection | None,
+        log: Sequence[Step],
+        accept: Callable[[Turn], bool] | None = None,
+        continues: bool = False,
+    ) -> Plan:
+        """Ask for a plan in the plan format, as far as its first look."""
+        state, limit = self._state, self._state.settings.max_plan_steps
+        if (written := self._written_plan(continues)) and state.log.format is not Format.PLAN_V1:
+            *first, last = up_to_look(written[: native.before_unseen_id(state, written)])
+            if last.looks or len(first) + 1 < len(written):
+                rest = [render_plan(written[len(first) + 1 :])]
+                state.transcript.rewrite(render_plan([*first, replace(last, looks=True)]), PLANNER, rest)
+        enough = partial(replies.plan_is_over, state.shelf.tools, limit)
+        turn = await state.ask(self._question(advice, log, enough, continues=continues, accept=accept))
+        return up_to_look(parse_plan(turn.text, state.executor.next_number, turn.cut)[:limit])
+
+    def _written_plan(self, continues: bool = False) -> Plan | None:
         """A script's plan is to be learned, so the tools that it calls must be on show."""
         state = self._state
-        if (text := state.transcript.written_plan()) is None:
+        if (text := state.transcript.written_plan(continues)) is None:
             return None
         plan = parse_plan(text, state.executor.next_number)
         state.shelf = state.shelf.keeping(call.tool for call in plan)
@@ -139,11 +168,8 @@ class Agent:
         lessons, earlier = state.episode.lessons, state.episode.reflections[:-1]
         own = [prompts.advice_line(r) for r in earlier if not r.is_solved] if lessons is not None else []
         instructions = prompts.STEPWISE if stepwise else prompts.INSTRUCTIONS
-        forms = state.forms(
-            lambda goal: prompts.planner_prompts(
-                state.settings, tools, goal, log, advice, [*(lessons or ()), *own], instructions
-            )
-        )
+        recalled = [*(lessons or ()), *own]
+        forms = prompts.planner_prompts(state.log, state.episode, tools, log, advice, recalled, instructions)
         pattern, limit = plan_pattern(tools, stepwise) if state.strict else "", state.settings.max_plan_tokens
         role = state.playing(PLANNER)
         return Question(role, forms, limit, enough, pattern, state.strict, stepwise, continues, accept)
@@ -156,6 +182,11 @@ class FullAgent(Agent):
     def state(self) -> EpisodeState:
         return self._state
 
+    @property
+    def last_plan(self) -> Plan:
+        """The calls that were run last, which in a longer attempt are not those that opened it."""
+        return self._plan
+
     async def next_plan(self, said: Reflection | None) -> Plan:
         """The retry or the repair that a reflection asks for. With none, a first plan."""
         if said is None:
@@ -166,7 +197,7 @@ class FullAgent(Agent):
     def restore(self, episode: Episode, plan: Plan, is_retry: bool) -> None:
         """Go on from a record, between two moves. `plan` is the last one made, whether or not it has run."""
         state, own = self._state, self._state.episode
-        for name in ("turns", "steps", "attempts", "reflections", "asides"):
+        for name in ("messages", "turns", "steps", "attempts", "reflections", "asides"):
             getattr(own, name)[:] = getattr(episode, name)
         own.checklist, own.cost, own.lessons = episode.checklist, episode.cost, episode.lessons
         state.shelf = state.shelf.keeping(step.tool for step in own.steps if step.ok)
@@ -183,6 +214,8 @@ class FullAgent(Agent):
 
     async def plan_afresh(self) -> Plan:
         """A plan from the goal alone that has not been tried yet."""
+        if self._state.is_native:  # A conversation cannot unsee its error, so the planner just goes on.
+            return await self.replan()
         self._state.check_attempts()
         tried = {replies.wording(turn.text) for turn in self._state.episode.turns}
         return await self._ask_plan(None, (), accept=lambda turn: replies.wording(turn.text) not in tried)
@@ -190,10 +223,12 @@ class FullAgent(Agent):
     async def act(self) -> bool:
         """One attempt, a call at a time, up to its first error. Whether the planner chose to stop."""
         state, episode = self._state, self._state.episode
+        if state.is_native:
+            return await self.execute(await (self.replan() if state.attempts else self.plan()))
         state.check_progress()
         self._widen(None)
         if (plan := self._written_plan()) is not None:
-            first, *rest = [*(render_plan([call]) for call in plan), ""]
+            first, *rest = [*(render_plan([replace(call, looks=False)]) for call in plan), ""]
             state.transcript.rewrite(first, PLANNER, rest)
         advice, earlier = None if state.attempts else state.round.advice, len(episode.steps)
         opening = list(self._opening_log())
@@ -207,10 +242,7 @@ class FullAgent(Agent):
                 return False
             if not step or step[0].tool in ENDINGS:
                 return True
-            last = episode.steps[earlier:][-SAME_STEPS:]
-            is_same = [(s.action, s.result) for s in last] == [(last[0].action, last[0].result)] * SAME_STEPS
-            if is_same and state.shelf.tools[last[0].tool].repeatable:
-                raise Halt(Stop.LOOPING, f"one call gave the same result {SAME_STEPS} times in a row")
+            native.check_repeats(state, episode.steps[earlier:])
         return False
 
     async def gather(self) -> bool:
@@ -232,7 +264,7 @@ class FullAgent(Agent):
         state, episode = self._state, self._state.episode
         if any(step.ok and step.tool in ENDINGS for step in episode.steps_of(episode.attempts[-1])):
             return
-        forms = state.forms(lambda goal: prompts.solver_prompts(state.settings, goal, episode.steps))
+        forms = prompts.solver_prompts(state.log, episode)
         limit = state.settings.max_plan_tokens
         turn = await state.ask(Question(SOLVER, forms, limit, _has_step, stepwise=True, continues=True))
         said = replies.step_in(turn.text, state.executor.next_number, turn.cut)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-import Stemmer
-
+from misstep.core.extras import require
 from misstep.types.tools import Tool
 
 NAME_WEIGHT = 2
@@ -42,6 +41,7 @@ class Shelf:
 
 def ranked(tools: Mapping[str, Tool], query: str) -> list[str]:
     """Every tool's name, by BM25."""
+    require("search")
     index = _index(tuple(map(_text, tools.values())))
     known = [word for word in dict.fromkeys(_words(query)) if index and word in index.vocab_dict]
     scores = index.get_scores(known) if known else [0] * len(tools)
@@ -71,6 +71,7 @@ def _index(texts: tuple[str, ...]) -> Any:
 
 @lru_cache(maxsize=4096)
 def _words(text: str) -> list[str]:
+    import Stemmer
     from bm25s.stopwords import STOPWORDS_EN_PLUS
 
     words = (word.casefold() for word in WORD.findall(text))

@@ -11,29 +11,32 @@ from misstep.agents.spec import RolloutSpec
 from misstep.agents.state import EpisodeState, Round
 from misstep.agents.strategies import CONTROLS, STOPS, STRATEGIES, Strategy, find_strategy
 from misstep.agents.transcript import Question
+from misstep.config.schema import Config
 from misstep.core.values import one_line
 from misstep.render import plan as prompts
+from misstep.render.log import log_line
 from misstep.types.cost import current_cost
-from misstep.types.episode import CRITIC, LARGE, PERSON, PLANNER, ROUTER, Attempt, Episode, Stop
+from misstep.types.episode import CRITIC, HANDED_BACK, LARGE, PERSON, PLANNER, ROUTER, Attempt, Episode, Stop
 from misstep.types.protocols import Environment, Halt, Paused, Policy, Unavailable, Watcher
 from misstep.types.reflection import Cause, Reflection
 from misstep.types.routing import DIRECT, LARGE_ROUTE, ROUTES, SMALL, Routing, confidence_in, words_of
-from misstep.types.settings import AgentSettings
 from misstep.types.task import Cannot
 
 LOW_VALUE = "low_value"
 """The tag of tasks that are worth neither a reflection nor the large model."""
 UNSURE = Reflection(cause=Cause.MISSING_STEP, advice="do whatever is still missing, if anything is")
 ROUTE_TOKENS = 16
+SHOWN_CHARS = 400
+"""Of each result, a person who is asked for advice sees this much."""
 
 
 class Loop:
-    def __init__(self, strategy: str, settings: AgentSettings, executors: Mapping[str, str] | None = None):
-        """`executors` are strategies for a router to choose from, by the name of their route."""
-        self.name, self.strategy, self.settings = strategy, find_strategy(strategy), settings
+    def __init__(self, config: Config) -> None:
+        self.config, self.name, self.settings = config, config.strategy, config.agent
+        self.strategy = find_strategy(config.strategy)
         self.executors = {
-            name: find_strategy(spec, f"hierarchy.executors.{name}")
-            for name, spec in (executors or {}).items()
+            name: find_strategy(source, f"hierarchy.executors.{name}")
+            for name, source in config.hierarchy.executors.items()
         }
 
     async def run(
@@ -43,7 +46,7 @@ class Loop:
         policies: Mapping[str, Policy],
         watcher: Watcher | None = None,
     ) -> Episode:
-        state = EpisodeState(spec, env, policies, self.settings, watcher)
+        state = EpisodeState(spec, env, policies, self.config, watcher)
         episode = state.episode
         episode.strategy = spec.strategy or self.name
         current_cost.set(episode.cost)
@@ -57,7 +60,7 @@ class Loop:
             await state.end_attempt()
         except Unavailable as error:
             episode.stop, episode.excluded = Stop.BROKEN, str(error)
-        if episode.stop not in (Stop.FINISHED, Stop.GAVE_UP, Stop.PAUSED) and episode.attempts:
+        if episode.stop not in (Stop.FINISHED, Stop.GAVE_UP, Stop.PAUSED, *HANDED_BACK) and episode.attempts:
             episode.best = max(episode.attempts, key=lambda attempt: _promise(episode, attempt)).index
         episode.task = spec.task
         return episode
@@ -81,7 +84,8 @@ class Loop:
             await _by_milestones(agent, strategy, spec.is_split if spec.script else splits)
             state.plan_threshold = 0.0
             is_unsure = spec.routing and not is_cheap and confidence_in(episode) < spec.routing.threshold
-            may_spend = episode.stop is not Stop.OUT_OF_BUDGET and state.transcript.offers(LARGE[PLANNER])
+            is_over = episode.stop in (Stop.OUT_OF_BUDGET, *HANDED_BACK)
+            may_spend = not is_over and state.transcript.offers(LARGE[PLANNER])
             if state.transcript.is_scripted(*LARGE.values()) or (is_unsure and may_spend):
                 strategy = await _escalate(agent)
         while episode.stop in (Stop.LOOPING, Stop.ESCALATED) and (reply := await _ask_person(state)):
@@ -154,7 +158,7 @@ async def _ask_person(state: EpisodeState) -> str:
     if not state.transcript.offers(PERSON):
         return ""
     episode = state.episode
-    log = [prompts.log_line(step, state.settings.max_result_chars) for step in episode.steps]
+    log = [log_line(step, state.settings.max_result_chars or SHOWN_CHARS) for step in episode.steps]
     text = "\n".join([state.goal, *log, f"Stuck: {episode.reason or episode.stop}. What should be done?"])
     turn = await state.transcript.ask(Question(PERSON, [[{"role": "user", "content": text}]], 1))
     return one_line(turn.text)

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
 from misstep.agents.agent import FullAgent
-from misstep.types.episode import CRITIC, Stop, Turn
+from misstep.types.episode import CRITIC, HANDED_BACK, Stop, Turn
 from misstep.types.protocols import Halt
 from misstep.types.reflection import Next, Reflection
 
@@ -70,19 +70,21 @@ async def _expand(node: Node, key: str, copies: AsyncExitStack) -> Node | None:
     agent = await copies.enter_async_context(node.agent.fork(key, 1.0 if node.draws else 0.0))
     state = agent.state
     node.draws += 1
+    has_ended = False
     try:
         await agent.execute(await agent.next_plan(node.reflection))
     except Halt as halt:
         if halt.stop is Stop.OUT_OF_BUDGET:
             raise
-        node.is_end = True
-        return None
+        if not (has_ended := halt.stop in HANDED_BACK):
+            node.is_end = True
+            return None
     calls = [step.action for step in state.episode.steps]
     if any(calls == [step.action for step in c.agent.state.episode.steps] for c in node.children):
         return None
     agent.state.transcript = state.transcript.fork(state.episode, key, 0.0)  # Values are not sampled.
     reflection = await agent.critique()
-    is_spent = len(state.attempts) >= state.settings.max_attempts
+    is_spent = has_ended or len(state.attempts) >= state.settings.max_attempts
     node.children.append(Node(agent, node, reflection))
     node.children[-1].is_end = is_spent or reflection.next not in (Next.RETRY, Next.REPLAN)
     return node.children[-1]

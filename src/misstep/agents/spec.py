@@ -9,6 +9,7 @@ from misstep.types.calibration import UNCALIBRATED, Calibration
 from misstep.types.episode import CRITIC, PLANNER, Episode, Turn
 from misstep.types.reflection import Reflection
 from misstep.types.routing import Routing
+from misstep.types.settings import Format
 from misstep.types.task import Task
 
 
@@ -36,6 +37,8 @@ class RolloutSpec:
     """Decides where the config's faults strike. Empty for none."""
     strategy: str = ""
     """In place of the config's."""
+    format: Format | None = None
+    """The format that the script was recorded in, which takes the place of the config's."""
     calibration: Calibration = UNCALIBRATED
     routing: Routing | None = None
     """Without it, the goal stays with the small model."""
@@ -61,6 +64,7 @@ class RolloutSpec:
             route=episode.route,
             faults=episode.faults,
             strategy=episode.strategy,
+            format=episode.format,
         )
         return replace(replay, **changes)
 

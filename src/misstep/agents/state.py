@@ -1,21 +1,37 @@
 """What an agent's moves work on: the record, the tools, the models, and the round that is under way."""
 
 import copy
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from misstep.agents.discovery import Shelf
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.transcript import Question, Transcript
+from misstep.agents.user import SimulatedUser
+from misstep.config.schema import Config
 from misstep.envs.executor import Executor
-from misstep.render import plan as prompts
-from misstep.types.episode import CRITIC, LARGE, PLANNER, Attempt, Episode, Prompt, Step, Stop, Turn
+from misstep.render.critic import checklist_prompts
+from misstep.render.log import Log
+from misstep.types.episode import (
+    CRITIC,
+    LARGE,
+    PLANNER,
+    Attempt,
+    Episode,
+    Step,
+    Stop,
+    Turn,
+    ending_message,
+    messages_of,
+    result_message,
+)
+from misstep.types.messages import TOOL, Message, Status
 from misstep.types.plan import Plan
 from misstep.types.protocols import Environment, Halt, Policy, Watcher
 from misstep.types.reflection import CHECKLIST_PATTERN, Reflection
 from misstep.types.routing import LARGE_ROUTE, plan_probability
-from misstep.types.settings import AgentSettings
+from misstep.types.settings import Format
 from misstep.types.task import Task
 
 IDLE_TURNS = 20
@@ -43,13 +59,17 @@ class EpisodeState:
         spec: RolloutSpec,
         env: Environment,
         policies: Mapping[str, Policy],
-        settings: AgentSettings,
+        config: Config,
         watcher: Watcher | None = None,
     ) -> None:
+        settings, self.log = config.agent, Log(spec.format or config.format, config.agent)
         # A strategy can reach all this, so it holds nothing of the task but its goal.
         self.goal, self.settings, self.calibration = spec.task.goal, settings, spec.calibration
         task = Task(goal=self.goal)
-        self.episode = Episode(id=spec.key, task=task, faults=spec.faults, earlier=env.earlier)
+        self.episode = Episode(id=spec.key, task=task, faults=spec.faults, format=self.log.format)
+        system = "" if self.log.format is Format.PLAN_V1 else spec.task.system or config.system
+        self.episode.begin(system, env.messages)
+        self.user = SimulatedUser(spec.task.user)
         self.episode.lessons = None if spec.lessons is None else list(spec.lessons)
         self.transcript = Transcript(replace(spec, task=task), self.episode, policies, settings)
         self.executor = Executor(env, self.episode.steps, watcher)
@@ -68,13 +88,18 @@ class EpisodeState:
         async with self.executor.env.copy() as env:
             twin, episode = copy.copy(self), self.episode
             own = {
-                name: list(getattr(episode, name)) for name in ("turns", "steps", "attempts", "reflections")
+                name: list(getattr(episode, name))
+                for name in ("messages", "turns", "steps", "attempts", "reflections")
             }
             twin.episode = episode.model_copy(update=own)
             twin.transcript = self.transcript.fork(twin.episode, key, temperature)
             twin.executor, twin._is_open = Executor(env, twin.episode.steps), False
             twin.plan_threshold = 0.0
             yield twin
+
+    @property
+    def is_native(self) -> bool:
+        return self.log.format is Format.NATIVE
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -96,9 +121,6 @@ class EpisodeState:
     def playing(self, role: str) -> str:
         return self.round.cast.get(role, role)
 
-    def forms(self, of_goal: Callable[[str], Iterator[Prompt]]) -> Iterator[Prompt]:
-        return prompts.in_conversation(self.settings, self.goal, self.episode.earlier, of_goal)
-
     async def ask(self, question: Question) -> Turn:
         self._idle_since = len(self.episode.turns) if self._idle_since is None else self._idle_since
         if len(self.episode.turns) - self._idle_since >= IDLE_TURNS:
@@ -111,7 +133,7 @@ class EpisodeState:
         known = [turn for turn in [episode.checklist, *episode.asides] if turn and turn.role == role]
         if known:
             return known[0].text
-        forms = self.forms(lambda goal: prompts.checklist_prompts(self.settings, goal))
+        forms = checklist_prompts(self.log, episode)
         question = Question(role, forms, self.settings.max_reflection_tokens, pattern=CHECKLIST_PATTERN)
         turn = await self.transcript.ask_aside(question, "checklist")
         if turn and role == CRITIC:
@@ -132,17 +154,31 @@ class EpisodeState:
         self._is_open = True
         await self.executor.begin()
 
-    async def run(self, plan: Plan, turn: int | None = None) -> Plan:
-        """As part of the last attempt. Returns the calls that failed or never ran."""
+    async def run(self, plan: Plan, turn: int | None = None, message: Message | None = None) -> Plan:
+        """Run calls as part of the last attempt, and return those that failed or never ran.
+
+        `message` is the native reply that made them.
+        """
         executor, log = self.executor, self.episode.steps
         first, made, self._idle_since = len(log), executor.tool_calls, len(self.episode.turns)
         try:
-            return await executor.extend(plan, self.episode.attempts[-1].index)
+            unfinished = await executor.extend(plan, self.episode.attempts[-1].index)
         finally:
             self.episode.cost.tool_calls += executor.tool_calls - made
             for step in log[first:]:
                 step.turn = turn
             self.shelf = self.shelf.keeping(step.tool for step in log[first:] if step.ok)
+        self.episode.messages += (
+            _answered(message, plan, log[first:]) if message else messages_of(log[first:])
+        )
+        if any(step.done for step in log[first:]):
+            raise Halt(Stop.ENDED, "the environment ended the episode")
+        return unfinished
+
+    def hear(self, *messages: Message) -> None:
+        """Add messages in which nothing was run, such as a question and the user's answer."""
+        self.episode.messages += messages
+        self._idle_since = len(self.episode.turns)
 
     async def end_attempt(self) -> None:
         """It stays open until the next begins or the episode ends, since a later turn may add to it."""
@@ -173,3 +209,16 @@ class EpisodeState:
 
 def _calls(steps: list[Step]) -> list[tuple[str, str]]:
     return [(step.action, step.error) for step in steps]
+
+
+def _answered(message: Message, plan: Plan, steps: list[Step]) -> list[Message]:
+    """Return a native reply, followed by a result for each of its calls."""
+    if not message.calls:
+        return [replace(ending_message(steps[0], message.text), turn=message.turn)]
+    results = {step.number: result_message(step) for step in steps}
+    calls = [replace(made, id=str(call.number)) for made, call in zip(message.calls, plan, strict=True)]
+    skipped = Message(TOOL, "not run, since an earlier call failed", status=Status.INVALID)
+    return [
+        replace(message, calls=calls),
+        *(results.get(c.number, replace(skipped, name=c.tool)) for c in plan),
+    ]

@@ -14,6 +14,7 @@ from misstep.agents.spec import RolloutSpec
 from misstep.core.keys import digest
 from misstep.types.cost import price_of
 from misstep.types.episode import PERSON, PLANNER, SOLVER, Episode, Prompt, Stop, Turn
+from misstep.types.messages import Message
 from misstep.types.protocols import Halt, Paused, Policy, Request
 from misstep.types.settings import AgentSettings
 
@@ -27,7 +28,7 @@ class Question:
     forms: Iterable[Prompt]
     """Its prompt in full, then ever more compact."""
     max_tokens: int
-    enough: Callable[[str], bool] = bool
+    enough: Callable[[str], bool] | None = bool
     pattern: str = ""
     strict: bool = False
     stepwise: bool = False
@@ -67,18 +68,26 @@ class Transcript:
         """Whether a role that need not speak would speak now. In training, none does."""
         return self.is_scripted(role) or (self.is_live and self._spec.is_whole and role in self._policies)
 
+    def joins(self, role: str) -> bool:
+        """Whether a role would speak now within an attempt, in training too."""
+        return self.is_scripted(role) if self._script else role in self._policies
+
     def is_scripted(self, *roles: str) -> bool:
         return bool(self._script) and self._script[0].role in roles
 
-    def written_plan(self) -> str | None:
-        """The next turn, if it is a whole plan that the script's author wrote and no model did."""
-        self._skip_rest()
-        turn = self._script[0] if self.is_scripted(PLANNER) else None
-        return turn.text if turn and not (turn.prompt or turn.prompt_tokens or turn.stepwise) else None
+    def written_plan(self, continues: bool = False) -> str | None:
+        """Return the next turn if it is a plan that the script's author wrote, and no model did."""
+        if not continues:
+            self.skip_rest()
+        if not self.is_scripted(PLANNER):
+            return None
+        turn = self._script[0]
+        is_recorded = turn.prompt or turn.prompt_tokens or turn.stepwise or turn.message
+        return None if is_recorded or turn.continues != continues else turn.text
 
-    def rewrite(self, first: str, role: str, rest: Sequence[str]) -> None:
-        """Put the turns in which this strategy would have said it in place of that plan."""
-        self._script[0] = Turn(role=PLANNER, text=first)
+    def rewrite(self, first: str, role: str, rest: Sequence[str], message: Message | None = None) -> None:
+        """Replace the written plan with the turns in which this strategy and format would have said it."""
+        self._script[0] = Turn(role=PLANNER, text=first, message=message, continues=self._script[0].continues)
         for place, text in enumerate(rest, 1):
             self._script.insert(place, Turn(role=role, text=text, continues=True))
 
@@ -89,7 +98,7 @@ class Transcript:
     async def ask(self, question: Question) -> Turn:
         role, index = question.role, len(self._episode.turns)
         if not question.continues:
-            self._skip_rest()
+            self.skip_rest()
             if self._is_over:
                 raise Paused
         scripted = self._script.popleft() if self._script else None
@@ -151,9 +160,9 @@ class Transcript:
         limit = self._spec.max_turns
         return limit is not None and sum(not turn.continues for turn in self._episode.turns) >= limit
 
-    def _skip_rest(self) -> None:
-        """Drop what the script had left of an attempt that ended sooner this time."""
-        while self._script and self._script[0].continues:
+    def skip_rest(self, role: str | None = None) -> None:
+        """Drop what the script had left of an attempt that ended sooner this time, or one role's part."""
+        while self._script and self._script[0].continues and role in (None, self._script[0].role):
             self._script.popleft()
 
     def _fitted(self, question: Question, policy: Policy | None) -> Prompt | None:

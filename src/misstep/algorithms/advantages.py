@@ -71,12 +71,18 @@ def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[C
         for step in steps:
             step.credit = _tidy(worth.get((step.turn, step.line), 0.0))
         for number, turn in episode.turns_of(attempt).items():
+            place = number if turn.continues else None
             if turn.stepwise:  # It had read every step before it, so it shares the outcome even after a slip.
-                place = number if turn.continues else None
-                made = next(((place, step.line) for step in steps if step.turn == place), (None, None))
-                advantages = [worth.get(made, outcome)] * len(turn.ids)
+                made: list[tuple[int | None, int | None]] = [
+                    (place, step.line) for step in steps if step.turn == place
+                ]
+                if not (made or turn.message):  # A plan's turn with no call is the decision to stop.
+                    made = [(place, None)]
+                advantages = [fmean([worth[key] for key in made if key in worth] or [outcome])] * len(
+                    turn.ids
+                )
             else:
-                advantages = [worth.get((None, line), 0.0) for line in _plan_lines(turn)]
+                advantages = [worth.get((place, line), 0.0) for line in _plan_lines(turn)]
             credited.append(Credited(turn, [*map(_tidy, advantages)]))
     return credited
 
@@ -153,7 +159,7 @@ def _decisions(episode: Episode, attempt: Attempt) -> list[Decision]:
     place = number if last.continues else None
     made_a_call = last.stepwise and any(step.turn == place for step in episode.steps_of(attempt))
     if last.ended and not made_a_call:
-        decisions.append(Decision(attempt.state, STOP, stop_score, None))
+        decisions.append(Decision(attempt.state, STOP, stop_score, None, place))
     return decisions
 
 

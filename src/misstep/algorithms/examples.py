@@ -9,14 +9,19 @@ from misstep.algorithms.splice import call_of, met_by, repairs, stitched
 from misstep.algorithms.targets import Example, true_review
 from misstep.core.keys import digest, keyed_random
 from misstep.render import plan as prompts
+from misstep.render.critic import checklist_prompts
+from misstep.render.grounding import guessed_ids
+from misstep.render.log import Log
 from misstep.rollouts.breaks import Breaker
 from misstep.rollouts.broken import broken_attempt, faulted_attempt, tools_of
 from misstep.rollouts.runner import REMEMBERED, RolloutRunner
+from misstep.types.answers import answer_from
 from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome
-from misstep.types.plan import Plan, render_plan, renumber, solution_plan
+from misstep.types.plan import Call, Plan, render_plan, renumber, solution_lines, solution_plan
 from misstep.types.reflection import Next, Reflection
-from misstep.types.task import Task
-from misstep.types.tools import CANNOT
+from misstep.types.settings import Format
+from misstep.types.task import Cannot, Task
+from misstep.types.tools import ANSWER, CANNOT, ENDINGS
 
 FAULTED_SHARE = 0.3
 REPAIRED_SHARE = 0.25
@@ -31,16 +36,34 @@ class Examples:
     def __init__(self, runner: RolloutRunner) -> None:
         self.runner, self.settings = runner, runner.config.agent
         self.seed = runner.config.seed
-        self.solved = [task for task in runner.splits.train if task.solution]
+        self._log = Log(runner.config.format, self.settings)
+        self._idle: dict[str, Episode] = {}
+        self._adopted: dict[str, Task] = {}
+        self.adopt(())
+
+    def adopt(self, tasks: Sequence[Task]) -> None:
+        """Teach these tasks' solutions, in place of any that the user wrote for them."""
+        self._adopted |= {task.fingerprint: task for task in tasks}
+        self.solved = [*filter(None, map(self.teachable, self.runner.splits.train))]
+        """The training tasks that have a solution to teach."""
         plans = [solution_plan(task) for task in self.solved]
         self._breaker = Breaker(plans)
-        self._idle: dict[str, Episode] = {}
         refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
         """A plan that declines at once, in the user's own words if a solution has them."""
 
+    def teachable(self, task: Task) -> Task | None:
+        """Return the task with a solution that can be imitated, if one is known."""
+        has_words = self.is_native and task.solution is not None and task.reply
+        is_written = (task.solution or has_words) and task.fingerprint not in self.runner.guessing
+        return self._adopted.get(task.fingerprint, task if is_written else None)
+
+    @property
+    def is_native(self) -> bool:
+        return self._log.format is Format.NATIVE
+
     def plan(self, task: Task) -> Unit:
-        return _last_plan(self._play(task, _solution(task)))
+        return self._last_plan(self._play(task, self._solution(task)))
 
     def hint(self, task: Task) -> Reflection | None:
         """The true reflection on doing nothing, which names all that the task needs."""
@@ -49,7 +72,7 @@ class Examples:
 
     def hinted_plan(self, task: Task, key: str) -> Unit:
         """A plan for just some milestones, in a new order, so that it cannot be written without the hint."""
-        hint, whole = self.hint(task), self._play(task, _solution(task))
+        hint, whole = self.hint(task), self._play(task, self._solution(task))
         if not hint or hint.next is not Next.REPLAN or not whole or not (ways := met_by([whole])):
             return []
         rng = keyed_random(self.seed, key)
@@ -58,17 +81,16 @@ class Examples:
         [episode] = self.runner.run([replace(scripted(task, plan), hint=hinting_at(hint, names))], {})
         if episode.excluded or not all(episode.attempts[-1].milestones.get(name) for name in names):
             return []
-        return _last_attempt(episode)
+        return self._last_attempt(episode)
 
     def repair(self, task: Task, failed: Episode | None) -> Unit:
-        return _last_plan(self._repaired(task, failed))
+        return self._last_plan(self._repaired(task, failed))
 
     def checklist(self, task: Task) -> Unit:
         is_wanted = self.settings.checklist_first or self.settings.milestones
         if not (needs := self._needs(task) if is_wanted else "") or not (idle := self._doing_nothing(task)):
             return []
-        forms = partial(prompts.checklist_prompts, self.settings)
-        return [Example(next(prompts.in_conversation(self.settings, task.goal, idle.earlier, forms)), needs)]
+        return [Example(next(checklist_prompts(self._log, idle)), needs)]
 
     def pair(self, task: Task, failed: Episode | None, key: str) -> Unit:
         """Reviews of a failed attempt and of a good log: the solution's, or now and then a repair's."""
@@ -76,7 +98,7 @@ class Examples:
             fixed := self._repaired(task, failed)
         ):
             return self.reviews(fixed)
-        return [*self.reviews(self._play(task, _solution(task))), *self.reviews(failed)]
+        return [*self.reviews(self._play(task, self._solution(task))), *self.reviews(failed)]
 
     def reviews(self, episode: Episode | None) -> Unit:
         return [self._review(episode, attempt) for attempt in episode.attempts] if episode else []
@@ -108,15 +130,25 @@ class Examples:
         ways, hint = met_by(episodes), self.hint(task)
         names = [entry.item for entry in hint.evidence] if hint else []
         plans = [stitched([ways[name] for name in names])] if all(name in ways for name in names) else []
+        if self.is_native:  # A whole success has its look-ups and its words, which spliced steps would lack.
+            whole = (self._as_played(task, episode) for episode in episodes if episode.success)
+            if solved := next(filter(None, whole), None):
+                return solved
         for episode in (episode for episode in episodes if episode.success):
             useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
             plans.append(renumber(map(call_of, useful), 1))
         return next(filter(None, (self.solved_with(task, plan) for plan in plans)), None)
 
     def solved_with(self, task: Task, plan: Plan) -> Task | None:
-        replayed = self._play(task, render_plan(plan)) if plan else None
-        is_solved = replayed and replayed.success
-        return task.model_copy(update={"solution": [str(call) for call in plan]}) if is_solved else None
+        """Return the task with this plan as its solution, if the plan succeeds and guesses no id."""
+        solved = task.model_copy(update={"solution": solution_lines(plan)})
+        has_words = self.is_native and task.reply
+        replayed = (
+            self._play(task, self._solution(solved) if has_words else render_plan(plan))
+            if plan or has_words
+            else None
+        )
+        return solved if replayed and replayed.success and not self._guesses(replayed) else None
 
     def first_failure(self, task: Task, episodes: Sequence[Episode]) -> Episode | None:
         """A silent one if there is one, graded again so that a new solution can name its cause."""
@@ -139,7 +171,7 @@ class Examples:
         play = partial(self._play, task, *script, faults=failed.faults)
         if truth.next is Next.RETRY and CRITIC in self.runner.roles:
             return play()
-        solved, first = self._play(task, _solution(task)), None
+        solved, first = self._play(task, self._solution(task)), None
         for plan in filter(None, repairs(solved, failed, tools_of(self.runner, task))) if solved else ():
             if (episode := play(render_plan(plan))) and episode.success:
                 return episode
@@ -148,7 +180,30 @@ class Examples:
 
     def _review(self, episode: Episode, attempt: Attempt) -> Example:
         checklist = self._needs(episode.task) if self.settings.checklist_first else ""
-        return true_review(episode, attempt, self.settings, checklist)
+        return true_review(episode, attempt, self._log, checklist)
+
+    def _as_played(self, task: Task, episode: Episode) -> Task | None:
+        steps = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)
+        plan = [Call(0, step.tool, kwargs=step.arguments) for step in steps if step.tool not in ENDINGS]
+        return self.solved_with(task.model_copy(update={"reply": episode.reply}), renumber(plan, 1))
+
+    def _solution(self, task: Task) -> str:
+        plan = solution_plan(task)
+        if self.is_native and task.reply and not (plan and plan[-1].tool in ENDINGS):
+            answer = answer_from(task.reply)
+            plan.append(Call(len(plan) + 1, CANNOT if isinstance(answer, Cannot) else ANSWER, [answer]))
+        return render_plan(plan)
+
+    def _guesses(self, episode: Episode) -> bool:
+        steps, tools = episode.steps_of(episode.attempts[-1]), self.runner.environments.studied.values()
+        return bool(guessed_ids(episode, steps, tools))
+
+    def _last_plan(self, episode: Episode | None) -> Unit:
+        is_solved = episode and episode.success and episode.turns[-1].role != CRITIC
+        return self._last_attempt(episode) if episode and is_solved else []
+
+    def _last_attempt(self, episode: Episode) -> Unit:
+        return [] if self._guesses(episode) else _turns_in(episode)
 
     def _needs(self, task: Task) -> str:
         hint = self.hint(task)
@@ -172,30 +227,22 @@ def hinting_at(hint: Reflection, milestones: Sequence[str]) -> Reflection:
     return hint.model_copy(update={"advice": ", ".join(milestones)})
 
 
-def _solution(task: Task) -> str:
-    return render_plan(solution_plan(task))
-
-
 def _first_plan(episode: Episode) -> str:
-    if not episode.turns[0].stepwise:
+    if len(episode.turns_of(episode.attempts[0])) == 1 and not episode.turns[0].stepwise:
         return episode.turns[0].text
     return "\n".join(f"{step.number}. {step.call}" for step in episode.steps_of(episode.attempts[0]))
 
 
-def _last_plan(episode: Episode | None) -> Unit:
-    return _last_attempt(episode) if episode and episode.success and episode.turns[-1].role != CRITIC else []
-
-
-def _last_attempt(episode: Episode) -> Unit:
-    """Its turns. A call that is written on its own gets a thought: the milestone that it works towards."""
+def _turns_in(episode: Episode) -> Unit:
+    """Return the last attempt's turns. In `react`'s plans, a thought names the call's milestone."""
     attempt = episode.attempts[-1]
     meetings = sorted((e.step, e.label) for e in attempt.truth.evidence if e.step) if attempt.truth else []
     steps, examples = iter(episode.steps_of(attempt)), []
     for turn in episode.turns_of(attempt).values():
         lines = [turn.text]
-        if turn.stepwise and turn.role == PLANNER:
+        if turn.stepwise and turn.role == PLANNER and not turn.message:
             step = next(steps, None)
             aim = next((label for number, label in meetings if step and number >= step.number), "finish")
             lines = [f"{prompts.THOUGHT} {aim}", *filter(None, lines)]
-        examples.append(Example(turn.prompt, "\n".join(lines)))
+        examples.append(Example(turn.prompt, "\n".join(lines), message=turn.message))
     return examples

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from misstep.agents.spec import RolloutSpec, Run, scripted
 from misstep.algorithms.examples import Examples, hinting_at
 from misstep.algorithms.splice import met_by
-from misstep.algorithms.targets import Example
+from misstep.algorithms.targets import Example, content_of
 from misstep.rollouts.broken import faulted_attempt
 from misstep.types.episode import CRITIC, PLANNER, Episode
 from misstep.types.reflection import Next
@@ -36,7 +36,7 @@ def expert_samples(groups: Sequence[list[Episode]], make: Examples, run_warm: Ru
     """
     groups = [group for group in groups if group]
     tasks = [group[0].task for group in groups]
-    found = [t if t.solution else make.solved_by(t, group) for t, group in zip(tasks, groups, strict=True)]
+    found = [make.teachable(t) or make.solved_by(t, group) for t, group in zip(tasks, groups, strict=True)]
     tried = [list(group) for group in groups]
     for temperatures in HINTED_ROUNDS:
         left = [index for index, solved in enumerate(found) if not solved]
@@ -51,8 +51,8 @@ def expert_samples(groups: Sequence[list[Episode]], make: Examples, run_warm: Ru
     room = make.runner.config.train.failure_lessons
     for index, (task, solved, group) in enumerate(zip(tasks, found, groups, strict=True)):
         if solved:
-            mastered = set.intersection(*({turn.text for turn in episode.turns} for episode in group))
-            planner += [example for example in make.plan(solved) if example.text not in mastered]
+            mastered = set.intersection(*({content_of(t.text, t.message) for t in e.turns} for e in group))
+            planner += [e for e in make.plan(solved) if content_of(e.text, e.message) not in mastered]
         # A checklist costs a fifth of a review, and every verdict rests on one.
         if CRITIC in make.runner.roles:
             critic += make.checklist(task)
@@ -76,7 +76,7 @@ def _hinted(
 ) -> list[RolloutSpec]:
     """Tries at the milestones that no episode has met yet, or at them all."""
     task = tried[0].task
-    hint = make.hint(task)
+    hint = make.hint(task) if task.solution is None else None  # Or it would name the ids to be found.
     if hint is None or hint.is_solved:
         return []
     if hint.next is Next.GIVE_UP:

@@ -138,7 +138,7 @@ def _to_review(plans: list[list[Episode]], make: Examples, key: str) -> list[Epi
     specs = []
     for group in rng.sample(plans, len(plans)):
         # A solution made of the group's own steps stands in for a missing one, so that causes can be derived.
-        known = group and (group[0].task if group[0].task.solution else make.solved_by(group[0].task, group))
+        known = group and (make.teachable(group[0].task) or make.solved_by(group[0].task, group))
         by_outcome = {episode.success: episode for episode in reversed(group)}
         if known and (planted := make.planted(known, group[0].id)):
             by_outcome[False] = planted

@@ -1,12 +1,14 @@
 """What the warm start teaches each role, and in which order."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, cycle, islice
 
 from misstep.agents.spec import RolloutSpec, Run
 from misstep.algorithms.examples import Examples, Unit
-from misstep.core.keys import keyed_random
-from misstep.types.episode import CRITIC, PLANNER, Episode
+from misstep.algorithms.targets import Example
+from misstep.core.keys import digest, keyed_random
+from misstep.types.episode import CRITIC, PLANNER, Episode, is_native
 from misstep.types.reflection import Reflection
 from misstep.types.task import Task
 
@@ -20,13 +22,13 @@ TYPICAL = 24
 
 
 class SftDataset:
-    def __init__(self, examples: Examples, found: Sequence[Task] = (), mistakes: Sequence[Episode] = ()):
-        """`found` holds training tasks with solutions that the user did not write, and `mistakes` real failed
-        attempts, which take the place of up to half of those that are made on purpose."""
-        self.examples, self.solved = examples, [*examples.solved, *found]
+    def __init__(self, examples: Examples, mistakes: Sequence[Episode] = ()):
+        """`mistakes` are real failed attempts, which replace up to half of those made on purpose."""
+        self.examples, self.solved, self.tasks = examples, examples.solved, examples.runner.splits.train
         self.mistakes = keyed_random(examples.seed, "mistakes").sample(mistakes, len(mistakes))
-        self.tasks, known = examples.runner.splits.train, {task.fingerprint for task in found}
-        self.unsolved = [task for task in self.tasks if not task.solution and task.fingerprint not in known]
+        self.unsolved = [
+            task for task in self.tasks if task.solution is None and not examples.teachable(task)
+        ]
 
     def lessons(self) -> list[tuple[Task, Reflection]]:
         """True reflections on broken solutions, so that the planner learns to plan with lessons in view."""
@@ -102,3 +104,24 @@ class SftDataset:
 
     def _in_turn(self, tasks: Sequence[Task], count: int, key: str) -> Iterator[Task]:
         return islice(cycle(self._shuffled_tasks(tasks, key)), count)
+
+
+def in_batches(units: Sequence[Unit], size: int) -> list[list[Example]]:
+    """Deal the units into batches of about `size` examples or, in the native format, whole conversations.
+
+    Conversations with the same system prompt and tools are kept together, since a batch computes those once.
+    """
+    batches: list[list[Example]] = []
+    waiting: dict[str, list[tuple[int, Unit]]] = defaultdict(list)
+    for place, unit in enumerate(units):
+        if not is_native(unit[0].prompt):
+            if not batches or len(batches[-1]) >= size:
+                batches.append([])
+            batches[-1] += unit
+            continue
+        (alike := waiting[digest(unit[0].prompt[0])]).append((place, unit))
+        if len(alike) == size:
+            batches.append([example for _, conversation in alike for example in conversation])
+            alike.clear()
+    rest = [unit for _, unit in sorted(chain(*waiting.values()), key=lambda entry: entry[0])]
+    return batches + [[*chain(*rest[start : start + size])] for start in range(0, len(rest), size)]

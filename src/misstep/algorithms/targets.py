@@ -2,14 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
-from functools import partial
 
 from misstep.backends.chat import Chat
-from misstep.render import plan as prompts
+from misstep.core.keys import digest
+from misstep.render.critic import critic_prompts
+from misstep.render.log import Log
 from misstep.types.episode import Attempt, Episode, Prompt
+from misstep.types.messages import Message
 from misstep.types.reflection import Cause, field_spans
 from misstep.types.sample import Sample
-from misstep.types.settings import AgentSettings
 
 CHOICES = ("verdict", "step", "cause", "next")
 
@@ -22,9 +23,11 @@ class Example:
     """Spans of `text` that count extra."""
     unknown: list[tuple[int, int]] = field(default_factory=list)
     """Spans that hold a guess, only to keep the format whole. They are not trained."""
+    message: Message | None = None
+    """In the native format, the chat template writes the target from this."""
 
 
-def true_review(episode: Episode, attempt: Attempt, settings: AgentSettings, checklist: str) -> Example:
+def true_review(episode: Episode, attempt: Attempt, log: Log, checklist: str) -> Example:
     """What the critic should say of a graded attempt."""
     truth = attempt.truth
     assert truth
@@ -33,9 +36,8 @@ def true_review(episode: Episode, attempt: Attempt, settings: AgentSettings, che
     text = str(truth.model_copy(update={"cause": guess}) if guessed else truth)
     spans = field_spans(text)
     marks = re.compile(r"(?<=: )(\d+|missing)(?=;|$)").finditer(text, *spans["evidence"])
-    log = [step for step in episode.steps if step.attempt <= attempt.index]
-    forms = partial(prompts.critic_prompts, settings, log=log, checklist=checklist)
-    prompt = next(prompts.in_conversation(settings, episode.task.goal, episode.earlier, forms))
+    steps = [step for step in episode.steps if step.attempt <= attempt.index]
+    prompt = next(critic_prompts(log, episode, steps, checklist))
     # The space before a digit is often a token of its own, and is where "missing" is decided against.
     # What follows the mark decides whether there is more to list, such as a change that nobody asked for.
     deciding = [(mark.start() - 1, mark.end() + 1) for mark in marks]
@@ -46,7 +48,9 @@ def true_review(episode: Episode, attempt: Attempt, settings: AgentSettings, che
 
 
 def encode(example: Example, chat: Chat, deciding_weight: float) -> Sample:
-    ids = chat.encode_reply(example.text)
+    ids = chat.encode_reply(example.message or example.text)
+    if example.message:
+        return Sample(chat.encode(example.prompt), ids, [1.0] * len(ids))
 
     def weight(end: int) -> float:
         if any(start < end <= stop for start, stop in example.unknown):
@@ -54,3 +58,10 @@ def encode(example: Example, chat: Chat, deciding_weight: float) -> Sample:
         return deciding_weight if any(start < end <= stop for start, stop in example.deciding) else 1.0
 
     return Sample(chat.encode(example.prompt), ids, [*map(weight, chat.ends(ids[:-1])), 1.0])
+
+
+def content_of(text: str, message: Message | None) -> str:
+    """Return what is equal for two turns that say the same, whether sampled or written from a solution."""
+    return (
+        digest([(call.name, call.arguments) for call in message.calls] or message.text) if message else text
+    )

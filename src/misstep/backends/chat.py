@@ -2,14 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from datetime import datetime
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
 from jinja2 import TemplateError
 
-from misstep.types.episode import Prompt
+from misstep.backends.template import ToolTemplate
+from misstep.render.native import assistant_entry
+from misstep.types.episode import Prompt, is_native
+from misstep.types.messages import Message
 
+DATE = datetime(2024, 7, 26)
+"""What a template that prints today's date is told, so that a prompt is the same in training and serving."""
 PROBE = [{"role": "system", "content": "first-probe"}, {"role": "user", "content": "second-probe"}]
 
 
@@ -26,12 +32,25 @@ class Chat:
             self._keeps_system = False
         self._encode = lru_cache(maxsize=1024)(self._encode_pair)
 
+    @cached_property
+    def template(self) -> ToolTemplate:
+        """The native format. Raises ValueError, with the reason, if the model has none."""
+        if not self.tokenizer.chat_template:
+            raise ValueError("it has no chat template")
+        template = ToolTemplate(self.tokenizer, self._render, self._control)
+        self.stop_ids.add(template.end_id)
+        return template
+
     def encode(self, prompt: Prompt) -> list[int]:
+        if is_native(prompt):
+            return self.template.encode(prompt, self.stop_ids)
         return list(self._encode(*(message["content"] for message in prompt)))
 
-    def encode_reply(self, text: str) -> list[int]:
-        """The ids that the model should write for `text`, end-of-text included."""
-        ids = self.tokenizer.encode(self._defuse(text), add_special_tokens=False)
+    def encode_reply(self, reply: str | Message) -> list[int]:
+        """Return the ids that the model should write for a text or a native message, with the last token."""
+        if isinstance(reply, Message):
+            return self.template.encode_reply(assistant_entry(reply))
+        ids = self.tokenizer.encode(self._defused(reply), add_special_tokens=False)
         return [*ids, self.tokenizer.eos_token_id]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -47,19 +66,31 @@ class Chat:
         return self.tokenizer.backend_tokenizer.decode_batch(kept, skip_special_tokens=False)
 
     def _encode_pair(self, system: str, user: str) -> list[int]:
-        system, user = self._defuse(system), self._defuse(user)
         messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         if not self._keeps_system:
             messages = [{"role": "user", "content": f"{system}\n\n{user}"}]
         return self.tokenizer.encode(self._render(messages), add_special_tokens=False, verbose=False)
 
-    def _render(self, messages: Prompt) -> str:
+    def _render(self, messages: Prompt, tools: list[Any] | None = None, prompts: bool = True) -> str:
+        """With `prompts`, the text ends where the assistant's reply begins."""
+        messages = self._defused(messages)
         if not self.tokenizer.chat_template:
             return "".join(f"{message['content']}\n\n" for message in messages)
         return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            messages,
+            tools=self._defused(tools) or None,
+            tokenize=False,
+            add_generation_prompt=prompts,
+            enable_thinking=False,
+            strftime_now=DATE.strftime,
         )
 
-    def _defuse(self, text: str) -> str:
-        """Break up control tokens that arrive in a goal or a tool's output, so that they stay text."""
-        return self._control.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
+    def _defused(self, value: Any) -> Any:
+        """Break up control tokens in a goal, a schema or a tool's output, so that they stay text."""
+        if isinstance(value, dict):
+            return {self._defused(key): self._defused(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._defused(item) for item in value]
+        if isinstance(value, str):
+            return self._control.sub(lambda match: f"{match[0][0]} {match[0][1:]}", value)
+        return value

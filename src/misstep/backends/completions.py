@@ -3,13 +3,14 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
-
-from llguidance import LLMatcher
+from typing import TYPE_CHECKING, Protocol
 
 from misstep.backends.chat import Chat
 from misstep.backends.model import Model
 from misstep.core.keys import keyed_random
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Completion:
     enough: Callable[[str], bool] | None = None
     pattern: str = ""
     """A regular expression to hold it to, which must be the same for all completions with this prompt."""
-    matcher: LLMatcher | None = None
+    matcher: "LLMatcher | None" = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False

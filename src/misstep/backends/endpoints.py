@@ -2,16 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
-from misstep.backends.remote import Remote
+from misstep.backends.remote import Remote, Reply
 from misstep.config.schema import Config, RoleEndpoint
 from misstep.core.errors import UserError
+from misstep.core.values import as_json
+from misstep.data.log_messages import decoded
 from misstep.render.briefs import briefed
 from misstep.types import probes
 from misstep.types.cost import price_of
-from misstep.types.episode import Prompt, Turn
+from misstep.types.episode import Prompt, Turn, is_native
+from misstep.types.messages import ASSISTANT, SYSTEM, Message, ToolCall
 from misstep.types.protocols import Request, Unavailable
 
 CHARS_PER_TOKEN = 3
@@ -55,21 +60,35 @@ class RemotePolicy:
         return self.length(prompt) + max_tokens <= self._endpoint.context
 
     def length(self, prompt: Prompt) -> int:
-        return sum(len(message["content"]) for message in prompt) // CHARS_PER_TOKEN
+        parts = (message.get(key, "") for message in prompt for key in ("content", "tools", "tool_calls"))
+        return sum(len(str(part)) for part in parts) // CHARS_PER_TOKEN
 
     async def _turn(self, request: Request) -> Turn:
         endpoint = self._endpoint
-        prompt = request.prompt if endpoint.trained else briefed(request.role, request.prompt)
-        reply = await self._remote.ask(
-            _defused(prompt), **self._options(request.max_tokens, request.temperature)
-        )
+        prompt, options = request.prompt, self._options(request.max_tokens, request.temperature)
+        names = _api_names(prompt) if is_native(prompt) else None
+        if names is None:
+            messages = prompt = prompt if endpoint.trained else briefed(request.role, prompt)
+        else:
+            # Our own adapters must be shown the names that they were trained on.
+            names = {name: name for name in names} if endpoint.trained else names
+            messages = [
+                _for_api(entry, names) for entry in prompt if entry["content"] or entry["role"] != SYSTEM
+            ]
+            options |= (
+                {"tools": [_renamed(t, names) for t in prompt[0]["tools"]]} if prompt[0]["tools"] else {}
+            )
+        reply = await self._remote.ask(_defused(messages), **options)
         # A server that reports no usage must not look free.
         read = reply.prompt_tokens or self.length(prompt)
-        written = reply.completion_tokens or len(reply.text) // CHARS_PER_TOKEN
+        written = (
+            reply.completion_tokens or sum(map(len, chain([reply.text], *reply.calls))) // CHARS_PER_TOKEN
+        )
         return Turn(
             role=request.role,
             prompt=request.prompt,
             text=reply.text,
+            message=None if names is None else _message(reply, names),
             prompt_tokens=read,
             cut=reply.cut,
             ended=not reply.cut,
@@ -87,6 +106,36 @@ class RemotePolicy:
 def _defused(prompt: Prompt) -> Prompt:
     """A server would read `<|im_end|>` in a tool's output as the control token."""
     return [message | {"content": message["content"].replace("<|", "< |")} for message in prompt]
+
+
+def _api_names(prompt: Prompt) -> dict[str, str]:
+    """Map each tool's name to a distinct one that OpenAI accepts, which has no dots."""
+    names: dict[str, str] = {}
+    for number, tool in enumerate(prompt[0]["tools"]):
+        plain = re.sub(r"[^A-Za-z0-9_-]", "_", name := tool["function"]["name"])[:64]
+        names[name] = f"{plain[:58]}_{number}" if plain in names.values() else plain
+    return names
+
+
+def _renamed(holder: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    function = holder["function"] | {"name": names.get(holder["function"]["name"], "unknown")}
+    arguments = {"arguments": as_json(function["arguments"])} if "arguments" in function else {}
+    return holder | {"function": function | arguments}
+
+
+def _for_api(entry: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    message = {key: entry[key] for key in ("role", "content", "tool_call_id") if key in entry}
+    calls = [_renamed(call, names) for call in entry.get("tool_calls", ())]
+    return message | ({"tool_calls": calls} if calls else {})
+
+
+def _message(reply: Reply, names: Mapping[str, str]) -> Message:
+    tools = {sent: name for name, sent in names.items()}
+    parsed = ((name, text, decoded(text)) for name, text in reply.calls)
+    calls = [
+        ToolCall("", tools.get(n, n), value if isinstance(value, dict) else text) for n, text, value in parsed
+    ]
+    return Message(ASSISTANT, reply.text, calls)
 
 
 def remote_policies(config: Config) -> dict[str, RemotePolicy]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from misstep.backends.completions import Completion, Engine
-from misstep.types.episode import Prompt, Turn
+from misstep.types.episode import Prompt, Turn, is_native
 from misstep.types.protocols import Policy, Request
 
 
@@ -31,10 +31,14 @@ class LocalPolicy:
 
     def turn(self, request: Request, completion: Completion) -> Turn:
         chat = self.sampler.model.chat
+        text = chat.decode(completion.ids)
         return Turn(
             role=request.role,
             prompt=request.prompt,
-            text=chat.decode(completion.ids),
+            text=text,
+            message=chat.template.parse(text, request.prompt[0]["tools"])
+            if is_native(request.prompt)
+            else None,
             ids=completion.ids,
             logprobs=completion.logprobs,
             ends=chat.ends(completion.ids),

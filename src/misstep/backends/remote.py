@@ -1,11 +1,13 @@
 """A model behind an OpenAI-compatible endpoint."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from misstep.config.api_keys import api_key
 from misstep.config.schema import Endpoint, Server
+from misstep.core.extras import require
 from misstep.core.values import as_data, one_line, shorten
 from misstep.types.episode import Prompt
 from misstep.types.protocols import Unavailable
@@ -16,6 +18,8 @@ class Reply(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cut: bool = False
+    calls: Sequence[tuple[str, str]] = ()
+    """Each tool call's name, and its arguments as JSON text."""
 
 
 class Remote:
@@ -38,13 +42,16 @@ class Remote:
             read, written = (int(getattr(reply.usage, name, None) or 0) for name in Reply._fields[1:3])
             [choice, *_] = reply.choices
             text = as_data(choice.message.content or "").strip()
-            return Reply(text, read, written, choice.finish_reason == "length")
+            functions = (call.function for call in choice.message.tool_calls or ())
+            calls = [(as_data(function.name), as_data(function.arguments or "{}")) for function in functions]
+            return Reply(text, read, written, choice.finish_reason == "length", calls)
         except Exception as error:  # Besides the client's own errors, a server may send any shape of reply.
             raise Unavailable(f"{self._endpoint.model} did not answer ({quoted(error, self._key)})") from None
 
 
 def connect(server: Server, section: str, timeout: float, retries: int) -> tuple[Any, str]:
     """An OpenAI client and its key. `section` is where the config names the server."""
+    require("endpoints")
     import openai  # It takes a second to import.
 
     key = api_key(server.api_key_env, section)

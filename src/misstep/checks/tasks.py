@@ -4,21 +4,32 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
+from misstep.checks.preview import check_fit
 from misstep.checks.study import Study
 from misstep.config.schema import NO_TOOLS
 from misstep.core.errors import UserError, suggest
+from misstep.core.extras import require
 from misstep.envs.executor import Executor
+from misstep.render.grounding import guessed_ids
 from misstep.rewards.grader import Grader
 from misstep.rollouts.runner import RolloutRunner
-from misstep.types.episode import CRITIC, FINAL_CRITIC, LARGE, PLANNER, SOLVER
+from misstep.types.episode import CRITIC, FINAL_CRITIC, LARGE, PLANNER, SOLVER, Episode, messages_of
+from misstep.types.messages import USER
 from misstep.types.plan import parse_plan, solution_plan
 from misstep.types.protocols import Inspectable, Unavailable
-from misstep.types.task import Task
+from misstep.types.settings import Format
+from misstep.types.task import LOOK, Task
 from misstep.types.tools import ENDINGS, Tool
 
 MAX_PROBLEMS = 10
 COPIES = 5
 MANY_TOOLS = 64
+FEW = 0.1
+"""Up to this share of the solutions may be set aside. More than that points to a fault in the tools."""
+
+
+class BadSolution(UserError):
+    """A task's solution cannot be run, or does not solve it."""
 
 
 @dataclass
@@ -26,15 +37,22 @@ class Findings:
     tools: dict[str, Tool] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     solved_by_nothing: list[str] = field(default_factory=list)
-    """Their places."""
+    """The places of the tasks that doing nothing solves."""
+    prompt_sizes: list[tuple[int, Task]] = field(default_factory=list)
+    """For each task, the characters of its prompt that can never be cut."""
+    set_aside: list[str] = field(default_factory=list)
+    """Why each bad solution is not used."""
 
 
 def check(runner: RolloutRunner) -> Findings:
     """Raises UserError for anything that would spoil a run.
 
-    It also teaches the runner what the training solutions show of each tool.
+    It also takes a few bad solutions out of the runner's tasks, and tells it which ones guess an id and what
+    the training solutions show of each tool.
     """
-    return asyncio.run(_check(runner))
+    findings = asyncio.run(_check(runner))
+    check_fit(runner, findings.prompt_sizes)
+    return findings
 
 
 async def _check(runner: RolloutRunner) -> Findings:
@@ -42,13 +60,21 @@ async def _check(runner: RolloutRunner) -> Findings:
     if runner.judge:
         await runner.judge.check()
     _check_roles(runner)
+    for extra, is_used in (
+        ("constrained", runner.config.agent.constrained),
+        ("search", runner.config.agent.max_tools),
+    ):
+        if is_used:
+            require(extra)
     for policy in runner.remote.values():
         await policy.check()
     if any(strategy.searches for strategy in (runner.loop.strategy, *runner.loop.executors.values())):
         await _check_copies(runner)
     problems: list[str] = []
     study, most_tools = Study(), 0
-    for number, task in enumerate([*splits.train, *splits.dev, *splits.test]):
+    tasks, bad = [*splits.train, *splits.dev, *splits.test], set()
+    most_bad = FEW * sum(task.solution is not None for task in tasks)
+    for number, task in enumerate(tasks):
         try:
             tools = await _check_task(
                 runner, task, study if number < len(splits.train) else Study(), findings
@@ -57,16 +83,35 @@ async def _check(runner: RolloutRunner) -> Findings:
             most_tools = max(most_tools, len(tools))
         except Unavailable as error:
             problems.append(f"{task.place}: {error}. Fix that, or this task's `setup`.")
+        except BadSolution as error:
+            bad.add(id(task))
+            findings.set_aside.append(str(error))
         except UserError as error:
             problems.append(str(error))
-        if len(problems) == MAX_PROBLEMS:
+        if len(problems) + len(bad) * (len(bad) > most_bad) >= MAX_PROBLEMS:
             problems.append("Stopped looking there; later tasks may have problems too.")
             break
-    if problems:
-        raise UserError("\n".join(dict.fromkeys(problems)))
+    if problems or len(bad) > most_bad:
+        raise UserError("\n".join(dict.fromkeys([*findings.set_aside[:MAX_PROBLEMS], *problems])))
+    for split in (splits.train, splits.dev, splits.test) if bad else ():
+        kept = [await _without_solution(runner, task) if id(task) in bad else task for task in split]
+        split[:] = filter(None, kept)
     findings.tools = {name: study.applied_to(tool) for name, tool in findings.tools.items()}
     runner.environments.studied = findings.tools
     findings.warnings = [*splits.warnings, *_warnings(runner, most_tools)]
+    if bad:
+        dropped = len(tasks) - len(splits.train) - len(splits.dev) - len(splits.test)
+        summary = (
+            f"{len(bad)} solutions are set aside, and with them {dropped} tasks that nothing else grades."
+        )
+        findings.warnings += [summary, *findings.set_aside]
+    if guessing := [task for task in tasks if task.fingerprint in runner.guessing]:
+        findings.warnings.append(
+            f"{len(guessing)} solutions use an id that neither the goal nor a result shows, such as "
+            f"{runner.guessing[guessing[0].fingerprint]} at {guessing[0].place}. They grade their tasks, "
+            "and are taught only after look-ups that find the id. Add those, or give logs that have them "
+            "as `warm_start.episodes`."
+        )
     if idle := findings.solved_by_nothing:
         findings.warnings.append(
             f"Doing nothing solves {len(idle)} tasks, such as {idle[0]}. Unless that is meant, make the "
@@ -87,6 +132,11 @@ def _check_roles(runner: RolloutRunner) -> None:
         raise UserError(
             "`hierarchy.screen` needs `roles.large_planner`, `roles.large_critic` and a strategy with a "
             "critic. Add what is missing, or turn it off."
+        )
+    if USER in roles and config.format is not Format.NATIVE:
+        raise UserError(
+            "`roles.user` answers replies in words, which only the native format has. Set format=native, "
+            "with a model whose chat template has tools."
         )
     prices = [config.agent.input_price, config.agent.output_price]
     prices += [own.input_price + own.output_price for own in roles.values()]
@@ -120,51 +170,70 @@ async def _check_task(runner: RolloutRunner, task: Task, study: Study, findings:
     async with runner.environments.open(task) as env:
         if not env.tools and task.tools is None and runner.config.env != NO_TOOLS:
             raise UserError(f"`env`: {name} has no tools. Give it a public method or function for each one.")
-        await _check_gradable(runner, task, env)
+        if task.solution is None and not await _has_grader(runner, task, env):
+            raise UserError(
+                f"{task.place}: nothing can grade this task. Add a `solution` or `answer`, or set `checker` "
+                "or `judge`."
+            )
+        schemas = sum(len(tool.description) + len(str(tool.parameters)) for tool in env.tools.values())
+        findings.prompt_sizes.append((schemas + len(task.system) + len(task.goal), task))
+        episode = Episode(task=task)
+        episode.begin(task.system or runner.config.system, env.messages)
         plan = solution_plan(task)
         if task.solution is not None:
-            if len(parse_plan("\n".join(task.solution))) < len(task.solution) and not plan[-1].problem:
-                raise UserError(f"{task.place}: the solution goes on after `{plan[-1].tool}`. Put that last.")
+            if (
+                len(parse_plan("\n".join(task.solution))) < len([s for s in task.solution if s != LOOK])
+                and not plan[-1].problem
+            ):
+                raise BadSolution(
+                    f"{task.place}: the solution goes on after `{plan[-1].tool}`. Put that last."
+                )
             if len(plan) > runner.config.agent.max_plan_steps:
-                raise UserError(
+                raise BadSolution(
                     f"{task.place}: the solution has {len(plan)} steps. Raise `agent.max_plan_steps`."
                 )
         for call in plan:
             if not call.problem and call.tool not in env.tools | ENDINGS:
-                raise UserError(
+                raise BadSolution(
                     f"{task.place}: solution step {call.number} calls `{call.tool}`, which {name} does not "
                     f"have.{suggest(call.tool, env.tools)}"
                 )
-        grader = Grader(task, env, runner.checker, await runner.solution(task))
+        grader = Grader(
+            task, env, runner.checker, await runner.solution(task), pass_score=runner.config.pass_score
+        )
         executor = Executor(env, watcher=grader)
         await executor.run(plan if task.solution is not None else [])
     if grader.starts[0].success:
         findings.solved_by_nothing.append(task.place)
     if task.solution is not None:
         if failed := next((step for step in executor.log if not step.ok), None):
-            raise UserError(
+            raise BadSolution(
                 f"{task.place}: solution step {failed.number}, {failed.call}, fails: {failed.error}. "
                 "Fix the step or the task's `setup`."
             )
         if not grader.ends[0].success:
             unmet = ", ".join(name for name, met in grader.ends[0].milestones.items() if not met)
-            raise UserError(
+            raise BadSolution(
                 f"{task.place}: the solution runs but does not succeed (not met: {unmet or 'the goal'}). "
                 "Fix the solution or the checker, and see that `reset` always makes the same state."
             )
         study.note(executor.log, grader.ends[0].milestones)
+        episode.messages += messages_of(executor.log)
+        if guesses := guessed_ids(episode, executor.log, env.tools.values()):
+            runner.guessing[task.fingerprint] = guesses[0]
     return env.tools
 
 
-async def _check_gradable(runner: RolloutRunner, task: Task, env: Inspectable) -> None:
-    has_reward = await env.inspect(lambda instance: hasattr(instance, "get_reward"))
-    if not (
-        runner.checker or runner.judge or has_reward or task.solution is not None or task.answer is not None
-    ):
-        raise UserError(
-            f"{task.place}: nothing can grade this task. Add a `solution` or `answer`, or set `checker` or "
-            "`judge`."
-        )
+async def _without_solution(runner: RolloutRunner, task: Task) -> Task | None:
+    async with runner.environments.open(task) as env:
+        return task.model_copy(update={"solution": None}) if await _has_grader(runner, task, env) else None
+
+
+async def _has_grader(runner: RolloutRunner, task: Task, env: Inspectable) -> bool:
+    """Whether anything but a solution can grade the task."""
+    if runner.checker or runner.judge or task.answer is not None:
+        return True
+    return await env.inspect(lambda instance: hasattr(instance, "get_reward"))
 
 
 def _warnings(runner: RolloutRunner, most_tools: int) -> list[str]:
@@ -183,6 +252,10 @@ def _warnings(runner: RolloutRunner, most_tools: int) -> list[str]:
     ids = Counter(task.id for task in seen.values())
     if reused := [name for name, count in ids.items() if count > 1]:
         warnings.append(f"{len(reused)} ids name more than one task; the first is `{reused[0]}`.")
+    if USER not in runner.config.roles and (task := next((t for t in splits.train if t.user), None)):
+        warnings.append(
+            f"{task.place}: nothing reads `user`. Give `roles.user` an endpoint to play the user."
+        )
     if not any(task.solution for task in splits.train):
         warnings.append("No training task has a solution, so the planner gets no warm start. Add a few.")
     if most_tools > MANY_TOOLS and not runner.config.agent.max_tools:

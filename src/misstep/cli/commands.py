@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.strategies import STRATEGIES
+from misstep.backends.formats import ModelNotFound
 from misstep.bundle import check_roles, find_bundle, read_manifest
 from misstep.checks import tasks as checks
 from misstep.checks.audit import audit
@@ -23,6 +24,8 @@ from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.values import shorten
+from misstep.data.episode_files import read_episodes, write_episodes
+from misstep.data.importing import stored_episodes
 from misstep.data.tasks import first_few
 from misstep.eval import diagnosis, summary
 from misstep.eval.report import write_diagnosis, write_report
@@ -31,8 +34,8 @@ from misstep.rollouts.metrics import mean_rewards, measure
 from misstep.rollouts.rescore import rescore
 from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
-from misstep.train.run_lock import RUNS, choose_folder
-from misstep.types.episode import LARGE, PLANNER, Episode, read_episodes, write_episodes
+from misstep.train.run_lock import RUNS, choose_folder, kept_settings
+from misstep.types.episode import LARGE, PLANNER, Episode
 from misstep.types.routing import LARGE_ROUTE
 
 SHOWN_CHARS = 6000
@@ -56,23 +59,33 @@ def init(arguments: Namespace) -> Result:
 
 def check(arguments: Namespace) -> Result:
     """Validate the config, tools and tasks, replay the solutions, audit the rewards, and show a prompt."""
-    runner = _sized(arguments.config, arguments.overrides)
+    try:
+        runner, notes = _sized(arguments.config, arguments.overrides), []
+    except ModelNotFound as error:  # Tools and tasks can still be checked, as on a machine with no network.
+        runner = _sized(arguments.config, [*arguments.overrides, "format=plan"])
+        notes = [f"{error} Until then, this checks the plan format."]
     stale = staleness(runner)
     findings, splits = _checked(runner, stale), runner.splits
     if stale:
         raise UserError("\n".join(stale))
+    if findings.set_aside:
+        raise UserError(
+            "\n".join([*findings.set_aside, "Training would set these solutions aside, and go on."])
+        )
+    findings.warnings += notes
     audited, shown = audit(runner), preview(runner)
     if audited.problems:
         raise UserError("\n".join(["The rewards can be gamed.", *audited.problems]))
     sizes = {"train": len(splits.train), "dev": len(splits.dev), "test": len(splits.test)}
     solutions = sum(bool(task.solution) for task in [*splits.train, *splits.dev, *splits.test])
     data = {"tools": len(findings.tools), "tasks": splits.given, "splits": sizes, "solutions": solutions}
+    data |= {"format": runner.config.format, "solutions_with_unseen_ids": len(runner.guessing)}
     lines = [
         f"The prompt for {shown['task']} ({'about ' * shown['estimated']}{shown['tokens']} tokens):",
         "",
         textwrap.indent(shorten(shown["text"], SHOWN_CHARS), "  "),
         "",
-        f"{len(findings.tools)} tools; {splits}.",
+        f"{len(findings.tools)} tools, in the {runner.config.format} format; {splits}.",
         f"All {solutions} solutions replay and are graded a success.",
         f"Honest work beats {len(audited.played)} kinds of cheat on {audited.tasks} tasks."
         if audited.matches
@@ -89,6 +102,15 @@ def _sized(config_file: Path, overrides: Sequence[str]) -> RolloutRunner:
     return runner
 
 
+def _with_folder(
+    arguments: Namespace, overrides: Sequence[str], name: str
+) -> tuple[RolloutRunner, RunFolder]:
+    runner = _sized(arguments.config, overrides)
+    folder = choose_folder(runner.config, name, arguments.resume)
+    kept = kept_settings(folder)
+    return _sized(arguments.config, [*overrides, *kept]) if kept else runner, folder
+
+
 def _checked(runner: RolloutRunner, stale: list[str]) -> checks.Findings:
     """Leaking state also makes solutions fail, and is then the thing to fix."""
     try:
@@ -99,8 +121,7 @@ def _checked(runner: RolloutRunner, stale: list[str]) -> checks.Findings:
 
 def train(arguments: Namespace) -> Result | None:
     """Warm start, RL, evaluation, report and bundle."""
-    runner = _sized(arguments.config, arguments.overrides)
-    folder = choose_folder(runner.config, arguments.config.stem, arguments.resume)
+    runner, folder = _with_folder(arguments, arguments.overrides, arguments.config.stem)
     findings = _ready_to_train(runner)
     from misstep.eval import arms
     from misstep.train.context import TrainContext
@@ -124,8 +145,7 @@ def compare(arguments: Namespace) -> Result | None:
         if name in entrants:
             raise UserError(f"--strategies names two that are called `{name}`. Rename one.")
         own = [f"strategy={strategy.strip()}", f"output_dir={out / name}"]
-        runner = _sized(arguments.config, [*arguments.overrides, *own])
-        folder = choose_folder(runner.config, name, arguments.resume)
+        runner, folder = _with_folder(arguments, [*arguments.overrides, *own], name)
         entrants[name] = runner, _ready_to_train(runner), folder
     from misstep.eval.compare import compare_strategies
 
@@ -144,7 +164,7 @@ def _ready_to_train(runner: RolloutRunner) -> checks.Findings:
     if not runner.local:
         raise UserError("Every role has an endpoint in `roles`, so there is nothing to train. Remove one.")
     for path in runner.config.warm_start.episodes:
-        deque(read_episodes(path), maxlen=0)  # A bad file should fail before the run's folder is made.
+        deque(stored_episodes(path), maxlen=0)  # A bad file should fail before the run's folder is made.
     stale = staleness(runner)
     findings = _checked(runner, stale)
     findings.warnings += [*stale, *audit(runner).problems]
@@ -236,12 +256,19 @@ def rollout(arguments: Namespace) -> Result:
         raise UserError("--samples must be 1 or more.")
     names = (Path(f"episodes-{n}.jsonl" if n > 1 else "episodes.jsonl") for n in count(1))
     out = _unused(arguments.out) if arguments.out else next(name for name in names if not name.exists())
+    bundle = find_bundle(arguments.bundle) if arguments.bundle else None
+    manifest = read_manifest(bundle) if bundle else None
     runner = _sized(arguments.config, arguments.overrides)
     config = runner.config
-    bundle = find_bundle(arguments.bundle) if arguments.bundle else None
-    if bundle:
-        if (own := (manifest := read_manifest(bundle)).model) != config.model:
-            raise UserError(f"{bundle} was trained on {own}, not {config.model}. Set model={own}.")
+    if bundle and manifest:
+        if manifest.model != config.model:
+            raise UserError(
+                f"{bundle} was trained on {manifest.model}, not {config.model}. Set model={manifest.model}."
+            )
+        if manifest.format is not config.format:  # Its adapters know only their own prompts.
+            prompting = {key: getattr(manifest.agent, key) for key in ("tool_detail", "max_result_chars")}
+            config.format, config.agent = manifest.format, config.agent.model_copy(update=prompting)
+            runner = runner.with_agent(config)
         check_roles(bundle, manifest, runner.local)
     if arguments.large and LARGE[PLANNER] not in config.roles:
         raise UserError(f"--large needs a large model. Give `roles.{LARGE[PLANNER]}` a `url` and a `model`.")
@@ -261,7 +288,12 @@ def rollout(arguments: Namespace) -> Result:
         for task in first_few(getattr(runner.splits, arguments.split), config.eval.max_tasks)
         for sample in range(arguments.samples)
     ]
-    episodes = context.run(specs, {role: role if bundle else None for role in runner.roles}, title="rollouts")
+    if manifest and manifest.untrained:
+        episodes = context.run_untrained(specs, "rollouts")
+    else:
+        episodes = context.run(
+            specs, {role: role if bundle else None for role in runner.roles}, title="rollouts"
+        )
     write_episodes(out, episodes)
     return _scores(episodes, out)
 

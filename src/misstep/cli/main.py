@@ -13,6 +13,7 @@ from misstep import __version__
 from misstep.cli import commands, serving
 from misstep.cli.terminal import printable
 from misstep.core.errors import UserError, is_out_of_memory
+from misstep.core.extras import explaining_extras
 from misstep.export.adapters import FORMATS
 from misstep.types.protocols import Unavailable
 
@@ -31,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.overrides += rest
     logging.basicConfig(format="%(message)s")
     try:
-        with redirect_stdout(sys.stderr):  # Users' tools may print, and standard output is for the result.
+        # Users' tools may print, and standard output is for the result.
+        with redirect_stdout(sys.stderr), explaining_extras():
             result = arguments.command(arguments)
     except (UserError, Unavailable, OSError) as error:
         message = (

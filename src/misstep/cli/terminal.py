@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from misstep.core.values import as_json
-from misstep.render.plan import log_line
+from misstep.render.log import log_line
 from misstep.types.episode import Episode
 from misstep.types.task import Cannot
 

@@ -139,7 +139,7 @@ def _apply(data: dict[str, Any], override: str) -> Key:
         if not isinstance(data.get(section), dict):
             data[section] = {}
         data = data[section]
-    data[last] = text if key == ("output_dir",) else value
+    data[last] = text if key in (("output_dir",), ("system",)) else value
     return key
 
 

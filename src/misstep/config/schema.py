@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from misstep.types.settings import AgentSettings, Price
+from misstep.types.settings import AgentSettings, Format, Price
 
 NO_TOOLS, MCP, LOGS = BUILT_IN_ENVS = "none", "mcp", "logs"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -12,7 +12,9 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Control = Literal[
     "first_attempt", "blind_retry", "no_critic", "untrained_critic", "shuffled_advice", "supervised_only"
 ]
-RemoteRole = Literal["planner", "critic", "solver", "router", "final_critic", "large_planner", "large_critic"]
+RemoteRole = Literal[
+    "planner", "critic", "solver", "router", "final_critic", "large_planner", "large_critic", "user"
+]
 Rate = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -114,6 +116,9 @@ class Columns(Section):
     tools: str = "tools"
     followups: str = "followups"
     tags: str = "tags"
+    system: str = "system"
+    messages: str = "messages"
+    user: str = "user"
     ignore: list[str] = []
 
 
@@ -228,6 +233,9 @@ class Config(Section):
     allow_code: bool = False
     checker: str | None = None
     judge: JudgeSettings | None = None
+    pass_score: Annotated[float, Field(gt=0, le=1)] = 1.0
+    system: str = ""
+    format: Format = Format.AUTO
     strategy: str = "reflect"
     seed: int = Field(default=0, ge=0, lt=2**32)
     output_dir: str | None = None

@@ -14,11 +14,17 @@ from misstep.config.schema import Columns
 from misstep.core import limits
 from misstep.core.errors import UserError
 from misstep.core.values import as_data, as_json
+from misstep.data.log_episodes import last_turn
+from misstep.data.log_messages import read_conversation
 from misstep.data.tables import Cell, folded
+from misstep.types.messages import USER
 from misstep.types.plan import Call
 from misstep.types.task import Task
 
-KEYS = [name for name in Task.model_fields if name not in ("place", "history")]
+KEYS = [name for name in Task.model_fields if name not in ("place", "history", "reply")]
+CONVERSATION_KEYS = {"system", "messages", "user"}
+"""These are common words, so a column that only resembles one is not taken for a typo."""
+GREETING = "Hello."
 WHOLE_ROW = "*"
 UNREAD = object()
 
@@ -28,7 +34,13 @@ class Reader:
         self.columns = columns
         self.gathered = columns.setup if isinstance(columns.setup, list) else []
         own = {key: name if isinstance(name := getattr(columns, key), str) else key for key in KEYS}
-        self._keys = {folded(key): key for key in KEYS if own[key] == key}
+
+        def is_setup(key: str) -> bool:
+            return key in CONVERSATION_KEYS and (
+                columns.setup == WHOLE_ROW or key in map(folded, self.gathered)
+            )
+
+        self._keys = {folded(key): key for key in KEYS if own[key] == key and not is_setup(key)}
         self._keys |= {folded(name): key for key, name in own.items() if name != key}
         self._found: set[str] = set()
         self.unused: dict[str, str] = {}
@@ -43,7 +55,7 @@ class Reader:
             limits.check_size(row)
             fields = {key: _read(key, value) for key, value in self._fields(place, row).items()}
             limits.check_size(fields)
-            return Task(**as_data(fields), place=place)
+            return Task(**_with_conversation(place, as_data(fields)), place=place)
         except ValidationError as error:
             first = error.errors()[0]
             if first["loc"] != ("goal",):
@@ -83,7 +95,7 @@ class Reader:
         return fields | ({"setup": setup} if setup else {})
 
     def _note_unused(self, place: str, name: str, row: dict[Any, Any]) -> None:
-        absent = self._keys.keys() - set(map(folded, row))
+        absent = self._keys.keys() - set(map(folded, row)) - CONVERSATION_KEYS
         if close := difflib.get_close_matches(folded(name), absent, n=1, cutoff=0.75):
             raise UserError(
                 f"{place}: unknown key `{name}`. Did you mean `{close[0]}`? If not, list it in "
@@ -92,13 +104,31 @@ class Reader:
         self.unused.setdefault(name, place)
 
 
+def _with_conversation(place: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Split `messages`, or a goal that is a chat prompt as in TRL's datasets, at the last user message."""
+    if isinstance(fields.get("goal"), list) and "messages" not in fields:
+        fields["messages"] = fields.pop("goal")
+    if "messages" not in fields:
+        return {"goal": GREETING} | fields if fields.get("user") else fields
+    messages = fields["messages"]
+    if "goal" in fields and isinstance(messages, list):
+        messages = [*messages, {"role": USER, "content": str(fields["goal"])}]
+    try:
+        turn = last_turn(read_conversation({"messages": messages}))
+    except ValueError as error:
+        raise UserError(f"{place}: `messages` cannot be read: {error}. Write OpenAI chat messages.") from None
+    if len(turn.messages) > turn.opening + 1:
+        raise UserError(
+            f"{place}: `messages` goes on after the user's last message. End it there, or bring a whole "
+            "log in with `misstep import`."
+        )
+    return {"system": turn.system} | fields | {"goal": turn.task.goal, "messages": turn.context}
+
+
 def _read(key: str, value: Any) -> Any:
     if key == "answer":
         return _typed(value)
-    if key == "goal" and isinstance(value, list):  # A chat prompt, as TRL's datasets have.
-        said = [own.get("content") for own in value if isinstance(own, dict) and own.get("role") == "user"]
-        return said[0] if len(value) <= 2 and len(said) == 1 else value
-    if key in ("goal", "id"):
+    if key in ("goal", "id", "system", "user"):
         return value
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         value = parsed if (parsed := _literal(value.strip())) is not UNREAD else value

@@ -15,11 +15,15 @@ import numpy as np
 from misstep.core import limits
 from misstep.core.errors import UserError
 from misstep.core.files import new_file
-from misstep.core.values import shorten
+from misstep.core.values import as_data, shorten
+from misstep.data.episode_files import conversation_lines, read_episodes
 from misstep.data.log_episodes import episodes_of
-from misstep.data.log_messages import ASSISTANT, SYSTEM, Conversation, is_message, read_conversation
+from misstep.data.log_messages import Conversation, is_message, read_conversation
 from misstep.data.records import Record, read_records
 from misstep.data.redaction import Redactor
+from misstep.plugins import generated_rows
+from misstep.types.episode import Episode
+from misstep.types.messages import ASSISTANT, SYSTEM
 
 QUOTED_CHARS = 2_000
 MOST_MESSAGES = 20_000
@@ -50,8 +54,8 @@ def import_logs(paths: Sequence[Path], out: Path, personal: bool) -> Counter[str
                     continue
                 counts["conversations"] += 1
                 redactor = Redactor(personal)
-                for episode in episodes_of(record.place, talk, redactor, counts):
-                    episodes.write(episode.model_dump_json() + "\n")
+                for line in conversation_lines(episodes_of(record.place, talk, redactor, counts)):
+                    episodes.write(line)
                     counts["episodes"] += 1
                 counts["values redacted"] += redactor.count
         if not (counts["rejected"] and counts["episodes"]):
@@ -148,3 +152,17 @@ def _quoted(record: Record, personal: bool) -> str:
     text = record.text[: 2 * QUOTED_CHARS]
     redactor.learn(text)
     return shorten(redactor.clean(text), QUOTED_CHARS)
+
+
+def stored_episodes(source: str) -> Iterator[Episode]:
+    """Read a file of episodes, or import the chat logs that a function named as `path.py:name` yields."""
+    if not source.rpartition(":")[0].endswith(".py"):
+        yield from read_episodes(source)
+        return
+    for place, value in generated_rows(source, "warm_start.episodes", "log"):
+        try:
+            limits.check_size(value)
+            talk = read_conversation(as_data(value))
+        except ValueError as error:
+            raise UserError(f'{place}: {error}. Yield chat logs such as {{"messages": [...]}}.') from None
+        yield from episodes_of(place, talk, Redactor(personal=False))

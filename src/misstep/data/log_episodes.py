@@ -1,30 +1,34 @@
 """A logged conversation as episodes, one for each turn of the user's."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from misstep.core.keys import digest
 from misstep.core.values import one_line, shorten
-from misstep.data.log_messages import (
-    ASSISTANT,
-    TOOL,
-    USER,
-    Conversation,
-    LoggedCall,
-    Message,
-    read_tool,
-)
+from misstep.data.log_messages import Conversation, read_tool
 from misstep.data.redaction import Redactor
 from misstep.data.references import Results
 from misstep.data.results import observation_of, value_of
 from misstep.types.cost import Cost
-from misstep.types.episode import Attempt, Earlier, Episode, Observation, Origin, Outcome, Status, Step, Stop
+from misstep.types.episode import (
+    Attempt,
+    Episode,
+    Observation,
+    Origin,
+    Outcome,
+    Step,
+    Stop,
+    call_in,
+    result_message,
+)
+from misstep.types.messages import ASSISTANT, SYSTEM, TOOL, USER, Message, Status, ToolCall
 from misstep.types.plan import Call
-from misstep.types.task import PastTurn, Task
+from misstep.types.settings import Format
+from misstep.types.task import Task
 
-EARLIER_TURNS = 3
 CHARS_PER_TOKEN = 4
 NO_RESULT = "the log has no result for this call"
 
@@ -34,8 +38,7 @@ class _Exchange:
     """A goal, and all that the agent did about it."""
 
     goal: str
-    batches: list[list[LoggedCall]] = field(default_factory=list)
-    reply: str = ""
+    replies: list[Message] = field(default_factory=list)
     cost: Cost = field(default_factory=Cost)
     is_estimated: bool = False
 
@@ -53,43 +56,59 @@ def episodes_of(
             [said, [call.arguments for own in talk.messages for call in own.calls], [*values.values()]]
         )
     tools = [redactor.clean_tool(tool) if redactor else tool for tool in map(read_tool, talk.tools) if tool]
-    earlier: list[Earlier] = []
+    system = "\n\n".join(dict.fromkeys(clean(own.text) for own in talk.messages if own.role == SYSTEM))
+    before_user = takewhile(lambda message: message.role != USER, talk.messages)
+    messages = [Message(SYSTEM, system)] * bool(system)
+    messages += [Message(ASSISTANT, clean(m.text)) for m in before_user if m.role == ASSISTANT and m.text]
     for number, exchange in enumerate(exchanges, 1):
-        goal = clean(exchange.goal)
+        goal, opening = clean(exchange.goal), len(messages)
         log = _Log(goal)
-        for batch in exchange.batches:
-            log.add([_seen(call, results.get(id(call)), values.get(id(call)), clean) for call in batch])
+        messages.append(Message(USER, goal))
+        for reply in exchange.replies:
+            log.add(steps := [_seen(c, results.get(id(c)), values.get(id(c)), clean) for c in reply.calls])
+            messages += [
+                Message(ASSISTANT, clean(reply.text), [*map(call_in, steps)]),
+                *map(result_message, steps),
+            ]
         assign_outcomes(log.steps)
         counts["calls with no result"] += sum(step.error == NO_RESULT for step in log.steps)
+        words = messages[-1].text if messages[-1].role == ASSISTANT else ""
         label = talk.success if number == len(exchanges) else None
-        success = log.seems_solved(bool(exchange.reply)) if label is None else label
-        recent = earlier[-EARLIER_TURNS:]
-        yield Episode(
+        success = log.seems_solved(bool(words)) if label is None else label
+        episode = Episode(
             id=f"{place}#{number}",
-            task=Task(id=digest(goal), goal=goal, history=[PastTurn(goal=t.goal, plans=[]) for t in recent]),
+            task=Task(id=digest(goal), goal=goal),
             strategy="imported",
             origin=Origin(
                 place=place,
                 tools=tools,
-                reply=clean(exchange.reply),
+                reply=words,
                 is_labelled=label is not None,
                 is_estimated=exchange.is_estimated,
             ),
-            earlier=recent,
+            format=Format.NATIVE,
+            opening=opening,
             steps=log.steps,
             attempts=log.attempts(success),
             cost=exchange.cost,
-            stop=Stop.FINISHED if exchange.reply else Stop.PAUSED,
+            stop=Stop.FINISHED if words else Stop.PAUSED,
             success=success,
+            score=None if success is None else float(success),
         )
-        earlier.append(Earlier(goal=goal, steps=log.steps))
+        episode.messages = list(messages)  # Set late, so that earlier turns are not validated again.
+        yield episode
+
+
+def last_turn(talk: Conversation, counts: Counter[str] | None = None) -> Episode:
+    """Read a conversation that is under way as the episode of its last user message."""
+    return deque(episodes_of("messages", talk, counts=counts), maxlen=1)[0]
 
 
 def _paired(messages: list[Message], counts: Counter[str]) -> dict[int, Message]:
     """Each call's result, by the call's `id()`. Logs reuse their own ids, or have none."""
     found: dict[int, Message] = {}
-    by_id: dict[str, list[LoggedCall]] = {}
-    latest: list[LoggedCall] = []
+    by_id: dict[str, list[ToolCall]] = {}
+    latest: list[ToolCall] = []
     for message in messages:
         if message.calls:
             latest = list(message.calls)
@@ -119,20 +138,19 @@ def _exchanges(talk: Conversation) -> list[_Exchange]:
             own.cost.add_call(*message.usage or (read // CHARS_PER_TOKEN, size // CHARS_PER_TOKEN))
             own.cost.tool_calls += len(message.calls)
             own.is_estimated |= not message.usage
-            own.batches += [message.calls] if message.calls else []
-            own.reply = "" if message.calls else message.text or own.reply
+            own.replies += [message] if message.calls or message.text else []
         read += size
     return exchanges
 
 
-def _seen(call: LoggedCall, result: Message | None, value: Any, clean: Callable[[Any], Any]) -> Step:
+def _seen(call: ToolCall, result: Message | None, value: Any, clean: Callable[[Any], Any]) -> Step:
     arguments, written = clean(call.arguments), ""
     if isinstance(arguments, str):
         written = f"{call.name}({shorten(one_line(arguments), 200)})"
         arguments = {}
         seen = Observation(status=Status.INVALID, error="the arguments are not a JSON object")
     elif result:
-        seen = observation_of(clean(value), result.is_error)
+        seen = observation_of(clean(value), not result.status.ok if result.status else None)
     else:
         seen = Observation(status=Status.UNKNOWN, error=NO_RESULT)
     return Step(number=0, attempt=0, call=written, tool=call.name, arguments=arguments, **vars(seen))

@@ -8,37 +8,18 @@ from typing import Any
 
 from misstep.core import limits
 from misstep.core.values import as_data, as_json
+from misstep.types.messages import ASSISTANT, SYSTEM, TOOL, USER, Message, Status, ToolCall
 from misstep.types.tools import ENDINGS, Tool
 
-SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 ROLES = {"system": SYSTEM, "developer": SYSTEM, "user": USER, "human": USER, "assistant": ASSISTANT}
 ROLES |= {"ai": ASSISTANT, "tool": TOOL, "function": TOOL}
 UNSEEN = ("thinking", "redacted_thinking", "reasoning")
 
 
 @dataclass(slots=True)
-class LoggedCall:
-    id: str
-    name: str
-    arguments: dict[str, Any] | str
-    """Text where they were not a JSON object."""
-
-
-@dataclass(slots=True)
-class Message:
-    role: str
-    text: str = ""
-    calls: list[LoggedCall] = field(default_factory=list)
-    call_id: str = ""
-    name: str = ""
-    is_error: bool | None = None
-    usage: tuple[int, int] | None = None
-    """The prompt and completion tokens of the request that it answered."""
-
-
-@dataclass(slots=True)
 class Conversation:
     messages: list[Message]
+    """A tool message still has its result as `text`, and a `status` only where the log marked one."""
     tools: list[Any] = field(default_factory=list)
     """As they were logged."""
     success: bool | None = None
@@ -126,14 +107,14 @@ def decoded(value: Any) -> Any:
     return value
 
 
-def _call(value: Any) -> LoggedCall:
+def _call(value: Any) -> ToolCall:
     outer = _folded(value)
     own = _folded(outer.get("function", outer))
     if not own.get("name") or not isinstance(own["name"], str):
         raise ValueError("a tool call with no name")
     arguments = decoded(next((own[key] for key in ("arguments", "input", "args") if own.get(key)), {}))
     arguments = arguments if isinstance(arguments, dict | str) else as_json(arguments)
-    return LoggedCall(str(outer.get("id") or ""), plan_name(own["name"]), arguments)
+    return ToolCall(str(outer.get("id") or ""), plan_name(own["name"]), arguments)
 
 
 def _result(own: dict[str, Any], call_id: Any, content: Any) -> Message:
@@ -147,7 +128,7 @@ def _result(own: dict[str, Any], call_id: Any, content: Any) -> Message:
         [],
         str(call_id or ""),
         name,
-        flag if flag is None else bool(flag),
+        None if flag is None else Status.ERROR if flag else Status.OK,
     )
 
 

@@ -3,26 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.core.values import one_line
-from misstep.types.episode import Episode, Outcome, Status, Step, read_episodes
+from misstep.data.episode_files import read_episodes
+from misstep.types.episode import Episode, Outcome, Step
+from misstep.types.messages import USER, Status
 from misstep.types.plan import Call, Plan, parse_plan, render_plan, renumber
+from misstep.types.settings import Format
 from misstep.types.task import PastTurn, Task
-from misstep.types.tools import ENDINGS
+from misstep.types.tools import ANSWER, ENDINGS
 
 MAX_TASKS = 10_000
 
 
-def logged_tasks(file: str, max_steps: int, warnings: list[str]) -> list[Task]:
-    """One for each goal that was met."""
+def logged_tasks(file: str, max_steps: int, warnings: list[str], form: Format = Format.PLAN) -> list[Task]:
+    """Make a task of each goal that was met. Only the native format can learn from a turn with no call."""
     tasks: dict[str, Task] = {}
     left: Counter[str] = Counter()
     for episode in read_imported(file):
-        plan, key = what_worked(episode), conversation_key(episode.task)
-        if not (episode.success and plan):
+        plan, key = what_worked(episode), logged_key(episode)
+        if not (episode.success and (plan or (form is Format.NATIVE and episode.reply))):
             left["that failed or made no call"] += 1
         elif any(call.problem for call in plan) or len(plan) > max_steps:
             left["with more steps than `agent.max_plan_steps`, or one that a plan cannot hold"] += 1
@@ -32,7 +36,7 @@ def logged_tasks(file: str, max_steps: int, warnings: list[str]) -> list[Task]:
             warnings.append(f"{file}: only its first {MAX_TASKS:,} goals are used.")
             break
         else:
-            tasks[key] = _task(episode, plan)
+            tasks[key] = _task(episode, plan, form)
     warnings += [f"{file}: left out {count} episodes {why}." for why, count in left.items()]
     if not tasks:
         raise UserError(f"{file}: no episode met its goal with tool calls, so there is nothing to learn.")
@@ -40,8 +44,13 @@ def logged_tasks(file: str, max_steps: int, warnings: list[str]) -> list[Task]:
 
 
 def conversation_key(task: Task) -> str:
-    """Equal for a task and for an episode that was logged on the same words."""
-    return digest(*(one_line(turn.goal) for turn in task.history), one_line(task.goal))
+    """Hash what the user says in a task, so that it equals the `logged_key` of a log with the same words."""
+    earlier = [*(m.text for m in task.messages if m.role == USER), *(turn.goal for turn in task.history)]
+    return digest(*map(one_line, [*earlier, task.goal]))
+
+
+def logged_key(episode: Episode) -> str:
+    return digest(*(one_line(m.text) for m in episode.messages[: episode.opening + 1] if m.role == USER))
 
 
 def what_worked(episode: Episode) -> Plan:
@@ -49,7 +58,12 @@ def what_worked(episode: Episode) -> Plan:
     repeats = {
         s.number: first.setdefault(digest(s.action, s.result), s.number) for s in episode.steps if s.ok
     }
-    useful = (step for step in episode.steps if step.outcome is Outcome.PROGRESS)
+    is_prose = (
+        episode.format is Format.NATIVE
+    )  # Its reply is then taught as words, and is no answer to match.
+    useful = (
+        s for s in episode.steps if s.outcome is Outcome.PROGRESS and not (is_prose and s.tool == ANSWER)
+    )
     calls = [parse_plan(step.call, step.number)[0] for step in useful]
     return renumber(
         (c.with_references(lambda r: replace(r, step=repeats.get(r.step, r.step))) for c in calls), 1
@@ -70,9 +84,12 @@ def read_imported(file: str) -> Iterator[Episode]:
         yield episode
 
 
-def _task(episode: Episode, plan: Plan) -> Task:
+def _task(episode: Episode, plan: Plan, form: Format) -> Task:
     assert episode.origin
-    steps = [*(step for turn in episode.earlier for step in turn.steps), *episode.steps]
+    earlier, context = episode.earlier, episode.context if form is Format.NATIVE else []
+    starts = [place for place, message in enumerate(context) if message.role == USER]
+    replies = [context[start + 1 : end] for start, end in zip(starts, [*starts[1:], None], strict=False)]
+    steps = [*(step for turn in earlier for step in turn.steps), *episode.steps]
     called = [step.tool for step in episode.steps if step.ok and step.tool not in ENDINGS]
     offered = [tool.name for tool in episode.origin.tools]
     return Task(
@@ -82,9 +99,15 @@ def _task(episode: Episode, plan: Plan) -> Task:
         solution=[str(call) for call in plan],
         tools=list(dict.fromkeys([*offered, *called])) if offered else None,
         history=[
-            PastTurn(goal=turn.goal, plans=[render_plan([_as_made(s)]) for s in turn.steps if s.ok])
-            for turn in episode.earlier
+            PastTurn(
+                goal=turn.goal,
+                plans=[render_plan([_as_made(s)]) for s in turn.steps if s.ok],
+                messages=messages or [],
+            )
+            for turn, messages in zip_longest(earlier, replies)
         ],
+        system="" if form is Format.PLAN_V1 else episode.system,
+        reply=episode.reply if episode.format is Format.NATIVE else episode.origin.reply,
         place=episode.origin.place,
     )
 

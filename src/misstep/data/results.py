@@ -7,7 +7,8 @@ from typing import Any
 
 from misstep.core.values import as_data, as_json, shorten
 from misstep.data.log_messages import decoded
-from misstep.types.episode import Observation, Status
+from misstep.types.episode import Observation
+from misstep.types.messages import Status
 
 ERROR_CHARS = 2_000
 SCALAR = re.compile(r'null|true|false|-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9]|\.0)?|".*"')

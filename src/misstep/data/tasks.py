@@ -1,16 +1,14 @@
 """Reading tasks, and splitting them into training, dev and test sets."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-from misstep import plugins
 from misstep.config.schema import LOGS, Columns, Config
-from misstep.core.errors import UserError, describe
+from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.data.columns import Reader
 from misstep.data.log_tasks import logged_tasks
 from misstep.data.tables import read_rows
+from misstep.plugins import generated_rows
 from misstep.types.plan import render_plan, solution_plan
 from misstep.types.task import Task
 
@@ -35,7 +33,7 @@ def load_splits(config: Config) -> Splits:
 
     def read(key: str) -> list[Task]:
         if config.env == LOGS:
-            return logged_tasks(getattr(config, key), config.agent.max_plan_steps, warnings)
+            return logged_tasks(getattr(config, key), config.agent.max_plan_steps, warnings, config.format)
         return read_tasks(getattr(config, key), key, config.columns, warnings)
 
     train = read("tasks")
@@ -72,7 +70,7 @@ def read_tasks(
     """The tasks in a file or a dataset, or those that a function named as `path.py:name` returns."""
     reader = Reader(columns or Columns())
     is_function = ":" in source and source.rpartition(":")[2].isidentifier()
-    rows = _generate(source, key) if is_function else read_rows(source, reader.columns.goal)
+    rows = generated_rows(source, key, "task") if is_function else read_rows(source, reader.columns.goal)
     tasks = [reader.task(place, row) for place, row in rows]
     if not tasks:
         raise UserError(
@@ -86,15 +84,6 @@ def read_tasks(
             "in `columns`, or list it in `columns.ignore`."
         )
     return tasks
-
-
-def _generate(source: str, key: str) -> Iterable[tuple[str, Any]]:
-    function = plugins.load(source, key)
-    try:
-        return [(f"{source}, task {number}", row) for number, row in enumerate(function(), 1)]
-    except Exception as error:
-        place = plugins.place_of(error, source.rpartition(":")[0])
-        raise UserError(f"{place}: `{key}` raised {describe(error)}") from None
 
 
 def _hold_out(tasks: list[Task], share: float, salt: str, at_least: int) -> tuple[list[Task], list[Task]]:

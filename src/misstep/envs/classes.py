@@ -13,9 +13,11 @@ from misstep.core.values import as_data, as_json, public_attributes, shorten
 from misstep.envs.alignment import aligned, check_arguments
 from misstep.envs.executor import Executor
 from misstep.envs.methods import MethodFinder
-from misstep.envs.schema import Method
+from misstep.envs.schema import Method, finished
 from misstep.envs.worker import Worker
-from misstep.types.episode import Earlier, Observation, Status
+from misstep.render.shortening import shorten_result
+from misstep.types.episode import Observation, Step, messages_of
+from misstep.types.messages import USER, Message, Status
 from misstep.types.plan import parse_plan
 from misstep.types.protocols import Invocation, Unavailable
 from misstep.types.task import Task
@@ -55,7 +57,7 @@ class PlainEnvironment:
 
     def __init__(self, source: Environments) -> None:
         self.tools: dict[str, Tool] = {}
-        self.earlier: list[Earlier] = []
+        self.messages: list[Message] = []
         self._source = source
         self._methods: dict[str, Method] = {}
         self._instance: Any = None
@@ -68,9 +70,10 @@ class PlainEnvironment:
             raise UserError(
                 f"{task.place}: the task has `setup`, but {name} has no `reset`. Add reset(**setup)."
             )
-        said = await self._hook("reset", **copy.deepcopy(task.setup))
-        if isinstance(said, str) and said.strip():  # TRL's way for an environment to add to the prompt.
-            self.earlier.append(Earlier(goal=as_data(said), steps=[]))
+        self.messages += task.messages
+        preamble = await self._hook("reset", **copy.deepcopy(task.setup))
+        if isinstance(preamble, str) and preamble.strip():  # TRL's way to add to the prompt.
+            self.messages.append(Message(USER, as_data(preamble)))
         if hasattr(self._instance, "list_tools"):
             tools = await self._required(
                 f"{name}.list_tools", lambda: [Tool.model_validate(t) for t in self._instance.list_tools()]
@@ -104,10 +107,11 @@ class PlainEnvironment:
             self.tools = {key: tool for key, tool in self.tools.items() if key in task.tools}
         for turn in task.history:
             await self._hook("begin_turn")
-            self.earlier.append(Earlier(goal=turn.goal, steps=[]))
+            steps: list[Step] = []
             for plan in turn.plans:
                 await (executor := Executor(self)).run(parse_plan(plan))
-                self.earlier[-1].steps += executor.log
+                steps += executor.log
+            self.messages += [Message(USER, turn.goal), *(turn.messages or messages_of(steps))]
         await self._hook("begin_turn")
 
     async def begin_attempt(self) -> None:
@@ -115,7 +119,11 @@ class PlainEnvironment:
 
     async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
         runs = (self._run_one(*call, spare=index > 0) for index, call in enumerate(calls))
-        return list(await asyncio.gather(*runs))
+        observations = list(await asyncio.gather(*runs))
+        # As in OpenEnv and TRL's examples. Only a bool counts, since `done` may also be a list of things.
+        if observations and getattr(self._instance, "done", False) is True:
+            observations[-1].done = True
+        return observations
 
     @asynccontextmanager
     async def copy(self) -> AsyncIterator["PlainEnvironment"]:
@@ -176,10 +184,11 @@ class PlainEnvironment:
         finally:
             if spare:
                 worker.stop()
-        text = as_json(result)
-        return Observation(
-            result=result if len(text) <= MAX_RESULT_CHARS else shorten(text, MAX_RESULT_CHARS)
-        )
+        if len(as_json(result)) <= MAX_RESULT_CHARS:
+            return Observation(result=result)
+        if isinstance(result, str):
+            return Observation(result=shorten(result, MAX_RESULT_CHARS))
+        return Observation(result=shorten_result(result, MAX_RESULT_CHARS))
 
     def _bound(self, name: str, arguments: dict[str, Any]) -> Callable[[], Any]:
         if self._source.align:
@@ -187,7 +196,7 @@ class PlainEnvironment:
         if name not in self._methods:
             if self._source.align:
                 check_arguments(self.tools[name], arguments)
-            return lambda: self._instance.call_tool(name, arguments)
+            return lambda: finished(self._instance.call_tool(name, arguments))
         return self._methods[name].bind(self._instance, arguments)
 
     async def _hook(self, hook: str, /, **arguments: Any) -> Any:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from misstep.core.errors import suggest
-from misstep.types.episode import Observation, Status, Step
+from misstep.types.episode import Observation, Step
+from misstep.types.messages import Status
 from misstep.types.plan import Call, Plan
 from misstep.types.protocols import Environment, Watcher
 from misstep.types.tools import ENDINGS
@@ -53,6 +54,8 @@ class Executor:
             is_read = tool is not None and tool.read_only and not call.problem
             if not is_read or any(read.number in call.uses for read in reads):
                 await self._run_batch(reads)
+            if any(step.done for step in self.log[first:]):
+                break
             stopped = skipped | {step.number for step in self.log[first:] if not step.ok}
             if stopped and (not is_read or stopped.intersection(call.uses)):
                 skipped.add(call.number)
@@ -131,4 +134,4 @@ class Executor:
 
 def _observe(step: Step, observation: Observation) -> None:
     step.status, step.result, step.error = observation.status, observation.result, observation.error
-    step.fault = observation.fault
+    step.fault, step.done = observation.fault, observation.done

@@ -6,7 +6,8 @@ from contextlib import AbstractAsyncContextManager
 
 from misstep.config.schema import Faults
 from misstep.core.keys import keyed_random
-from misstep.types.episode import Fault, Observation, Status
+from misstep.types.episode import Fault, Observation
+from misstep.types.messages import Status
 from misstep.types.protocols import Environment, Invocation
 
 REFUSALS = {
@@ -29,7 +30,7 @@ class Faulty:
         fresh: Callable[[], AbstractAsyncContextManager[Environment]],
     ) -> None:
         """`fresh` opens the environment as it was at the start, which is where stale results come from."""
-        self.tools, self.earlier = env.tools, env.earlier
+        self.tools, self.messages = env.tools, env.messages
         self._env, self._rates, self._key, self._fresh = env, rates.model_dump(), key, fresh
         self._calls: Counter[str] = Counter()
 
@@ -76,7 +77,9 @@ class Faulty:
 
     async def _spoiled(self, call: Invocation, seen: Observation, fault: Fault | None) -> Observation:
         if fault is Fault.TIMEOUT:  # It took effect, which is the case that punishes doing it again.
-            return Observation.timed_out(repeatable=False).model_copy(update={"fault": fault})
+            return Observation.timed_out(repeatable=False).model_copy(
+                update={"fault": fault, "done": seen.done}
+            )
         if not fault or not seen.ok or not self.tools[call[0]].read_only:
             return seen
         if fault is Fault.EMPTY:
@@ -85,4 +88,4 @@ class Faulty:
             async with self._fresh() as old:
                 [before] = await old.run([call])
             result = before.result if before.ok else seen.result
-        return seen if result == seen.result else Observation(result=result, fault=fault)
+        return seen if result == seen.result else Observation(result=result, fault=fault, done=seen.done)

@@ -7,6 +7,7 @@ from typing import Any
 from misstep import plugins
 from misstep.config.schema import LOGS, MCP, NO_TOOLS, Config
 from misstep.core.errors import UserError
+from misstep.core.extras import require
 from misstep.envs.classes import Environments
 from misstep.envs.frameworks import is_framework_tool
 from misstep.envs.logged import Logged, catalogue
@@ -76,6 +77,7 @@ def _opener(factory: Callable[[], Any], name: str, config: Config) -> Environmen
 def _mcp(config: Config, repeats: bool) -> Callable[[], Any]:
     if not config.mcp:
         raise UserError("`env` is `mcp`, so set `mcp.command` or `mcp.url`.")
+    require("mcp")
     from misstep.envs import mcp_sessions  # The SDK takes a second to import.
 
     server = mcp_sessions.shared_server(config.mcp, config.agent.tool_timeout)

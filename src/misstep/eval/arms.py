@@ -11,6 +11,7 @@ from misstep.bundle import check_roles, read_manifest, write_manifest
 from misstep.config.schema import LOGS
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
+from misstep.data.episode_files import write_episodes
 from misstep.eval import baselines, controls, conversations, hierarchy, repairs
 from misstep.eval.fitting import fit
 from misstep.eval.report import write_report
@@ -20,10 +21,9 @@ from misstep.rollouts.rates import paired
 from misstep.run_folder import VERSION, RunFolder
 from misstep.train.checkpoints import read_state
 from misstep.train.context import CURRENT, WARM, TrainContext
-from misstep.types.episode import CRITIC, PLANNER, Episode, write_episodes
+from misstep.types.episode import CRITIC, PLANNER, Episode, Turn
 
 ADAPTERS: dict[str, Mapping[str, str | None]] = {
-    "base": dict.fromkeys(CURRENT),
     "warm_start": WARM,
     "trained": CURRENT,
     "planner_only": {PLANNER: CURRENT[PLANNER], CRITIC: WARM[CRITIC]},
@@ -37,7 +37,9 @@ SHARED_AFTER = 16
 
 def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
     """Writes eval.json, each arm's episodes and the report, and returns what eval.json holds."""
-    wanted = controls.applicable_controls(context.config, context.runner.loop.strategy)
+    # A bundle of the base model has no critic at work and no training to set against a control.
+    is_trained = not read_manifest(run.bundle).untrained
+    wanted = controls.applicable_controls(context.config, context.runner.loop.strategy) if is_trained else []
     others = {name: baselines.trained_baseline(context, run, name) for name in wanted if name in BASELINES}
     arms = _Arms(context, run)
     for arm in (*STAGES, *context.config.eval.extra_arms):
@@ -59,6 +61,7 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
     results: dict[str, Any] = {
         "version": VERSION,
         "step": arms.step,
+        "untrained": not is_trained,
         "executed": context.config.env != LOGS,
         "arms": {arm: measure(episodes) | probed.get(arm, {}) for arm, episodes in played.items()},
         "comparisons": [
@@ -87,24 +90,25 @@ class _Arms:
     def __init__(self, context: TrainContext, run: RunFolder) -> None:
         self.context, self.folder = context, run
         manifest = read_manifest(run.bundle)
-        self.step = manifest.step
+        self.step, self._untrained = manifest.step, ("base", "trained")[: 1 + manifest.untrained]
+        """The arms that the base model plays."""
         self.calibrations = {
             CURRENT[CRITIC]: manifest.calibration,
             WARM[CRITIC]: read_state(run.checkpoint(0)).calibration_at(0),
         }
         check_roles(run.bundle, manifest, context.runner.local)
-        context.load(run.bundle)
+        context.load(run.checkpoint(self.step) if manifest.untrained else run.bundle)
         context.load(run.checkpoint(0), WARM)
         self.specs = context.runner.test_specs()
         self.played: dict[str, list[Episode]] = {}
         self.extras: dict[str, Any] = {}
 
     def play(self, arm: str) -> None:
-        if self.step == 0 and arm not in ("base", "warm_start"):  # The same weights give the same episodes.
-            self.played[arm] = self.played["warm_start"]
+        if twin := self._twin_of(arm):
+            self.played[arm] = self.played[twin]
             return
         specs = self.specs[: self._limit(arm)]
-        if calibration := self.calibrations.get(ADAPTERS[arm][CRITIC] or ""):
+        if calibration := self.calibrations.get(ADAPTERS.get(arm, {}).get(CRITIC) or ""):
             specs = [replace(spec, calibration=calibration) for spec in specs]
         self._keep(arm, self._player(arm, f"test: {arm}")(specs))
 
@@ -129,7 +133,7 @@ class _Arms:
         context.recall(self.folder.bundle)
         plain = not (context.runner.loop.strategy.searches or context.config.agent.milestones)
         specs = [
-            replace(spec, script=episode.turns[:1] if plain else (), lessons=episode.lessons)
+            replace(spec, script=_first_attempt(episode) if plain else (), lessons=episode.lessons)
             for spec, episode in zip(self.specs, self.played["trained"], strict=True)
         ]
         if name == "untrained_critic":
@@ -155,30 +159,41 @@ class _Arms:
 
     def probe(self) -> dict[str, dict[str, Any]]:
         """By arm, the measures that need episodes of their own."""
-        runner, found = self.context.runner, {}
+        runner = self.context.runner
+        found: dict[str, dict[str, Any]] = {}
         broken = self.context.ranks.on_main(
             lambda: repairs.broken_plans(runner, [spec.task for spec in self.specs])
         )
         tried = {}
         for arm in STAGES:
-            found[arm] = conversations.whole_tasks(
-                self.played[arm], self._player(arm, f"conversations: {arm}")
-            )
-            if own := broken[: self._limit(arm)]:
-                tried[arm] = repairs.try_repairs(runner, own, self._player(arm, f"broken plans: {arm}"))
+            if twin := self._twin_of(arm):
+                found[arm] = dict(found[twin])
+            else:
+                play = self._player(arm, f"conversations: {arm}")
+                found[arm] = conversations.whole_tasks(self.played[arm], play)
+            if broken and arm not in self._untrained:
+                tried[arm] = repairs.try_repairs(runner, broken, self._player(arm, f"broken plans: {arm}"))
                 found[arm]["broken_plans"] = repairs.summarise(tried[arm])
-        if tried and (gain := repairs.gain(tried["trained"], tried["warm_start"])):
+        if "trained" in tried and (gain := repairs.gain(tried["trained"], tried["warm_start"])):
             self.extras["repair_gain"] = gain
         return found
 
     def _limit(self, arm: str) -> int | None:
-        return self.context.config.eval.max_base_tasks if arm == "base" else None
+        return self.context.config.eval.max_base_tasks if self._untrained == (arm,) else None
+
+    def _twin_of(self, arm: str) -> str | None:
+        """Return the arm that was played with the same weights, and so gives the same episodes."""
+        if arm in self._untrained:
+            return "base" if arm != "base" else None
+        return "warm_start" if self.step == 0 and arm != "warm_start" else None
 
     def _player(self, arm: str, title: str) -> Run:
         context, shares = self.context, self.context.config.memory.share_test_lessons
 
         def run(specs: Sequence[RolloutSpec]) -> list[Episode]:
-            context.recall(self.folder.checkpoint(0) if arm in STAGES[:2] else self.folder.bundle)
+            if arm in self._untrained:
+                return context.run_untrained(specs, title)
+            context.recall(self.folder.checkpoint(0) if arm == "warm_start" else self.folder.bundle)
             if context.runner.memory is None or not shares:
                 return context.run(specs, ADAPTERS[arm], title)
             episodes: list[Episode] = []
@@ -196,3 +211,7 @@ class _Arms:
                 f"Fix that, then run `misstep eval {self.folder.path}`."
             )
         self.played[arm] = episodes
+
+
+def _first_attempt(episode: Episode) -> list[Turn]:
+    return [*episode.turns_of(episode.attempts[0]).values()] if episode.attempts else episode.turns[:1]

@@ -9,7 +9,6 @@ from datasets import Dataset
 
 from misstep.algorithms.targets import Example, encode
 from misstep.core.keys import keyed_random
-from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State, publish, read_state
 from misstep.train.context import WARM, TrainContext
@@ -21,10 +20,9 @@ from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Supervised
 from misstep.train.warm_start import warm_start
 from misstep.types.episode import CRITIC, PLANNER
+from misstep.types.settings import Format
 
 NO_CRITIC, SUPERVISED_ONLY = "no_critic", "supervised_only"
-STRATEGY = "plan_solve"
-"""What `no_critic` is trained and run with."""
 
 
 def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFolder:
@@ -39,10 +37,11 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
     context.ranks.on_main(lambda: shutil.rmtree(own.path, ignore_errors=True))
     config = context.config.model_copy(deep=True)
     config.wandb.mode, config.train.save_steps = "disabled", 10**9
-    config.strategy = STRATEGY if name == NO_CRITIC else config.strategy
-    runner = RolloutRunner(config)
-    runner.environments = context.runner.environments
+    if name == NO_CRITIC:
+        config.strategy = "react" if config.format is Format.NATIVE else "plan_solve"
+    runner = context.runner.with_agent(config)
     context = TrainContext(runner, context.engine)
+    _ = context.logged_mistakes  # A control learns from the same stored episodes.
     seconds = last.rl_seconds + (last.warm_start_seconds if name == NO_CRITIC else 0)
     context.progress.say(
         f"Training the control `{name}` for {seconds / 60:.1f} minutes, as long as the run took"

@@ -11,6 +11,7 @@ from typing import Any
 from misstep.bundle import read_manifest
 from misstep.checks.tasks import Findings
 from misstep.core.files import write_text
+from misstep.data.episode_files import write_episodes
 from misstep.eval.report import write_comparison
 from misstep.rollouts.metrics import measure
 from misstep.rollouts.rates import paired
@@ -19,7 +20,7 @@ from misstep.run_folder import VERSION, RunFolder
 from misstep.train.checkpoints import read_state
 from misstep.train.context import TrainContext
 from misstep.train.pipeline import training
-from misstep.types.episode import Episode, write_episodes
+from misstep.types.episode import Episode
 from misstep.types.plan import solution_plan
 from misstep.types.tools import ENDINGS
 

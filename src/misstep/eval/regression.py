@@ -31,17 +31,13 @@ def _play(given: RolloutRunner, name: str, bundle: Path) -> list[Episode]:
     gc.collect()  # So that two models are never held at once.
     config, manifest = given.config, read_manifest(bundle)
     strategy = config.strategy if ":" in manifest.strategy else manifest.strategy  # A bundle loads no code.
-    own = {
-        "model": manifest.model,
-        "revision": manifest.revision,
-        "agent": manifest.agent,
-        "strategy": strategy,
-    }
-    runner = RolloutRunner(config.model_copy(update=own))
-    runner.splits = given.splits
+    held = {key: getattr(manifest, key) for key in ("model", "revision", "format", "system", "agent")}
+    runner = given.with_agent(config.model_copy(update=held | {"strategy": strategy}))
     runner.environments.studied = {tool.name: tool for tool in manifest.tools}
     check_roles(bundle, manifest, runner.local)
     context = TrainContext(runner)
+    if manifest.untrained:
+        return context.run_untrained(runner.test_specs(), f"test: {name}")
     context.load(bundle)
     context.recall(bundle)
     return context.run(runner.test_specs(manifest.calibration), title=f"test: {name}")

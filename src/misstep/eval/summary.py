@@ -35,7 +35,13 @@ SHARES = (
     "groundedness",
     "calibration_error",
 )
-NUMBERS = {"brier": 3, "tokens_per_solved": 0, "model_calls_per_solved": 1, "tool_calls_per_solved": 1}
+NUMBERS = {
+    "score": 3,
+    "brier": 3,
+    "tokens_per_solved": 0,
+    "model_calls_per_solved": 1,
+    "tool_calls_per_solved": 1,
+}
 """With their decimal places."""
 BETTER, WORSE, UNCLEAR = "better", "worse", "inconclusive"
 NOT_EXECUTED = (
@@ -108,7 +114,9 @@ def sentence(found: dict[str, Any]) -> str:
 
 def remarks(results: dict[str, Any]) -> list[str]:
     said = []
-    if results["step"] == 0:
+    if results.get("untrained"):
+        said.append("The bundle holds the base model: no checkpoint did as well on dev tasks.")
+    elif results["step"] == 0:
         said.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
     if gain := results.get("repair_gain"):
         said.append(f"Repair@1 on broken plans, trained against warm_start: {_gap(gain)}.")
@@ -180,6 +188,9 @@ def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answ
     reason += f"RL's part: {_gap(against['warm_start'])}."
     if "supervised_only" in against:
         reason += f" Against as much supervised training: {_gap(against['supervised_only'])}."
+    if results.get("untrained"):
+        reason = f"The base model did best on dev tasks. Here it solved {base}, and the warm start {warm}."
+        return Answer("Did training help?", "No", reason)
     clear = {warm_up, rl} - {UNCLEAR}
     word = "Yes" if clear == {BETTER} else "No" if clear == {WORSE} else "Inconclusive"
     return Answer("Did training help?", word, reason)

@@ -10,21 +10,26 @@ from misstep.config.reader import override
 from misstep.core.errors import UserError, describe
 from misstep.core.files import new_folder
 from misstep.core.values import one_line, shorten
+from misstep.data.episode_files import read_episodes
 from misstep.export.card import commands, model_card
 from misstep.render import plan as prompts
+from misstep.render.critic import critic_prompts
+from misstep.render.log import Log
 from misstep.run_folder import RunFolder
-from misstep.types.episode import CRITIC, Prompt, read_episodes
+from misstep.types.episode import CRITIC, Episode, Prompt
+from misstep.types.task import Task
 
 FORMATS = ("peft", "merged", "gguf")
 SAMPLES = 3
 
 
 def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Overrides of `model`, `revision` and `agent.*` go into the new manifest."""
+    """Overrides of `model`, `revision`, `system` and `agent.*` go into the new manifest."""
     bundle = find_bundle(source)
     manifest, run = read_manifest(bundle), RunFolder(bundle.resolve().parent)
     config = override(manifest.as_config(), overrides)
     manifest.model, manifest.revision, manifest.agent = config.model, config.revision, config.agent
+    manifest.system = config.system
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give a new folder.")
     is_run = run.marker.exists() and bundle.resolve() == run.bundle
@@ -76,6 +81,7 @@ def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple
 def _made_up(role: str, manifest: Manifest) -> Prompt:
     """A prompt whose goal is a tool's description, and so holds no text of the user's tasks."""
     goal = next((tool.description for tool in manifest.tools if tool.description), "Do it.")
+    log, episode = Log(manifest.format, manifest.agent), Episode(task=Task(goal=goal))
     if role == CRITIC:
-        return next(prompts.critic_prompts(manifest.agent, goal, []))
-    return next(prompts.planner_prompts(manifest.agent, manifest.tools[:16], goal))
+        return next(critic_prompts(log, episode, []))
+    return next(prompts.planner_prompts(log, episode, manifest.tools[:16]))

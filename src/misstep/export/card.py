@@ -62,7 +62,9 @@ def model_card(
         f"Tasks: {source}. Tools: {', '.join(f'`{tool.name}`' for tool in manifest.tools[:50]) or 'none'}"
         + (f", and {len(manifest.tools) - 50} more." if len(manifest.tools) > 50 else "."),
         "## Method",
-        "A supervised warm start on solutions, and on solutions broken on purpose"
+        "The planner is the base model, which did better on dev tasks than any checkpoint. "
+        * manifest.untrained
+        + "A supervised warm start on solutions, and on solutions broken on purpose"
         + (f", then {manifest.step} steps of GRPO" if manifest.step else "")
         + f". The strategy is `{Path(manifest.strategy).name}`, "
         + f"with up to {manifest.agent.max_attempts} attempts.",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from misstep.types.episode import Prompt, Turn
+from misstep.types.episode import PLANNER, ROLES, Prompt, Turn
 from misstep.types.protocols import Policy, Request
 from misstep.types.reflection import Cause
 
@@ -29,14 +29,17 @@ PLANNER_BRIEF = """
 Write nothing but calls, one to a line, with literal arguments or references, like this:
 1. find_member(name="Ana")
 2. lend(member=$1.id, title="Dune")
+To read results before you write the rest, end with a line that is only `...`.
 Where a thought is asked for, put it first, on a line that starts with `thought:`.
 Lines with `->` are calls that were already made. Write only what remains to be done."""
 
 
 def briefed(role: str, prompt: Prompt) -> Prompt:
-    system = prompt[0]["content"]
-    brief = PLANNER_BRIEF if "\nTools:" in system else CRITIC_BRIEF + CHOICES
-    return with_brief(prompt, brief) if role.endswith(("planner", "critic")) else prompt
+    """Add an example of the role's format to a plain prompt, if the role has one."""
+    # A planner that is asked for a checklist is shown no tools, and writes as the critic does.
+    plans = role.endswith(PLANNER) and "\nTools:" in prompt[0]["content"]
+    brief = PLANNER_BRIEF if plans else CRITIC_BRIEF + CHOICES
+    return with_brief(prompt, brief) if role.endswith(ROLES) else prompt
 
 
 def with_brief(prompt: Prompt, brief: str) -> Prompt:
@@ -48,21 +51,18 @@ class Briefed:
     """Shows a model that was never trained what to write, and gives it room to finish."""
 
     policy: Policy
+    role: str
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         return await self.policy.complete(
             [
-                replace(r, prompt=_briefed(r.prompt), max_tokens=max(r.max_tokens, BRIEFED_TOKENS))
+                replace(r, prompt=briefed(self.role, r.prompt), max_tokens=max(r.max_tokens, BRIEFED_TOKENS))
                 for r in requests
             ]
         )
 
     def fits(self, prompt: Prompt, max_tokens: int) -> bool:
-        return self.policy.fits(_briefed(prompt), max(max_tokens, BRIEFED_TOKENS))
+        return self.policy.fits(briefed(self.role, prompt), max(max_tokens, BRIEFED_TOKENS))
 
     def length(self, prompt: Prompt) -> int:
-        return self.policy.length(_briefed(prompt))
-
-
-def _briefed(prompt: Prompt) -> Prompt:
-    return with_brief(prompt, PLANNER_BRIEF if "\nTools:" in prompt[0]["content"] else CRITIC_BRIEF)
+        return self.policy.length(briefed(self.role, prompt))

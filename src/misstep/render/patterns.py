@@ -20,7 +20,7 @@ DEPTH = 2
 
 def plan_pattern(tools: Iterable[Tool], stepwise: bool = False) -> str:
     line = rf"[1-9][0-9]?\. ({'|'.join(map(_call, [*tools, *ENDINGS.values()]))})"
-    return rf"thought: [ -~]{{1,80}}(\n{line})?" if stepwise else rf"({line}(\n{line})*)?"
+    return rf"thought: [ -~]{{1,80}}(\n{line})?" if stepwise else rf"({line}(\n{line})*(\n\.\.\.)?)?"
 
 
 def _call(tool: Tool) -> str:

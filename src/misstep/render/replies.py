@@ -12,7 +12,7 @@ from misstep.types.reflection import field_spans
 def plan_is_over(tools: Container[str], limit: int, text: str) -> bool:
     plan = parse_plan(text)
     # After an ending, or a line that names no tool, nothing that has an effect would be run.
-    return bool(plan) and (len(plan) >= limit or plan[-1].tool not in tools)
+    return bool(plan) and (len(plan) >= limit or plan[-1].looks or plan[-1].tool not in tools)
 
 
 def step_in(text: str, number: int = 1, cut: bool = False) -> Plan:

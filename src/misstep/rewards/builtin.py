@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Score, Status
+from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Score
+from misstep.types.messages import Status
 from misstep.types.reflection import Cause, Next, Reflection
 from misstep.types.tools import ANSWER, CANNOT
 
@@ -16,7 +17,9 @@ QUITTING = -0.25
 
 def success(episode: Episode, attempt: Attempt) -> Score:
     missing = [name for name, met in attempt.milestones.items() if not met]
-    return Score(1.0, "solved") if attempt.success else Score(0.0, f"not met: {', '.join(missing) or 'goal'}")
+    return Score(
+        attempt.score or 0.0, "solved" if attempt.success else f"not met: {', '.join(missing) or 'goal'}"
+    )
 
 
 def plan_format(episode: Episode, attempt: Attempt) -> Score:

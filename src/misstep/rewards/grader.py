@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from misstep.core.keys import digest
-from misstep.rewards.solution import Solution, leaves, same_answer
+from misstep.rewards.answer_matching import same_answer
+from misstep.rewards.solution import Solution, leaves
 from misstep.types.episode import Step, answer_in
+from misstep.types.grade import Grade
 from misstep.types.protocols import Inspectable, Unavailable
 from misstep.types.task import Cannot, Task
 
@@ -17,18 +19,9 @@ Judge = Callable[[Task, Sequence[Step], Any], Awaitable[bool]]
 GOAL, ANSWERED, DECLINED = "goal", "answer", "decline"
 
 
-@dataclass(frozen=True)
-class Mark:
-    """How things stand at one moment."""
-
-    success: bool
-    milestones: dict[str, bool]
-    state: str
-
-
 @dataclass
 class Grader:
-    """A `Watcher`. Its marks stay here, out of the agent's sight, until the episode is over."""
+    """A `Watcher`. Its grades stay here, out of the agent's sight, until the episode is over."""
 
     task: Task
     env: Inspectable
@@ -36,56 +29,59 @@ class Grader:
     solution: Solution | None
     judge: Judge | None = None
     """For a task that nothing else grades. It is asked only when an attempt ends."""
+    pass_score: float = 1.0
     judged: bool = False
-    starts: list[Mark] = field(default_factory=list)
+    starts: list[Grade] = field(default_factory=list)
     """By attempt."""
-    after: dict[int, Mark] = field(default_factory=dict)
+    after: dict[int, Grade] = field(default_factory=dict)
     """By step number."""
-    ends: list[Mark] = field(default_factory=list)
+    ends: list[Grade] = field(default_factory=list)
     declinable: list[bool] = field(default_factory=list)
     """By attempt: whether declining at its end would have been right."""
     _steps: list[Step] = field(default_factory=list)
     _verdicts: dict[str, bool] = field(default_factory=dict)
 
     async def attempt_began(self) -> None:
-        self.starts.append(await self.mark(None))
+        self.starts.append(await self.grade(None))
 
     async def step_ended(self, step: Step) -> None:
         self._steps.append(step)
-        self.after[step.number] = await self.mark(answer_in([step]))
+        self.after[step.number] = await self.grade(answer_in([step]))
 
     async def attempt_ended(self) -> None:
         took_steps = self._steps and self._steps[-1].attempt == len(self.ends)
         end = self.after[self._steps[-1].number] if took_steps else self.starts[-1]
         if self.judged:
-            end = await self.final_mark(answer_in(self._steps) if took_steps else None)
+            end = await self.final_grade(answer_in(self._steps) if took_steps else None)
             self.after |= {self._steps[-1].number: end} if took_steps else {}
         self.ends.append(end)
-        self.declinable.append(not end.success and (await self.mark(Cannot(""))).success)
+        self.declinable.append(not end.success and (await self.grade(Cannot(""))).success)
 
-    async def final_mark(self, answer: Any) -> Mark:
-        mark = await self.mark(answer)
+    async def final_grade(self, answer: Any) -> Grade:
+        grade = await self.grade(answer)
         if not (self.judge and self.judged and (self._steps or answer is not None)):
-            return mark
+            return grade
         key = digest(len(self._steps), answer, isinstance(answer, Cannot))
         if key not in self._verdicts:
             self._verdicts[key] = await self.judge(self.task, self._steps, answer)
-        return Mark(self._verdicts[key], {GOAL: self._verdicts[key]}, mark.state)
+        return Grade(
+            float(self._verdicts[key]), self._verdicts[key], {GOAL: self._verdicts[key]}, grade.state
+        )
 
-    async def mark(self, answer: Any) -> Mark:
+    async def grade(self, answer: Any) -> Grade:
         state = await self.env.state()
         verdict = await self.env.inspect(lambda instance: self._ask_user(instance, answer))
         if isinstance(verdict, dict):
-            return Mark(all(verdict.values()), verdict, digest(state))
+            return Grade(float(all(verdict.values())), all(verdict.values()), verdict, digest(state))
         if self.judge and verdict is None and self.solution is None and self.task.answer is None:
-            self.judged, verdict = True, False
+            self.judged, verdict = True, 0.0
         success, milestones = self._match(state, answer)
         if verdict is not None:
             # The solution still names the steps on the way, but the user's own verdict decides.
-            success = verdict
+            success = verdict >= self.pass_score
             milestones = dict.fromkeys(milestones, True) if success else milestones
             milestones = milestones if self.solution else {GOAL: success}
-        return Mark(success, milestones, digest(state))
+        return Grade(float(success) if verdict is None else verdict, success, milestones, digest(state))
 
     def _ask_user(self, instance: Any, answer: Any) -> Any:
         if self.checker:
@@ -102,7 +98,9 @@ class Grader:
             same_state = now == self.solution.states[-1]
             expected = answer_in(self.solution.steps) if expected is None else expected
         if expected is not None:
-            milestones[DECLINED if isinstance(expected, Cannot) else ANSWERED] = same_answer(answer, expected)
+            milestones[DECLINED if isinstance(expected, Cannot) else ANSWERED] = same_answer(
+                answer, expected, self.task.goal
+            )
         wrongly_declined = isinstance(answer, Cannot) and not isinstance(expected, Cannot)
         return same_state and all(milestones.values()) and not wrongly_declined, milestones
 
@@ -114,9 +112,11 @@ def _then(value: Any, source: str) -> Any:
     return later() if inspect.isawaitable(value) else _verdict(value, source)
 
 
-def _verdict(value: Any, source: str) -> bool | dict[str, bool]:
+def _verdict(value: Any, source: str) -> float | dict[str, bool]:
     if isinstance(value, Mapping) and value:
         return {str(name): bool(met) for name, met in value.items()}
     if not hasattr(value, "__float__") or math.isnan(value):
-        raise Unavailable(f"{source} returned {value!r}; return a bool or a dict of named milestones")
-    return float(value) >= 1
+        raise Unavailable(
+            f"{source} returned {value!r}; return a bool, a score from 0 to 1, or a dict of named milestones"
+        )
+    return min(1.0, max(0.0, float(value)))

@@ -13,9 +13,10 @@ from misstep.config.schema import JudgeSettings
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.core.values import as_json, one_line, shorten
-from misstep.render.plan import log_line
+from misstep.render.log import log_line
 from misstep.types.cost import record_usage
 from misstep.types.episode import Step
+from misstep.types.messages import USER
 from misstep.types.protocols import Unavailable
 from misstep.types.task import Cannot, Task
 
@@ -80,8 +81,11 @@ class Judge:
 
 
 def _goal(task: Task) -> str:
+    earlier = [*(m.text for m in task.messages if m.role == USER), *(turn.goal for turn in task.history)]
+    about = {"The agent's instructions": task.system, "What the user wants": task.user}
+    lines = [f"{name}: {as_json(text)}" for name, text in about.items() if text]
     return "\n".join(
-        [*(f"Earlier: {as_json(turn.goal)}" for turn in task.history), f"Goal: {as_json(task.goal)}"]
+        [*lines, *(f"Earlier: {as_json(goal)}" for goal in earlier), f"Goal: {as_json(task.goal)}"]
     )
 
 

@@ -2,10 +2,12 @@
 
 from misstep.core.values import one_line
 from misstep.render.matches import name_of
-from misstep.rewards.grader import GOAL, Grader
-from misstep.types.episode import Attempt, Episode, Fault, Outcome, Status, Step
+from misstep.rewards.grader import ANSWERED, GOAL, Grader
+from misstep.types.episode import Attempt, Episode, Fault, Outcome, Step, answer_in
+from misstep.types.messages import Status
 from misstep.types.plan import parse_plan
 from misstep.types.reflection import Cause, Evidence, Next, Reflection, Verdict
+from misstep.types.task import Prose
 from misstep.types.tools import ENDINGS
 
 
@@ -75,11 +77,16 @@ def _first_wrong(log: list[Step], attempt: Attempt, grader: Grader) -> Step | No
                 return step
         elif step.attempt == attempt.index and (
             not step.ok
-            or step.outcome is Outcome.FAILED
+            or (step.outcome is Outcome.FAILED and not _only_signs_off(step, attempt))
             or (step.fault and any(step.number in later.uses for later in log))
         ):
             return step
     return None
+
+
+def _only_signs_off(step: Step, attempt: Attempt) -> bool:
+    """Whether the step is a reply in words, where no answer was asked for. It is then just the end."""
+    return isinstance(answer_in([step]), Prose) and ANSWERED not in attempt.milestones
 
 
 def _stand_in(wrong: Step | None, log: list[Step], attempt: Attempt, grader: Grader) -> Step | None:
@@ -108,7 +115,8 @@ def _cause(wrong: Step | None, log: list[Step], episode: Episode, grader: Grader
     position = next((i for i, step in enumerate(left) if wrong.action == step.action), None)
     if position:  # The call is right, but something had to come before it.
         turn = episode.attempts[wrong.attempt].turn
-        planned = parse_plan(episode.turns[turn].text) if turn is not None else []
+        is_plan = turn is not None and not episode.turns[turn].message
+        planned = parse_plan(episode.turns[turn or 0].text) if is_plan else []
         comes_later = any(call.line > wrong.line and call.tool == left[0].tool for call in planned)
         return Cause.WRONG_ORDER if comes_later else Cause.MISSING_STEP
     if position == 0:

@@ -3,11 +3,13 @@
 from collections.abc import Awaitable, Callable
 
 from misstep.core.keys import digest
-from misstep.rewards.grader import Grader, Mark
-from misstep.types.episode import Attempt, Episode, Outcome, Status, Step
+from misstep.rewards.grader import Grader
+from misstep.types.episode import Attempt, Episode, Outcome, Step
+from misstep.types.grade import Grade
+from misstep.types.messages import Status
 from misstep.types.tools import ENDINGS
 
-Replay = Callable[[list[Step]], Awaitable[Mark | None]]
+Replay = Callable[[list[Step]], Awaitable[Grade | None]]
 """Runs these steps alone on fresh state. None if one of them fails."""
 
 
@@ -27,14 +29,14 @@ async def assign_outcomes(episode: Episode, grader: Grader, replay: Replay) -> N
             if step.ok and (after.state == before.state or step.result not in (None, "ok")):
                 seen.add(digest(step.action, step.result))
             before = after
-        attempt.success, attempt.milestones = end.success, end.milestones
+        attempt.success, attempt.score, attempt.milestones = end.success, end.score, end.milestones
         attempt.state = digest(end.state, sorted(seen))
         await _find_enablers(episode, attempt, changed, grader, replay)
         _follow_references(steps)
 
 
 def _judge(
-    step: Step, before: Mark, after: Mark, met: set[str], episode: Episode, grader: Grader
+    step: Step, before: Grade, after: Grade, met: set[str], episode: Episode, grader: Grader
 ) -> tuple[Outcome, str]:
     if step.fault:
         return Outcome.FAULTED, step.error or f"the result was {step.fault}"
@@ -49,7 +51,7 @@ def _judge(
     gained = [name for name, now in after.milestones.items() if now and not before.milestones.get(name)]
     lost = [name for name, was in before.milestones.items() if was and not after.milestones.get(name, True)]
     if step.tool in ENDINGS:
-        if after.success or (gained and not lost):
+        if after.success or after.score > before.score or (gained and not lost):
             return Outcome.PROGRESS, "the right way to end"
         return Outcome.FAILED, "the wrong way to end"
     twins = [s for s in episode.steps if s.number < step.number and s.ok and s.action == step.action]
@@ -59,6 +61,9 @@ def _judge(
         return Outcome.HARMFUL, f"breaks: {', '.join(lost)}"
     if set(gained) - met:
         return Outcome.PROGRESS, f"meets: {', '.join(gained)}"
+    if after.score != before.score and not (gained or lost):
+        outcome = Outcome.PROGRESS if after.score > before.score else Outcome.HARMFUL
+        return outcome, f"the score goes from {before.score:.3g} to {after.score:.3g}"
     if in_solution:
         return Outcome.PROGRESS, "a step of the solution"
     if gained:
@@ -77,6 +82,7 @@ async def _find_enablers(
     if goal is None:
         return
     reached = {name for name, met in grader.after[goal.number].milestones.items() if met}
+    score = grader.after[goal.number].score
     kept = [step for step in episode.steps if step.number <= goal.number and step.status is Status.OK]
     # From the last back, dropping as it goes, so that of unlock, lock, unlock only the first is needed.
     doubtful = [
@@ -88,8 +94,8 @@ async def _find_enablers(
             [step, other] for other in doubtful if grader.after[step.number].state == _before(other, grader)
         )
         for dropped in ([step], *pairs):
-            mark = await replay([s for s in kept if s not in dropped])
-            if mark and all(mark.milestones.get(name) for name in reached):
+            grade = await replay([s for s in kept if s not in dropped])
+            if grade and grade.score >= score and all(grade.milestones.get(name) for name in reached):
                 kept = [s for s in kept if s not in dropped]
                 doubtful = [s for s in doubtful if s not in dropped]
                 break

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from misstep.core.values import one_line
 from misstep.envs.executor import Executor
 from misstep.render.matches import name_of
 from misstep.types.episode import Step, answer_in
 from misstep.types.plan import Plan
 from misstep.types.protocols import Inspectable
-from misstep.types.task import Cannot, Task
+from misstep.types.task import Task
 
 Open = Callable[[Task], AbstractAsyncContextManager[Inspectable]]
 Leaves = dict[tuple[str | int, ...], Any]
@@ -71,13 +70,6 @@ async def replay(task: Task, plan: Plan, open_env: Open) -> Solution:
 
 def leaves(state: Any) -> Leaves:
     return dict(_walk(state, ()))
-
-
-def same_answer(given: Any, expected: Any) -> bool:
-    """Text matches whatever its case and spacing, and 3 matches 3.0 and "3"."""
-    if isinstance(expected, Cannot) or isinstance(given, Cannot) or given is None:
-        return isinstance(expected, Cannot) and isinstance(given, Cannot)
-    return bool(given == expected) or one_line(str(given)).casefold() == one_line(str(expected)).casefold()
 
 
 @dataclass

@@ -26,7 +26,7 @@ class Broken:
 
 def broken_attempt(runner: RolloutRunner, breaker: Breaker, task: Task, key: str) -> Broken | None:
     tools = tools_of(runner, task)
-    for number in range(TRIES):
+    for number in range(TRIES if solution_plan(task) else 0):
         made = breaker.broken(solution_plan(task), tools, keyed_random(key, number))
         if made.plan:
             [episode] = runner.run([scripted(task, render_plan(made.plan))], {})

@@ -19,6 +19,7 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
     }
     return {
         **rate([episode.success for episode in kept]),
+        "score": fmean(episode.score or 0.0 for episode in kept) if kept else None,
         **_by_attempt(kept),
         "false_success": share(not e.success for e in claims) or 0.0,
         "claims": len(claims),

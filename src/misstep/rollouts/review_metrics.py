@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from misstep.render.plan import log_line
+from misstep.render.log import log_line
 from misstep.rollouts.rates import share
 from misstep.types.episode import Attempt, Episode
 from misstep.types.reflection import Cause, Evidence, Reflection, Verdict

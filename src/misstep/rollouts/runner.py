@@ -1,6 +1,7 @@
 """A config brought to life: its tools, tasks, checker and rewards, ready to run graded episodes."""
 
 import asyncio
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,13 +11,14 @@ from misstep.agents.loop import Loop
 from misstep.agents.memory import Memory
 from misstep.agents.spec import RolloutSpec
 from misstep.backends.endpoints import RemotePolicy, remote_policies
+from misstep.backends.formats import settle_format
 from misstep.config.schema import Config
 from misstep.core.keys import digest
 from misstep.data.tasks import Splits, first_few, load_splits
 from misstep.envs.executor import Executor
 from misstep.envs.faults import Faulty
 from misstep.envs.loading import load_environments
-from misstep.rewards.grader import Grader, Mark
+from misstep.rewards.grader import Grader
 from misstep.rewards.judge import Judge
 from misstep.rewards.oracle import true_reflection
 from misstep.rewards.outcomes import assign_outcomes
@@ -25,7 +27,9 @@ from misstep.rewards.solution import Solution, replay
 from misstep.rollouts.batching import collect
 from misstep.types.calibration import UNCALIBRATED, Calibration
 from misstep.types.cost import current_cost
-from misstep.types.episode import Episode, Status, Step, Stop
+from misstep.types.episode import Episode, Step, Stop
+from misstep.types.grade import Grade
+from misstep.types.messages import Status
 from misstep.types.plan import parse_plan, solution_plan
 from misstep.types.protocols import Environment, Inspectable, Policy, Unavailable
 from misstep.types.task import Task
@@ -35,17 +39,29 @@ REMEMBERED = 4096
 
 class RolloutRunner:
     def __init__(self, config: Config) -> None:
-        self.config = config
-        self.loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
-        self.roles = self.loop.strategy.roles
-        self.local = tuple(role for role in self.roles if role not in config.roles)
-        """The roles that have adapters."""
-        self.memory = Memory() if self.loop.strategy.remembers else None
+        self._follow(config)
         self.environments = load_environments(config)
         self.checker = plugins.load(config.checker, "checker") if config.checker else None
         self.judge = Judge(config.judge) if config.judge else None
         self.rubric = Rubric(config.rewards)
         self._solutions: dict[str, Solution] = {}
+        self.guessing: dict[str, str] = {}
+        """By fingerprint, the tasks whose solution holds an id that nothing shows, each with that id."""
+        settle_format(config)
+
+    def _follow(self, config: Config) -> None:
+        self.config, self.loop = config, Loop(config)
+        self.roles = self.loop.strategy.roles
+        self.local = tuple(role for role in self.roles if role not in config.roles)
+        """The roles that have adapters."""
+        self.memory = Memory() if self.loop.strategy.remembers else None
+
+    def with_agent(self, config: Config) -> "RolloutRunner":
+        """Return a runner of the same tools, tasks and rewards for another strategy, format or model."""
+        twin = copy.copy(self)
+        twin.splits = self.splits
+        twin._follow(config)
+        return twin
 
     @cached_property
     def splits(self) -> Splits:
@@ -83,12 +99,12 @@ class RolloutRunner:
         try:
             solution = await self.solution(task)
             async with self.environments.open(task) as env:
-                grader = self._grader(task, env, solution)
+                grader = self.grader(task, env, solution)
                 episode = await self.loop.run(spec, self._faulty(env, spec), policies, grader)
                 if episode.excluded:
                     return episode
-                episode.success = (await grader.final_mark(episode.answer)).success
-                episode.judged = grader.judged
+                grade = await grader.final_grade(episode.answer)
+                episode.success, episode.score, episode.judged = grade.success, grade.score, grader.judged
             current_cost.set(None)  # Replays are the grader's work, not the agent's.
             await assign_outcomes(episode, grader, lambda steps: self._replay(task, steps, solution))
         except Unavailable as error:
@@ -115,8 +131,10 @@ class RolloutRunner:
             self._solutions[key] = solution
         return self._solutions[key]
 
-    def _grader(self, task: Task, env: Inspectable, solution: Solution | None) -> Grader:
-        return Grader(task, env, self.checker, solution, self.judge.is_solved if self.judge else None)
+    def grader(self, task: Task, env: Inspectable, solution: Solution | None) -> Grader:
+        judge = self.judge.is_solved if self.judge else None
+        task = task.model_copy(update={"system": task.system or self.config.system}) if judge else task
+        return Grader(task, env, self.checker, solution, judge, self.config.pass_score)
 
     def _faulty(self, env: Environment, spec: RolloutSpec) -> Environment:
         if not (spec.faults and self.config.faults.enabled):
@@ -124,9 +142,9 @@ class RolloutRunner:
         key = digest(spec.faults, spec.task.fingerprint)
         return Faulty(env, self.config.faults, key, lambda: self.environments.open(spec.task))
 
-    async def _replay(self, task: Task, steps: list[Step], solution: Solution | None) -> Mark | None:
+    async def _replay(self, task: Task, steps: list[Step], solution: Solution | None) -> Grade | None:
         plan = [call for step in steps for call in parse_plan(step.call, start=step.number)]
         async with self.environments.open(task) as env:
-            grader = self._grader(task, env, solution)
+            grader = self.grader(task, env, solution)
             failed = await Executor(env, watcher=grader).run(plan)
         return None if failed else grader.ends[0]

@@ -17,14 +17,17 @@ from misstep.core import limits
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.core.values import as_data, as_json
-from misstep.data.log_episodes import episodes_of
-from misstep.data.log_messages import SYSTEM, USER, Conversation, read_conversation, read_tool
+from misstep.data.log_episodes import last_turn
+from misstep.data.log_messages import Conversation, read_conversation, read_tool
 from misstep.envs.alignment import aligned, check_arguments
+from misstep.render.native import chat_prompt, tool_schema
 from misstep.serve.call_ids import PREFIX, Said, new_ids, said_in
 from misstep.serve.pair import Runtime
-from misstep.types.episode import CRITIC, PLANNER, Episode, Observation, Status, Step, Stop
+from misstep.types.episode import CRITIC, PLANNER, Episode, Observation, Step, Stop
+from misstep.types.messages import SYSTEM, USER, Message, Status
 from misstep.types.protocols import Environment, Invocation, Paused, Request, Unavailable
-from misstep.types.task import Cannot, Task
+from misstep.types.settings import Format
+from misstep.types.task import Cannot
 from misstep.types.tools import Tool
 
 
@@ -57,8 +60,8 @@ class Reply:
 async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
     logged, before = _so_far(_conversation(request))
     tools, names = _tools(request.tools or [], runtime.known)
-    env = _ClientTools(tools, logged, runtime.config.agent.align_arguments)
-    task = Task(goal=logged.task.goal)
+    task = runtime.task_in(logged)
+    env = _ClientTools(tools, task.messages, logged.steps, runtime.config.agent.align_arguments)
     said = {"script": before.turns, **{key: own for key, own in before if key != "turns"}}
     episode = await runtime.run(runtime.spec(task, key=task.id, **said), env)
     if episode.stop is Stop.BROKEN:
@@ -71,15 +74,16 @@ async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
     if not env.wanted:
         reply.content, reply.about = _final_text(episode), outcome_of(episode)
         return reply
+    if len(episode.turns) > len(before.turns) and (message := episode.turns[-1].message):
+        reply.content = message.text or None  # Words that came before the calls.
     wanted = env.wanted[: 1 if request.parallel_tool_calls is False else None]
     for key, (name, arguments) in zip(new_ids(Said.since(before, episode), len(wanted)), wanted, strict=True):
-        function = {"name": names[name], "arguments": as_json(arguments)}
-        reply.tool_calls.append({"id": key, "type": "function", "function": function})
+        reply.tool_calls.append(_tool_call(key, names[name], arguments))
     return reply
 
 
 async def as_role(runtime: Runtime, request: ChatRequest) -> Reply:
-    """The bare adapter on a system and a user message. Given tool calls, the critic reviews them."""
+    """Answer with one role's bare adapter. Given tool calls, the critic reviews them."""
     role, messages = request.model, _conversation(request).messages
     if role == CRITIC and any(message.calls for message in messages):
         episode = await runtime.review(request.messages)
@@ -90,6 +94,13 @@ async def as_role(runtime: Runtime, request: ChatRequest) -> Reply:
     user = "\n".join(message.text for message in messages if message.role != SYSTEM)
     prompt = as_data([{"role": SYSTEM, "content": system}, {"role": USER, "content": user}])
     settings, policy = runtime.config.agent, runtime.policies[role]
+    names: dict[str, str] = {}
+    if role == PLANNER and runtime.config.format is Format.NATIVE:
+        (tools, names), talk = _tools(request.tools or [], runtime.known), last_turn(_conversation(request))
+        schemas = [tool_schema(tool, settings.tool_detail) for tool in tools.values()]
+        prompt = chat_prompt(
+            talk.system, schemas, talk.messages[bool(talk.system) :], settings.max_result_chars
+        )
     usual = settings.max_plan_tokens if role == PLANNER else settings.max_reflection_tokens
     limit = request.max_completion_tokens or request.max_tokens or usual
     if not policy.fits(prompt, limit):
@@ -97,7 +108,14 @@ async def as_role(runtime: Runtime, request: ChatRequest) -> Reply:
     [turn] = await policy.complete(
         [Request(role, prompt, limit, request.temperature or 0, secrets.token_hex(8))]
     )
-    return Reply(turn.text, tokens=(turn.prompt_tokens, turn.completion_tokens), cut=turn.cut)
+    reply = Reply(turn.text, tokens=(turn.prompt_tokens, turn.completion_tokens), cut=turn.cut)
+    if turn.message and turn.message.calls and all(call.name for call in turn.message.calls):
+        reply.content = turn.message.text or None
+        reply.tool_calls = [
+            _tool_call(f"call_{secrets.token_hex(12)}", names.get(call.name, call.name), call.arguments)
+            for call in turn.message.calls
+        ]
+    return reply
 
 
 def outcome_of(episode: Episode) -> dict[str, Any]:
@@ -111,10 +129,12 @@ def outcome_of(episode: Episode) -> dict[str, Any]:
 
 
 class _ClientTools:
-    def __init__(self, tools: dict[str, Tool], logged: Episode, aligns: bool) -> None:
-        self.tools, self.earlier = tools, logged.earlier
+    def __init__(
+        self, tools: dict[str, Tool], messages: list[Message], made: list[Step], aligns: bool
+    ) -> None:
+        self.tools, self.messages = tools, messages
         self.wanted: list[Invocation] = []
-        self._made, self._aligns = deque(logged.steps), aligns
+        self._made, self._aligns = deque(made), aligns
 
     async def begin_attempt(self) -> None:
         pass
@@ -150,6 +170,10 @@ class _ClientTools:
         return Observation(status=step.status, result=step.result, error=_unlabelled(step))
 
 
+def _tool_call(key: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": key, "type": "function", "function": {"name": name, "arguments": as_json(arguments)}}
+
+
 def _plain(value: Any) -> Any:
     """A client may write 2.0 back as 2."""
     if isinstance(value, dict):
@@ -178,7 +202,7 @@ def _so_far(talk: Conversation) -> tuple[Episode, Said]:
     ids = [call.id for message in talk.messages[start:] for call in message.calls]
     answered = {message.call_id for message in talk.messages[start:]}
     counts: Counter[str] = Counter()
-    *_, logged = episodes_of("messages", talk, counts=counts)
+    logged = last_turn(talk, counts)
     if counts["results with no call"]:
         raise UserError("A tool message answers a call that was never made, or one that has its result.")
     if missing := [number for number, own in enumerate(ids, 1) if own not in answered]:
@@ -203,6 +227,8 @@ def _tools(given: list[dict[str, Any]], known: dict[str, Tool]) -> tuple[dict[st
 
 
 def _final_text(episode: Episode) -> str:
+    if episode.format is Format.NATIVE and episode.stop in (Stop.FINISHED, Stop.ASKED) and episode.reply:
+        return episode.reply
     answer = episode.answer
     text = "" if answer is None else answer if isinstance(answer, str) else as_json(answer)
     if episode.status == "completed":

@@ -14,10 +14,11 @@ from misstep.agents.agent import FullAgent
 from misstep.agents.state import EpisodeState, Round
 from misstep.agents.strategies import STOPS
 from misstep.core.errors import UserError
-from misstep.render.plan import log_line
+from misstep.data.episode_files import episode_from
+from misstep.render.log import log_line
 from misstep.serve.pair import Runtime, run_to_end, task_for
-from misstep.types.episode import CRITIC, PERSON, PLANNER, Episode, Stop
-from misstep.types.plan import Plan, parse_plan
+from misstep.types.episode import CRITIC, PERSON, PLANNER, Stop
+from misstep.types.plan import Plan, parse_plan, solution_lines
 from misstep.types.protocols import Halt
 from misstep.types.reflection import Reflection
 from misstep.types.task import Cannot
@@ -70,12 +71,13 @@ def build_graph(runtime: Runtime, tools: Any, hand_over: bool) -> StateGraph[Sta
 async def _plan(agent: FullAgent, record: dict[str, Any]) -> None:
     episode, turns = agent.state.episode, len(agent.state.episode.turns)
     plan = await agent.next_plan(episode.reflections[-1] if agent.state.attempts else None)
-    record["plan"] = [[call.number, str(call), call.line, call.problem] for call in plan]
+    record["plan"] = _stored(plan)
     record["is_retry"] = len(episode.turns) == turns
 
 
 async def _execute(agent: FullAgent, record: dict[str, Any]) -> None:
     await agent.execute(_plan_in(record))
+    record["plan"] = _stored(agent.last_plan)
 
 
 async def _critique(agent: FullAgent, record: dict[str, Any]) -> None:
@@ -131,14 +133,16 @@ async def _resumed(
         raise UserError("A graph's tools must outlive its nodes. Give a list of functions, or an object.")
     task = task_for(state.get("goal", ""), {})
     async with runtime.environments(tools).open(task) as env:
-        agent = FullAgent(EpisodeState(runtime.spec(task), env, runtime.policies, runtime.config.agent))
+        agent = FullAgent(EpisodeState(runtime.spec(task), env, runtime.policies, runtime.config))
         if record:
             advice = Reflection(advice=record["advice"]) if record.get("advice") else None
             agent.state.round = Round(record.get("start", 0), advice)
-            agent.restore(
-                Episode.model_validate(record["episode"]), _plan_in(record), record.get("is_retry", False)
-            )
+            agent.restore(episode_from(record["episode"]), _plan_in(record), record.get("is_retry", False))
         yield agent
+
+
+def _stored(plan: Plan) -> list[list[Any]]:
+    return [[call.number, "\n".join(solution_lines([call])), call.line, call.problem] for call in plan]
 
 
 def _plan_in(record: dict[str, Any]) -> Plan:

@@ -25,6 +25,7 @@ from huey.storage import RedisStorage, SqliteStorage
 from pydantic import BaseModel, ConfigDict, Field
 
 from misstep.core.errors import UserError, describe
+from misstep.core.extras import require
 from misstep.core.files import check_version
 from misstep.types.protocols import Unavailable
 
@@ -36,6 +37,7 @@ class Submission(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     goal: str = Field(pattern=r"\S")
+    system: str = ""
     setup: dict[str, Any] = {}
     tags: list[str] = []
     webhook: str | None = None
@@ -158,12 +160,7 @@ def _storage(name: str, place: str) -> Any:
     if not place.startswith(("redis://", "rediss://")):
         Path(place).parent.mkdir(parents=True, exist_ok=True)
         return SqliteStorage(name, filename=place, fsync=True, timeout=30)
-    try:
-        import redis  # noqa: F401
-    except ImportError:
-        raise UserError(
-            "`serve.jobs` names Redis. Install its client: pip install 'misstep[redis]'."
-        ) from None
+    require("redis")
     return RedisStorage(name, blocking=False, url=place)
 
 

@@ -1,7 +1,6 @@
 """A bundle, loaded and ready to work."""
 
 import asyncio
-import importlib.util
 import threading
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from misstep.agents.agent import Agent
 from misstep.agents.loop import Loop
 from misstep.agents.memory import Memory
+from misstep.agents.native import calls_in
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.state import EpisodeState
 from misstep.backends.endpoints import remote_policies
@@ -19,18 +19,24 @@ from misstep.bundle import MEMORY, Manifest, check_roles, find_bundle, read_mani
 from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
-from misstep.data.log_episodes import episodes_of
+from misstep.core.extras import require
+from misstep.data.log_episodes import last_turn
 from misstep.data.log_messages import read_conversation
 from misstep.envs.classes import Environments
 from misstep.envs.loading import environments_of
+from misstep.render.briefs import Briefed
 from misstep.serve.recording import Recorder
-from misstep.types.episode import CRITIC, Attempt, Episode
+from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode
+from misstep.types.messages import ASSISTANT, USER, Message
 from misstep.types.protocols import Environment, Halt, Policy
 from misstep.types.reflection import Reflection
 from misstep.types.routing import Routing
+from misstep.types.settings import Format
 from misstep.types.task import Task
 
 Result = TypeVar("Result")
+V1_EARLIER_TURNS = 3
+"""A `plan-v1` bundle is shown no more of a client's turns, so that its answers stay as they were."""
 FROM_CONFIG = ("roles", "hierarchy", "memory", "mcp", "allow_code", "serve")
 
 
@@ -52,17 +58,40 @@ class Pair:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
 
-    def solve(self, goal: str, tools: Any, *, setup: Mapping[str, Any] | None = None) -> Episode:
-        """The episode has the `answer`, the `status`, and the trace as `steps` and `reflections`.
+    def solve(
+        self,
+        goal: str | Sequence[Any],
+        tools: Any,
+        *,
+        setup: Mapping[str, Any] | None = None,
+        system: str = "",
+    ) -> Episode:
+        """Run the agent. The episode has the `answer`, `reply` and `status`, and the trace as `messages`.
 
         Args:
+            goal: The user's request, or a conversation of OpenAI messages that ends in one.
+            system: A system prompt, in place of the bundle's.
             tools: A list of functions or an object, used as they are. Or a class or "path.py:name", which
                 is made anew and reset with `setup`.
         """
-        return run_to_end(self.asolve(goal, tools, setup=setup))
+        return run_to_end(self.asolve(goal, tools, setup=setup, system=system))
 
-    async def asolve(self, goal: str, tools: Any, *, setup: Mapping[str, Any] | None = None) -> Episode:
-        task = task_for(goal, setup or {})
+    async def asolve(
+        self,
+        goal: str | Sequence[Any],
+        tools: Any,
+        *,
+        setup: Mapping[str, Any] | None = None,
+        system: str = "",
+    ) -> Episode:
+        if isinstance(goal, str):
+            task = task_for(goal, setup or {}, system=system)
+        else:
+            turn = _last_turn(goal, "answered")
+            if len(turn.messages) > turn.opening + 1:
+                raise UserError("These messages go on after the user's last one. End them there.")
+            task = task_for(turn.task.goal, setup or {}, system=system or turn.system)
+            task.messages = turn.context
         async with self._runtime.environments(tools).open(task) as env:
             return await self._runtime.run(self._runtime.spec(task), env)
 
@@ -71,8 +100,7 @@ class Pair:
         return run_to_end(self.areview(messages))
 
     async def areview(self, messages: Sequence[Any]) -> Reflection:
-        dumped = [own.model_dump() if hasattr(own, "model_dump") else own for own in messages]
-        return (await self._runtime.review(dumped)).reflections[-1]
+        return (await self._runtime.review(messages)).reflections[-1]
 
     def graph(self, tools: Any = None, *, hand_over: bool = False) -> Any:
         """A LangGraph `StateGraph` of the planner, the executor and the critic, ready to compile.
@@ -81,8 +109,7 @@ class Pair:
             tools: A list of functions or an object. A run's `configurable["tools"]` takes its place.
             hand_over: Interrupt for a person's advice when stuck. It needs a checkpointer.
         """
-        if not importlib.util.find_spec("langgraph"):
-            raise UserError("LangGraph is an extra. Install it: pip install 'misstep[langgraph]'.")
+        require("langgraph")
         from misstep.serve.graph import build_graph
 
         return build_graph(self._runtime, tools, hand_over)
@@ -91,7 +118,7 @@ class Pair:
 class Runtime:
     def __init__(self, bundle: Path, config: Config) -> None:
         self.config, self.manifest = config, read_manifest(bundle)
-        self.loop = Loop(config.strategy, config.agent, config.hierarchy.executors)
+        self.loop = Loop(config)
         self.known = {tool.name: tool for tool in self.manifest.tools}
         self.batcher: Any = None
         remote = remote_policies(config)
@@ -103,11 +130,15 @@ class Runtime:
         self._bundle, self._own = bundle, threading.local()
         local = [role for role in self.loop.strategy.roles if role not in config.roles]
         check_roles(bundle, self.manifest, local)
+        if self.manifest.untrained:  # Its strategy has no critic, but `review` may still ask for one.
+            local = [role for role in self.manifest.roles if role not in config.roles]
         if local:
             from misstep.backends.batcher import Batcher  # Only this needs torch.
 
             self.batcher = Batcher(config, {role: bundle / role for role in local})
             self.policies |= self.batcher.policies
+            if self.manifest.untrained and PLANNER in local and config.format is not Format.NATIVE:
+                self.policies[PLANNER] = Briefed(self.policies[PLANNER], PLANNER)
 
     def environments(self, tools: Any) -> Environments:
         found = environments_of(tools, self.config)
@@ -115,40 +146,47 @@ class Runtime:
         return found
 
     def spec(self, task: Task, **changes: Any) -> RolloutSpec:
-        job = RolloutSpec(
+        spec = RolloutSpec(
             task, calibration=self.manifest.calibration, routing=self.manifest.routing or Routing()
         )
         if self.loop.strategy.remembers:
             limits = self.config.agent.max_lessons, self.config.agent.lesson_window
-            job = replace(job, lessons=self._memory().recall(task, *limits, own=True))
-        return replace(job, **changes)
+            spec = replace(spec, lessons=self._memory().recall(task, *limits, own=True))
+        return replace(spec, **changes)
+
+    def task_in(self, turn: Episode) -> Task:
+        """Return the task that a client's conversation has come to."""
+        starts = [place for place, message in enumerate(turn.context) if message.role == USER]
+        is_capped = self.config.format is Format.PLAN_V1 and len(starts) > V1_EARLIER_TURNS
+        task = Task(goal=turn.task.goal, system=turn.system)
+        task.messages = turn.context[starts[-V1_EARLIER_TURNS] :] if is_capped else turn.context
+        return task
 
     async def run(
-        self, job: RolloutSpec, env: Environment, policies: Mapping[str, Policy] | None = None
+        self, spec: RolloutSpec, env: Environment, policies: Mapping[str, Policy] | None = None
     ) -> Episode:
-        episode = await self.loop.run(job, env, policies or self.policies)
+        episode = await self.loop.run(spec, env, policies or self.policies)
         if episode.has_ended and self.loop.strategy.remembers:
             self._memory().remember([episode])
         if episode.has_ended and self._recorder:
             self._recorder.add(episode, env.tools.values())
         return episode
 
-    async def review(self, messages: list[Any]) -> Episode:
+    async def review(self, messages: Sequence[Any]) -> Episode:
         if CRITIC not in self.policies:
             raise UserError(f"{self._bundle} has no critic. Train with a `strategy` that has one.")
-        try:
-            *_, logged = episodes_of("messages", read_conversation(messages))
-        except ValueError as error:
-            raise UserError(f"These messages cannot be reviewed: {error}.") from None
-        env = self.environments([]).open(task := Task(goal=logged.task.goal))
-        async with env as opened:
-            opened.earlier = logged.earlier
-            state = EpisodeState(self.spec(task), opened, self.policies, self.config.agent)
+        logged = _last_turn(messages, "reviewed")
+        async with self.environments([]).open(task := self.task_in(logged)) as env:
+            state = EpisodeState(self.spec(task), env, self.policies, self.config)
+        state.episode.messages += logged.messages[logged.opening + 1 :]
         for step in logged.steps:
             if known := self.known.get(step.tool):
                 step.read_only, step.routine = known.read_only, known.routine
         state.episode.steps += logged.steps
         state.episode.attempts += logged.attempts or [Attempt(index=0)]
+        if state.is_native and logged.reply:  # The critic was trained to read a reply as the last step.
+            ending = Message(ASSISTANT, logged.reply)
+            await state.run(calls_in(ending, False, state), message=ending)
         try:
             await Agent(state).critique()
         except Halt as halt:
@@ -187,10 +225,18 @@ def settings_for(manifest: Manifest, config_file: Path | None, overrides: Iterab
     return config
 
 
-def task_for(goal: str, setup: Mapping[str, Any], tags: Sequence[str] = ()) -> Task:
+def _last_turn(messages: Sequence[Any], purpose: str) -> Episode:
+    dumped = [message.model_dump() if hasattr(message, "model_dump") else message for message in messages]
+    try:
+        return last_turn(read_conversation(dumped))
+    except ValueError as error:
+        raise UserError(f"These messages cannot be {purpose}: {error}.") from None
+
+
+def task_for(goal: str, setup: Mapping[str, Any], tags: Sequence[str] = (), system: str = "") -> Task:
     if not goal.strip():
         raise UserError("The goal is empty. Say what the agent should do.")
-    return Task(goal=goal, setup=dict(setup), tags=list(tags), place="setup")
+    return Task(goal=goal, setup=dict(setup), tags=list(tags), system=system, place="setup")
 
 
 def run_to_end(work: Coroutine[Any, Any, Result]) -> Result:

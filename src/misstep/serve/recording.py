@@ -11,7 +11,6 @@ from misstep.core.errors import UserError
 from misstep.data.log_episodes import assign_outcomes
 from misstep.data.redaction import Redactor
 from misstep.types.episode import Episode, Origin, Stop
-from misstep.types.task import PastTurn
 from misstep.types.tools import Tool
 
 log = logging.getLogger(__name__)
@@ -29,8 +28,9 @@ class Recorder:
     def add(self, episode: Episode, tools: Iterable[Tool]) -> None:
         """Its `success` is the agent's own claim."""
         own = episode.model_copy(deep=True)
-        own.task.history = [PastTurn(goal=turn.goal, plans=[]) for turn in own.earlier]
+        own.task.messages = []  # The episode holds them too.
         own.success = own.stop is Stop.FINISHED
+        own.score = float(own.success)
         assign_outcomes(own.steps)
         for attempt in own.attempts:
             attempt.success = own.success and attempt is own.attempts[-1]

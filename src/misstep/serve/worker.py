@@ -82,7 +82,8 @@ class Worker:
         answers = {
             own["about"]: self.journal.get(job, f"answer/{number}") for number, own in enumerate(halts)
         }
-        play, task = _Play(self.journal, job, answers), task_for(asked["goal"], asked["setup"], asked["tags"])
+        play = _Play(self.journal, job, answers)
+        task = task_for(asked["goal"], asked["setup"], asked["tags"], asked.get("system", ""))
         if self.journal.get(job, "cancel") and not self.journal.get(job, "begun/0/0"):
             return {"state": "cancelled", "steps": []}
         policies = {role: _Replayed(play, own) for role, own in runtime.policies.items()}
@@ -183,7 +184,7 @@ class _Person(Boundless):
 
 class _Journalled:
     def __init__(self, play: _Play, env: Environment) -> None:
-        self.tools, self.earlier = env.tools, env.earlier
+        self.tools, self.messages = env.tools, env.messages
         self._play, self._env, self._numbers = play, env, count()
 
     async def begin_attempt(self) -> None:

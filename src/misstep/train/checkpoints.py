@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
 from misstep.algorithms.curriculum import Curriculum
+from misstep.backends.formats import untrained_config
 from misstep.backends.model import Model
 from misstep.bundle import BIAS, MEMORY, SLOPE, Manifest, fill_bundle
 from misstep.core.errors import UserError
@@ -17,6 +18,7 @@ from misstep.core.files import new_folder, read_versioned
 from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
 from misstep.types.calibration import UNCALIBRATED, Calibration
+from misstep.types.episode import PLANNER
 from misstep.types.tools import Tool
 
 VERSION = 1
@@ -30,6 +32,8 @@ class State(BaseModel):
     step: int = 0
     metric_lines: int = 0
     dev_success: dict[int, float] = {}
+    """The mean score on dev tasks, by step."""
+    base_dev_success: float | None = None
     calibrations: dict[int, Calibration] = {}
     """Of the critic's confidence, fitted wherever dev tasks were measured."""
     rewards: dict[int, float] = {}
@@ -42,6 +46,10 @@ class State(BaseModel):
 
     def calibration_at(self, step: int) -> Calibration:
         return self.calibrations.get(step, UNCALIBRATED)
+
+    @property
+    def base_is_best(self) -> bool:
+        return (self.base_dev_success or 0.0) > max(self.dev_success.values(), default=1.0)
 
     @property
     def best_step(self) -> int:
@@ -64,20 +72,28 @@ def save_checkpoint(
 
 
 def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, tools: list[Tool]) -> None:
-    """Make the run's bundle from its best checkpoint."""
+    """Make the run's bundle from its best checkpoint or, if that did better on dev tasks, the base model."""
     step, calibration = state.best_step, state.calibrations.get(state.best_step)
+    config = untrained_config(runner.config) if state.base_is_best else runner.config
+    systems = {task.system or config.system for task in runner.splits.train}
     manifest = Manifest(
         model=model.name,
         revision=model.revision,
-        strategy=runner.config.strategy,
-        agent=runner.config.agent,
+        format=config.format,
+        system=systems.pop() if len(systems) == 1 else config.system,
+        strategy=config.strategy,
+        agent=config.agent,
         roles=list(runner.local),
         tools=tools,
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
         step=step,
+        untrained=state.base_is_best,
     )
     with new_folder(run.bundle) as partial:
         fill_bundle(partial, manifest, run.checkpoint(step))
+        if manifest.untrained:
+            model.reset_adapter(PLANNER, config.seed)
+            model.save_adapter(PLANNER, partial / PLANNER)
 
 
 def read_state(folder: Path) -> State:

@@ -4,22 +4,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from misstep.agents.spec import RolloutSpec
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.sft_dataset import SftDataset
+from misstep.algorithms.stored import from_episodes
 from misstep.algorithms.targets import encode
 from misstep.backends.completions import Engine
+from misstep.backends.formats import can_constrain, untrained_config
 from misstep.backends.hardware import choose_hardware, release_memory
 from misstep.backends.local import LocalPolicy, local_policies
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
-from misstep.backends.vllm import VllmEngine
-from misstep.backends.vllm_client import Client
 from misstep.bundle import MEMORY
 from misstep.config.schema import Config
+from misstep.core.extras import require
 from misstep.render.briefs import Briefed
 from misstep.rollouts.runner import RolloutRunner
 from misstep.train.progress import Progress
@@ -27,6 +29,7 @@ from misstep.train.ranks import Ranks
 from misstep.train.whitening import Whitener, whiteners
 from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode
 from misstep.types.sample import Sample
+from misstep.types.settings import Format
 
 CURRENT = {role: role for role in ROLES}
 """The adapters that are being trained, by role."""
@@ -36,7 +39,7 @@ WARM = {role: f"warm_{role}" for role in ROLES}
 
 class TrainContext:
     def __init__(self, runner: RolloutRunner, engine: Engine | None = None) -> None:
-        """With an engine, it shares that and its model with another workbench."""
+        """With an engine, it shares that and its model with another context."""
         self.runner, self.config = runner, runner.config
         self.ranks = Ranks(use_cpu=choose_hardware(self.config.runtime).device.type == "cpu")
         self.progress = Progress(silent=not self.ranks.is_main)
@@ -45,7 +48,8 @@ class TrainContext:
 
     def serve(self, adapters: Iterable[str | None]) -> None:
         """Bring a server's copies of these adapters up to date."""
-        if isinstance(engine := self.engine, VllmEngine):
+        engine: Any = self.engine
+        if self.config.vllm:
             engine.served = self.ranks.on_main(lambda: engine.publish(adapters))
 
     def load(self, folder: Path, names: Mapping[str, str] = CURRENT) -> None:
@@ -68,6 +72,30 @@ class TrainContext:
         return Examples(self.runner)
 
     @cached_property
+    def logged_mistakes(self) -> list[Episode]:
+        """Failed attempts in stored episodes. Reading them also gives `examples` their solutions."""
+        adopted, mistakes = self.ranks.on_main(lambda: from_episodes(self.examples))
+        self.examples.adopt(adopted)
+        if self.config.warm_start.episodes or mistakes:
+            self.progress.say(
+                f"Stored episodes gave solutions or look-ups to {len(adopted)} training tasks, and "
+                f"{len(mistakes)} mistakes that were put right. "
+                f"{len(self.examples.solved)} solutions are taught."
+            )
+        return mistakes
+
+    @cached_property
+    def untrained(self) -> "TrainContext":
+        """The same tasks and model, set up for `run_untrained`."""
+        return TrainContext(self.runner.with_agent(untrained_config(self.config)), self.engine)
+
+    def run_untrained(self, specs: Sequence[RolloutSpec], title: str) -> list[Episode]:
+        """Play the base model alone, in its best format."""
+        base = self.untrained
+        needs_brief = PLANNER in base.runner.local and base.config.format is not Format.NATIVE
+        return base.run(specs, {PLANNER: None}, title, untrained=PLANNER * needs_brief)
+
+    @cached_property
     def _typical(self) -> dict[str, list[Sample]]:
         """Without lessons, which change as the run goes."""
         memory, self.runner.memory = self.runner.memory, None
@@ -82,7 +110,7 @@ class TrainContext:
     @cached_property
     def whiten(self) -> dict[Tensor, Whitener]:
         """For both roles' input matrices. It depends only on the config, so a resumed run finds the same."""
-        model, found = self.model, {}
+        model, found, _ = self.model, {}, self.logged_mistakes
         for role, rows in self._typical.items():
             texts = [row.tokens[: model.context] for row in rows]
             own = self.ranks.on_main(partial(whiteners, model, role, texts))
@@ -115,7 +143,9 @@ class TrainContext:
             }
         policies = {**local_policies(self.engine, adapters), **remote}
         if untrained:
-            policies[untrained] = Briefed(LocalPolicy(self.engine, adapters[untrained], constrained=True))
+            policies[untrained] = Briefed(
+                LocalPolicy(self.engine, adapters[untrained], can_constrain()), untrained
+            )
         release_memory()
         with self.progress.bar(title, len(mine)) as advance:
             episodes = self.runner.run(mine, policies, advance)
@@ -124,6 +154,11 @@ class TrainContext:
 
 
 def _engine(config: Config) -> Engine:
-    client = Client(config.vllm) if config.vllm else None  # First, since it fails sooner.
-    model = Model(config.model, config.revision, config.runtime)
-    return VllmEngine(client, model) if client else Sampler(model)
+    if not config.vllm:
+        return Sampler(Model(config.model, config.revision, config.runtime))
+    require("endpoints")
+    from misstep.backends.vllm import VllmEngine
+    from misstep.backends.vllm_client import Client
+
+    client = Client(config.vllm)  # First, since it fails sooner.
+    return VllmEngine(client, Model(config.model, config.revision, config.runtime))

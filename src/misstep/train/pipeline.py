@@ -15,6 +15,7 @@ from misstep.train.run_lock import claim
 from misstep.train.schedule import Deadline, Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.warm_start import warm_start
+from misstep.types.episode import PLANNER
 
 
 @contextmanager
@@ -48,11 +49,13 @@ def training(
         held.push(lambda error, *_: tracker.close(failed=error is not None))
 
         rl = Reinforcement(context, run, tracker, state)
+        if seconds is None and PLANNER in runner.local and state.base_dev_success is None:
+            rl.measure_base()
         if not saved:
             start = time.perf_counter()
             warm_start(context, tracker, forecasts=seconds is None)
             state.warm_start_seconds = time.perf_counter() - start
-            rl.checkpoint(None, measured=bool(seconds or config.train.max_steps))
+            rl.checkpoint(None, measured=True)
         context.load(run.checkpoint(0), WARM)
         context.load(run.checkpoint(state.step))
         context.recall(run.checkpoint(state.step))

@@ -16,6 +16,7 @@ from misstep.algorithms.expert_iteration import ExpertSamples, expert_samples
 from misstep.algorithms.groups import Rollouts, roll_out
 from misstep.algorithms.targets import Example, encode
 from misstep.backends.hardware import release_memory
+from misstep.data.episode_files import write_episodes
 from misstep.data.tasks import first_few
 from misstep.rewards.rubric import Rubric
 from misstep.rollouts.metrics import mean_rewards, measure
@@ -31,10 +32,18 @@ from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced
 from misstep.types.calibration import Calibration
-from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode, write_episodes
+from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode
 from misstep.types.sample import Sample
 
-DEV_MEASURES = ("success", "first_attempt", "false_success", "silent_mistakes_caught", "solved_recall", "n")
+DEV_MEASURES = (
+    "success",
+    "score",
+    "first_attempt",
+    "false_success",
+    "silent_mistakes_caught",
+    "solved_recall",
+    "n",
+)
 
 
 class Reinforcement:
@@ -78,22 +87,33 @@ class Reinforcement:
 
     def checkpoint(self, optimiser: Optimizer | None, measured: bool) -> None:
         context, state = self.context, self.state
-        if measured and (tasks := first_few(context.runner.splits.dev, context.config.eval.max_dev_tasks)):
-            self._measure(
-                context.run([RolloutSpec(t, f"dev/{t.id}", faults="dev") for t in tasks], title="dev tasks")
-            )
+        if measured and (specs := self._dev_specs()):
+            self._measure(context.run(specs, title="dev tasks"))
         state.metric_lines = self.tracker.lines
         folder = self.run.checkpoint(state.step)
         context.ranks.on_main(
             lambda: save_checkpoint(folder, context.model, context.runner, state, optimiser)
         )
 
+    def measure_base(self) -> None:
+        """Play the dev tasks with no adapter. The bundle has to do at least as well."""
+        specs = self._dev_specs()
+        if specs and (measures := measure(self.context.run_untrained(specs, "dev tasks: base")))["n"]:
+            self.state.base_dev_success = measures["score"]
+            self.context.progress.say(
+                f"Dev success of the base model: {measures['success']:.0%} of {measures['n']}"
+            )
+
+    def _dev_specs(self) -> list[RolloutSpec]:
+        tasks = first_few(self.context.runner.splits.dev, self.context.config.eval.max_dev_tasks)
+        return [RolloutSpec(task, f"dev/{task.id}", faults="dev") for task in tasks]
+
     def _measure(self, episodes: list[Episode]) -> None:
         state, found = self.state, measure(episodes)
         self.tracker.log("dev", state.step, {name: found[name] for name in DEV_MEASURES})
         if not found["n"]:
             return
-        state.dev_success[state.step] = found["success"]
+        state.dev_success[state.step] = found["score"]
         scores = scores_in(reviews_in(episodes))
         if len({truth for _, truth in scores}) == 2:
             state.calibrations[state.step] = Calibration.fit(scores)

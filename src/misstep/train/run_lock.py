@@ -5,6 +5,7 @@ import secrets
 import time
 from contextlib import ExitStack
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,6 +15,7 @@ from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
 from misstep.run_folder import VERSION, RunFolder
+from misstep.types.settings import Format
 
 RUNS = Path("checkpoints")
 FREE_ON_RESUME = (
@@ -26,6 +28,15 @@ FREE_ON_RESUME = (
     "wandb.",
     "serve.",
 )
+CHANGED_DEFAULTS = ("format", "agent.max_result_chars", "agent.tool_detail", "agent.max_plan_tokens")
+"""A run in the first format keeps the values that these had when it began."""
+
+
+def kept_settings(run: RunFolder) -> list[str]:
+    """Return the overrides with which a run goes on as it began."""
+    if not run.config_file.exists() or (config := run.config()).format is not Format.PLAN_V1:
+        return []
+    return [f"{key}={attrgetter(key)(config) or 'null'}" for key in CHANGED_DEFAULTS]
 
 
 def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:
@@ -67,7 +78,7 @@ def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
             f"The tasks have changed since {run.path} was started. Restore them to resume, or set another "
             "`output_dir` to start anew."
         )
-    write_text(run.marker, json.dumps(marker | {"tasks": tasks}))
+    write_text(run.marker, json.dumps(marker | {"version": VERSION, "tasks": tasks}))
     write_text(
         run.config_file, config_text(config.model_copy(update={"output_dir": str(run.path.resolve())}))
     )
@@ -75,9 +86,10 @@ def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
 
 
 def _changes(run: RunFolder, config: Config) -> list[str]:
-    found = differences(run.config(), config) if run.config_file.exists() else {}
+    changed = differences(run.config(), config) if run.config_file.exists() else {}
+    free = (*FREE_ON_RESUME, *(CHANGED_DEFAULTS if kept_settings(run) else ()))
     return [
-        f"`{k}` was {old}, not {new}" for k, (old, new) in found.items() if not k.startswith(FREE_ON_RESUME)
+        f"`{key}` was {old}, not {new}" for key, (old, new) in changed.items() if not key.startswith(free)
     ]
 
 

@@ -12,7 +12,7 @@ import wandb
 
 from misstep.config.schema import Config
 from misstep.core.files import write_text
-from misstep.render.plan import log_line
+from misstep.render.log import log_line
 from misstep.run_folder import RunFolder
 from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks

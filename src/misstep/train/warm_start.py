@@ -9,8 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from misstep.algorithms.examples import Unit
-from misstep.algorithms.sft_dataset import SftDataset
-from misstep.algorithms.stored import from_episodes
+from misstep.algorithms.sft_dataset import SftDataset, in_batches
 from misstep.algorithms.targets import encode
 from misstep.checks.sizing import epochs_for, expected_seconds
 from misstep.train.context import TrainContext
@@ -20,20 +19,14 @@ from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Supervised
 from misstep.types.episode import CRITIC, PLANNER
-from misstep.types.sample import Sample
 
 TIMED_BATCHES = 4
 
 
 def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False) -> None:
     settings, local = context.config.warm_start, context.runner.local
-    found, mistakes = context.ranks.on_main(lambda: from_episodes(context.examples))
-    if settings.episodes or mistakes:
-        context.progress.say(
-            f"Stored episodes gave solutions to {len(found)} training tasks that had none, and "
-            f"{len(mistakes)} mistakes that were put right."
-        )
-    dataset = SftDataset(context.examples, found, mistakes)
+    mistakes = context.logged_mistakes
+    dataset = SftDataset(context.examples, mistakes)
     if context.runner.memory is not None:
         context.runner.memory.add(context.ranks.on_main(dataset.lessons))
     epochs = epochs_for(len(dataset.solved)) if settings.epochs is None else settings.epochs
@@ -59,14 +52,12 @@ def teach(
     context: TrainContext, tracker: Tracker, role: str, units: Sequence[Unit], forecasts: bool = False
 ) -> None:
     model, settings = context.model, context.config.warm_start
-    rows = [[encode(example, model.chat, settings.deciding_weight) for example in unit] for unit in units]
     size = settings.batch_size if role == PLANNER else settings.critic_batch_size
-    batches: list[list[Sample]] = []
-    for unit in rows:
-        if not batches or len(batches[-1]) >= size:
-            batches.append([])
-        batches[-1] += [row for row in unit if len(row.tokens) <= model.context]
-    if too_long := sum(map(len, rows)) - sum(map(len, batches)):
+    encoded = (
+        [encode(e, model.chat, settings.deciding_weight) for e in batch] for batch in in_batches(units, size)
+    )
+    batches = [[row for row in batch if len(row.tokens) <= model.context] for batch in encoded]
+    if too_long := sum(map(len, units)) - sum(map(len, batches)):
         tracker.alert("Examples left out", f"{too_long} of the {role}'s do not fit in the model's context.")
     key = "max_plan_tokens" if role == PLANNER else "max_reflection_tokens"
     longest = max((len(row.ids) for batch in batches for row in batch), default=0)

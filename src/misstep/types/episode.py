@@ -1,41 +1,36 @@
 """The episode: the one record that training, evaluation, resuming and the report all read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from itertools import takewhile
-from pathlib import Path
+from operator import not_
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, field_serializer
 
-from misstep.core.errors import UserError
-from misstep.core.files import check_version, read_json_lines, write_text
 from misstep.core.keys import digest
+from misstep.types.answers import words_for
 from misstep.types.cost import Cost
+from misstep.types.messages import ASSISTANT, SYSTEM, TOOL, USER, Message, Status, ToolCall
+from misstep.types.plan import Call
 from misstep.types.reflection import Reflection
+from misstep.types.settings import Format
 from misstep.types.task import Cannot, Task
-from misstep.types.tools import ANSWER, CANNOT, Tool
+from misstep.types.tools import ANSWER, CANNOT, ENDINGS, Tool
 
-VERSION = 1
+VERSION = 2
 PLANNER, CRITIC = "planner", "critic"
 ROLES = (PLANNER, CRITIC)
 """Those that can have an adapter."""
 SOLVER, ROUTER, FINAL_CRITIC, PERSON = "solver", "router", "final_critic", "person"
 LARGE = {PLANNER: "large_planner", CRITIC: "large_critic"}
 """Who takes over each role after an escalation."""
-Prompt = list[dict[str, str]]
+Prompt = list[dict[str, Any]]
+"""Chat messages in OpenAI's shape. In the native format, the first also holds the `tools`."""
 
 
-class Status(StrEnum):
-    """What came of a call, as the agent sees it."""
-
-    OK = "ok"
-    REUSED = "reused"  # Done in an earlier attempt, and not safe to do twice.
-    INVALID = "invalid"  # Never run: malformed, or not matching the tool's schema.
-    ERROR = "error"
-    TIMEOUT = "timeout"
-    UNKNOWN = "unknown"  # Timed out with side effects, which may or may not have happened.
-    DOWN = "down"
+def is_native(prompt: Prompt) -> bool:
+    return bool(prompt) and "tools" in prompt[0]
 
 
 class Fault(StrEnum):
@@ -71,6 +66,8 @@ class Outcome(StrEnum):
 
 class Stop(StrEnum):
     FINISHED = "finished"
+    ENDED = "ended"  # By the environment.
+    ASKED = "asked"  # The agent put a question to the user.
     GAVE_UP = "gave_up"
     ESCALATED = "escalated"
     OUT_OF_ATTEMPTS = "out_of_attempts"
@@ -79,6 +76,10 @@ class Stop(StrEnum):
     OUT_OF_CONTEXT = "out_of_context"
     PAUSED = "paused"
     BROKEN = "broken"
+
+
+HANDED_BACK = (Stop.ENDED, Stop.ASKED)
+"""After these, no critic or larger model can add to the episode."""
 
 
 class Score(NamedTuple):
@@ -93,7 +94,9 @@ class Observation(BaseModel):
     result: Any = None
     error: str = ""
     fault: Fault | None = None
-    """For the grader. No prompt shows it."""
+    """It is for the grader, and no prompt shows it."""
+    done: bool = Field(default=False, exclude_if=not_)
+    """The environment ended the episode with this call."""
 
     @staticmethod
     def timed_out(repeatable: bool) -> "Observation":
@@ -103,7 +106,7 @@ class Observation(BaseModel):
 
     @property
     def ok(self) -> bool:
-        return self.status in (Status.OK, Status.REUSED)
+        return self.status.ok
 
 
 class Step(Observation):
@@ -140,12 +143,17 @@ class Earlier(BaseModel):
 
     goal: str
     steps: list[Step]
+    reply: str = ""
 
 
 class Turn(BaseModel):
+    """One call of a model."""
+
     role: str
     prompt: Prompt = []
     text: str
+    message: Message | None = None
+    """In the native format, it holds the words and calls that the text parses to."""
     ids: list[int] = []
     logprobs: list[float] = []
     ends: list[int] = []
@@ -156,13 +164,18 @@ class Turn(BaseModel):
     ended: bool = True
     """The model chose to stop: its last token is end-of-text."""
     stepwise: bool = False
-    """It holds one decision: a call, or none to stop."""
+    """It was written after reading every step before it."""
     continues: bool = False
     """It goes on with the attempt that an earlier turn began."""
     model: str = ""
     """Of the endpoint that wrote it. Such a turn has no `ids`, only a count of `remote_tokens`."""
     remote_tokens: int = 0
     price: float = 0.0
+
+    @field_serializer("prompt")
+    def _unless_native(self, prompt: Prompt) -> Prompt:
+        """A native prompt would repeat the episode's messages and tools at every turn."""
+        return [] if is_native(prompt) else prompt
 
     @property
     def completion_tokens(self) -> int:
@@ -179,6 +192,7 @@ class Attempt(BaseModel):
     milestone: str = ""
     """The part of the goal that it was for, if the goal was split and later parts remain."""
     success: bool | None = None
+    score: float | None = None
     milestones: dict[str, bool] = {}
     state: str = ""
     """Like a step's `state`, for the decision to stop."""
@@ -209,7 +223,11 @@ class Episode(BaseModel):
     origin: Origin | None = None
     faults: str = ""
     """The key that decided where the config's faults struck."""
-    earlier: list[Earlier] = []
+    format: Format = Format.PLAN
+    messages: list[Message] = []
+    """The whole conversation, from the system prompt on."""
+    opening: int = 0
+    """The place of the goal in `messages`."""
     turns: list[Turn] = []
     checklist: Turn | None = None
     """What the critic read off the goal before it saw any log."""
@@ -228,10 +246,44 @@ class Episode(BaseModel):
     best: int | None = None
     """At a limit, the attempt whose answer is returned."""
     success: bool | None = None
+    score: float | None = None
     judged: bool = False
     """The judge graded it, for want of a checker."""
     excluded: str = ""
     """Why it is left out of training and of every measure."""
+
+    @property
+    def system(self) -> str:
+        return self.messages[0].text if self.messages and self.messages[0].role == SYSTEM else ""
+
+    @property
+    def context(self) -> list[Message]:
+        """The messages between the system prompt and the goal."""
+        return self.messages[bool(self.system) : self.opening]
+
+    @property
+    def earlier(self) -> list[Earlier]:
+        """The user turns before the goal, each with the calls and the reply that answered it."""
+        turns: list[Earlier] = []
+        calls: Iterator[ToolCall] = iter(())
+        for message in self.context:
+            if message.role == USER:
+                turns.append(Earlier(goal=message.text, steps=[]))
+            elif not turns:
+                continue
+            elif message.role == TOOL:
+                turns[-1].steps.append(_step(len(turns[-1].steps) + 1, next(calls), message))
+            elif message.name in ENDINGS:
+                ending = ToolCall("", message.name, message.result)
+                turns[-1].steps.append(_step(len(turns[-1].steps) + 1, ending, Message(TOOL)))
+            elif message.role == ASSISTANT:
+                calls, turns[-1].reply = iter(message.calls), "" if message.calls else message.text
+        return turns
+
+    def begin(self, system: str, context: Sequence[Message]) -> None:
+        """Open the conversation, as far as the goal."""
+        self.messages = [*[Message(SYSTEM, system)] * bool(system), *context, Message(USER, self.task.goal)]
+        self.opening = len(self.messages) - 1
 
     def steps_of(self, attempt: Attempt) -> list[Step]:
         return [step for step in self.steps if step.attempt == attempt.index]
@@ -257,6 +309,12 @@ class Episode(BaseModel):
         return answer_in(self.steps_of(self.attempts[-1 if self.best is None else self.best]))
 
     @property
+    def reply(self) -> str:
+        """The words with which the conversation ends, if it ends in the assistant's."""
+        last = self.messages[-1] if self.messages else None
+        return last.text if last and last.role == ASSISTANT and not last.calls else ""
+
+    @property
     def has_ended(self) -> bool:
         return self.stop not in (Stop.PAUSED, Stop.BROKEN)
 
@@ -265,7 +323,9 @@ class Episode(BaseModel):
         """What the user is told. It is the agent's own claim, and no grade."""
         if not self.has_ended:
             return str(self.stop)
-        if self.stop not in (Stop.FINISHED, Stop.GAVE_UP):
+        if self.stop is Stop.ASKED:
+            return "needs input"
+        if self.stop not in (Stop.FINISHED, Stop.ENDED, Stop.GAVE_UP):
             return "partially completed"
         return "cannot complete" if isinstance(self.answer, Cannot) else "completed"
 
@@ -280,21 +340,39 @@ def answer_in(steps: list[Step]) -> Any:
     return None
 
 
-def write_episodes(path: Path, episodes: Iterable[Episode]) -> None:
-    write_text(path, "".join(episode.model_dump_json() + "\n" for episode in episodes))
+def messages_of(steps: Iterable[Step]) -> list[Message]:
+    """Tell the steps as a conversation, with one call to a message."""
+    messages = []
+    for step in steps:
+        if step.ok and step.tool in ENDINGS:
+            messages.append(ending_message(step, words_for(answer_in([step]))))
+        else:
+            messages += [Message(ASSISTANT, calls=[call_in(step)]), result_message(step)]
+    return messages
 
 
-def read_episodes(path: str | Path) -> Iterator[Episode]:
-    """The episodes in a JSONL file that misstep wrote."""
-    for place, data in read_json_lines(Path(path)):
-        if isinstance(data, dict) and "messages" in data:
-            raise UserError(f"{place}: this is a chat log. Turn it into episodes with `misstep import`.")
-        check_version(place, data.get("version") if isinstance(data, dict) else None, VERSION)
-        try:
-            yield Episode.model_validate(data)
-        except ValidationError as error:
-            first = error.errors()[0]
-            key = ".".join(map(str, first["loc"]))
-            raise UserError(
-                f"{place}: not an episode (`{key}`: {first['msg']}). Remove or restore this line."
-            ) from None
+def call_in(step: Step) -> ToolCall:
+    is_unread = step.status is Status.INVALID and not step.arguments
+    return ToolCall(str(step.number), step.tool, step.call if is_unread else step.arguments)
+
+
+def result_message(step: Step) -> Message:
+    return Message(TOOL, step.error, [], str(step.number), step.tool, step.status, step.result)
+
+
+def ending_message(step: Step, words: str) -> Message:
+    return Message(ASSISTANT, words, call_id=str(step.number), name=step.tool, result=step.arguments)
+
+
+def _step(number: int, call: ToolCall, result: Message) -> Step:
+    arguments = call.arguments if isinstance(call.arguments, dict) else {}
+    return Step(
+        number=number,
+        attempt=0,
+        call=call.arguments if isinstance(call.arguments, str) else str(Call(0, call.name, kwargs=arguments)),
+        tool=call.name,
+        arguments=arguments,
+        status=result.status or Status.OK,
+        result=result.result,
+        error=result.text,
+    )

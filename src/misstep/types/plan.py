@@ -3,6 +3,7 @@
     1. find_user(email="ana@example.com")
     2. last_order(user=$1.id)
 
+A line of `...` stops the plan, so that the planner can read the results and go on.
 Text is parsed with `ast` and never evaluated.
 """
 
@@ -16,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from misstep.core.values import as_data, as_json, one_line, shorten
-from misstep.types.task import Task
+from misstep.types.task import LOOK, Task
 from misstep.types.tools import ANSWER, ENDINGS
 
 LINE = re.compile(r"(?:(\d{1,6})[.)]\s*)?(\d*[A-Za-z_][\w.\-/]*)\s*\((.*)\)", re.DOTALL)
@@ -63,6 +64,8 @@ class Call:
     problem: str = ""
     """Why it cannot be run."""
     source: str = ""
+    looks: bool = False
+    """The planner reads the results after this call, before it writes any more."""
 
     def __str__(self) -> str:
         if self.problem:
@@ -92,6 +95,9 @@ def parse_plan(text: str, start: int = 1, cut: bool = False) -> Plan:
     calls: Plan = []
     for index, source in enumerate(lines):
         if not source.strip() or source.strip().startswith("```"):
+            continue
+        if source.strip() == LOOK and calls:
+            calls[-1] = replace(calls[-1], looks=True)
             continue
         call = replace(_parse_call(source.strip(), start + len(calls)), line=index)
         if cut and index == len(lines) - 1:
@@ -123,7 +129,17 @@ def renumber(calls: Iterable[Call], start: int, earlier: Mapping[int, int] | Non
 
 
 def render_plan(plan: Plan) -> str:
-    return "\n".join(f"{call.number}. {call}" for call in plan)
+    return "\n".join(f"{call.number}. {call}" + f"\n{LOOK}" * call.looks for call in plan)
+
+
+def solution_lines(plan: Plan) -> list[str]:
+    """Write a plan that is numbered from 1 as a task's `solution`."""
+    return [line for call in plan for line in [str(call), *[LOOK] * call.looks]]
+
+
+def up_to_look(plan: Plan) -> Plan:
+    """Return the calls that run before the planner first stops to look."""
+    return plan[: next((count for count, call in enumerate(plan, 1) if call.looks), None)]
 
 
 def substitute(value: Any, change: Callable[[Reference], Any]) -> Any:

@@ -5,7 +5,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from misstep.types.episode import Earlier, Observation, Prompt, Step, Stop, Turn
+from misstep.types.episode import Observation, Prompt, Step, Stop, Turn
+from misstep.types.messages import Message
 from misstep.types.tools import Tool
 
 Invocation = tuple[str, dict[str, Any]]
@@ -54,8 +55,8 @@ class Environment(Protocol):
     """Tools with fresh state. It forks by reset and replay."""
 
     tools: dict[str, Tool]
-    earlier: list[Earlier]
-    """The user turns before this one, whose calls have been made."""
+    messages: list[Message]
+    """The conversation before the goal, without its system prompt."""
 
     async def begin_attempt(self) -> None: ...
 

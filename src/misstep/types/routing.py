@@ -5,7 +5,7 @@ import re
 
 from pydantic import BaseModel
 
-from misstep.types.episode import Episode, Stop
+from misstep.types.episode import HANDED_BACK, Episode, Stop
 
 DIRECT, SMALL, LARGE_ROUTE = "direct", "small", "large"
 ROUTES = {
@@ -53,4 +53,4 @@ def confidence_in(episode: Episode) -> float:
     if episode.stop is Stop.ESCALATED:
         return -1.0
     said = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
-    return said.score if said else float(episode.stop is Stop.FINISHED)
+    return said.score if said else float(episode.stop in (Stop.FINISHED, *HANDED_BACK))

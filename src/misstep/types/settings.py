@@ -1,5 +1,6 @@
 """The `agent` section of a config."""
 
+from enum import StrEnum
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -8,6 +9,14 @@ from misstep.types.tools import Detail
 
 PERSONA = "Check the log against the goal. Give evidence, verdict, step, cause, next and advice."
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Format(StrEnum):
+    AUTO = "auto"
+    NATIVE = "native"
+    PLAN = "plan"
+    PLAN_V1 = "plan-v1"
+    """The plan format's first prompts, which have no system prompt and cut results by characters."""
 
 
 class AgentSettings(BaseModel):
@@ -22,10 +31,11 @@ class AgentSettings(BaseModel):
     input_price: Price = 0.0
     output_price: Price = 0.0
     max_plan_steps: PositiveInt = 12
+    max_turns: PositiveInt | None = None
     max_plan_tokens: PositiveInt = 256
     max_reflection_tokens: PositiveInt = 160
     max_prompt_tokens: PositiveInt | None = None
-    max_result_chars: PositiveInt = 400
+    max_result_chars: PositiveInt | None = None
     max_tools: PositiveInt | None = None
     tool_timeout: PositiveFloat = 30.0
     tool_detail: Detail = "summaries"

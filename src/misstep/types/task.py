@@ -1,17 +1,26 @@
 """A task, as the user gives it."""
 
 import re
+from collections.abc import Sequence
+from operator import not_
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from misstep.core.keys import digest
+from misstep.types.messages import Message
 
+LOOK = "..."
+"""A line of a plan at which the planner stops to read the results so far."""
 PIECE = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[()]""")
 
 
 class Cannot(str):
     """The answer of an agent that declined the task. Its text is the reason."""
+
+
+class Prose(str):
+    """An answer given as a reply in words, which may say more than the value that was asked for."""
 
 
 class UserTurn(BaseModel):
@@ -30,7 +39,9 @@ class UserTurn(BaseModel):
 class PastTurn(BaseModel):
     goal: str
     plans: list[str]
-    """Run one after another on fresh state, to bring it to where this turn left it."""
+    """They are run one after another on fresh state, to bring it to where this turn left it."""
+    messages: list[Message] = Field(default=[], exclude_if=not_)
+    """What the agent said and saw in this turn. Without them, the plans' calls and results are shown."""
 
 
 class Task(UserTurn):
@@ -40,6 +51,14 @@ class Task(UserTurn):
     followups: list[UserTurn] = []
     history: list[PastTurn] = []
     tags: list[str] = []
+    # Empty ones are not stored, so that a task which uses none of them keeps its hash.
+    system: str = Field(default="", exclude_if=not_)
+    messages: list[Message] = Field(default=[], exclude_if=not_)
+    """The conversation before the goal. Its calls are shown, and are not made again."""
+    user: str = Field(default="", exclude_if=not_)
+    """What `roles.user` is told about the person that it plays. The agent never sees it."""
+    reply: str = Field(default="", exclude=True)
+    """Words that are known to go with the solution. They are taught, and never graded."""
     place: str = Field(default="", exclude=True)
     """Where it was read from, for error messages."""
 
@@ -57,9 +76,11 @@ class Task(UserTurn):
     def fingerprint(self) -> str:
         """Equal for two tasks that ask the same of the same environment."""
         past = [turn.model_dump() for turn in self.history]
-        return digest(self.goal, self.setup, self.tools, [turn.goal for turn in self.followups], *past)
+        context = self.model_dump(include={"system", "messages", "user"}).items()
+        followups = [turn.goal for turn in self.followups]
+        return digest(self.goal, self.setup, self.tools, followups, *past, *context)
 
-    def next_turn(self, plans: list[str]) -> "Task":
+    def next_turn(self, plans: list[str], messages: Sequence[Message] = ()) -> "Task":
         """The first follow-up as a task of its own, after these plans have answered this one."""
         number = len(self.history) + 2
         return self.model_copy(
@@ -68,18 +89,21 @@ class Task(UserTurn):
                 "id": f"{self.id.removesuffix(f'#{number - 1}')}#{number}",
                 "place": f"{self.place.removesuffix(f', turn {number - 1}')}, turn {number}",
                 "followups": self.followups[1:],
-                "history": [*self.history, PastTurn(goal=self.goal, plans=plans)],
+                "history": [*self.history, PastTurn(goal=self.goal, plans=plans, messages=list(messages))],
+                "reply": "",
             }
         )
 
 
 def _calls_in(text: str) -> list[str]:
-    """A call ends at its closing bracket, so calls may share a line, and one may take several."""
+    """Split a solution at each closing bracket, so that calls may share a line or take several."""
     calls, depth, start = [], 0, 0
     for piece in PIECE.finditer(text):
         depth += {"(": 1, ")": -1 if depth else 0}.get(piece[0], 0)
         if piece[0] == ")" and not depth and "(" in text[start : piece.end()]:
+            calls += [LOOK] * text[start:].lstrip(" \t\n;,").startswith(LOOK)
             calls.append(re.sub(r"\s*\n\s*", " ", text[start : piece.end()]))
             start = piece.end()
     rest = text[start:].split("\n")  # Kept, so that a check can point at it.
-    return [call for own in [*calls, *rest] if (call := own.lstrip(" \t;,.|->*").strip())]
+    lines = (line if line == LOOK else line.lstrip(" \t;,.|->*").strip() for line in [*calls, *rest])
+    return [line for line in lines if line]

@@ -10,7 +10,7 @@ from misstep.core.errors import suggest
 from misstep.core.values import as_json, one_line
 
 Detail = Literal["signatures", "summaries", "full"]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function")
 MARKS = "__misstep_tool__"
 TYPES: dict[str, type] = {
     "string": str,
@@ -80,6 +80,11 @@ class Tool(BaseModel):
         return self.parameters.get("required", [])
 
     @property
+    def summary(self) -> str:
+        """The first sentence of the description."""
+        return re.split(r"(?<=[.!?]) ", one_line(self.description))[0]
+
+    @property
     def repeatable(self) -> bool:
         return self.read_only or self.idempotent
 
@@ -89,8 +94,7 @@ class Tool(BaseModel):
         if self.result_fields:
             text += f" -> {', '.join(self.result_fields)}"
         if detail != "signatures" and self.description:
-            described = one_line(self.description)
-            text += f"  # {described if detail == 'full' else re.split(r'(?<=[.!?]) ', described)[0]}"
+            text += f"  # {one_line(self.description) if detail == 'full' else self.summary}"
         if detail == "full":
             for name, schema in self.properties.items():
                 if schema.get("description"):

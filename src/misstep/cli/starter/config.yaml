@@ -1,4 +1,4 @@
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: ibm-granite/granite-4.0-350m
 env: tools.py:Library
 tasks: tasks.jsonl
 

@@ -8,10 +8,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
+from misstep.data.episode_files import read_episodes
 from misstep.eval import diagnosis, summary
 from misstep.eval.report import charts, episodes
 from misstep.run_folder import RunFolder
-from misstep.types.episode import Episode, read_episodes
+from misstep.types.episode import Episode
 from misstep.types.settings import AgentSettings
 
 SHOWN = 400

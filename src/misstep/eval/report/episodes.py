@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from misstep.core.values import shorten
-from misstep.render.plan import log_line
+from misstep.render.log import log_line
 from misstep.rewards.builtin import step_scores
 from misstep.types.episode import Attempt, Episode
 

@@ -1,0 +1,39 @@
+# WorkBench, on its makers' own tools. Its data is read from WORKBENCH_DIR, or else cloned into the cache.
+model: ibm-granite/granite-4.0-350m
+env: ../rollouts/workbench.py:Office
+tasks: ../rollouts/workbench.py:train
+dev_tasks: ../rollouts/workbench.py:dev
+eval_tasks: ../rollouts/workbench.py:test
+checker: ../rewards/workbench_checker.py:check
+
+# The makers' own.
+system: >-
+  Today's date is Thursday, 2023-11-30 and the current time is 00:00:00. Remember the current date and time
+  when answering queries. Meetings must not start before 9am or end after 6pm.
+
+# The planner alone. A sent email cannot be repaired, and a critic would take half of the time.
+strategy: react
+
+agent:
+  tool_detail: summaries
+  max_result_chars: 900
+  max_attempts: 2
+
+warm_start:
+  # The gold answers hold only the writes. GPT-4's runs of training tasks supply the look-ups.
+  episodes: [../rollouts/workbench.py:logs]
+  learning_rate: 1.0e-3
+  batch_size: 4
+  epochs: 1
+  repair_examples: 0
+
+train:
+  max_steps: 2
+  tasks_per_step: 8
+  resamples: 0
+  critic_groups: 0
+  failure_lessons: 0
+  learning_rate: 2.0e-4
+
+eval:
+  broken_plans: 0
