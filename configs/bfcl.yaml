@@ -1,5 +1,5 @@
 # BFCL's single-turn categories, tested on functions that training never saw.
-model: HuggingFaceTB/SmolLM2-360M-Instruct
+model: ibm-granite/granite-4.0-350m
 env: ../rollouts/bfcl.py:Functions
 tasks: ../rollouts/bfcl.py:train
 dev_tasks: ../rollouts/bfcl.py:dev
@@ -7,23 +7,20 @@ eval_tasks: ../rollouts/bfcl.py:test
 checker: ../rewards/bfcl_checker.py:check
 
 # BFCL grades one reply, which leaves a critic nothing to do.
-strategy: plan_solve
+strategy: react
 
 agent:
   align_arguments: false  # BFCL grades arguments as they were written.
   max_attempts: 1
-  tool_detail: signatures
-  max_plan_tokens: 192
+  max_turns: 1
 
 warm_start:
-  learning_rate: 5.0e-4
   epochs: 1
   repair_examples: 0
 
+# RL has added nothing to the warm start on these tasks.
 train:
-  max_steps: 8
-  resamples: 0
-  learning_rate: 2.0e-4
+  max_steps: 0
 
 eval:
   max_dev_tasks: 99

@@ -15,7 +15,7 @@ system: >-
 strategy: react
 
 agent:
-  tool_detail: summaries
+  tool_detail: signatures  # Training teaches what the descriptions say, in fewer tokens.
   max_result_chars: 900
   max_attempts: 2
 

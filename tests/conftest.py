@@ -23,6 +23,11 @@ def tiny(tmp_path_factory):
     return scenes.write_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def tiny_with_tools(tmp_path_factory):
+    return scenes.write_tiny_model(tmp_path_factory.mktemp("tools"), template=scenes.TOOL_TEMPLATE)
+
+
 @pytest.fixture
 def project(tmp_path, tiny):
     return scenes.write_project(tmp_path / "project", tiny)

@@ -101,7 +101,15 @@ def execute(factory, *plans, timeout=5.0):
     return asyncio.run(run())
 
 
-def write_tiny_model(folder, architecture="Llama", **settings):
+TOOL_TEMPLATE = (
+    "{% if tools %}<|im_start|>tools\n{% for t in tools %}{{ t.function | tojson }}\n{% endfor %}<|im_end|>\n"
+    "{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_tiny_model(folder, architecture="Llama", template=None, **settings):
     """Random weights and a small tokenizer whose pad token is end-of-text, as in SmolLM2."""
     import tokenizers
     import torch
@@ -117,7 +125,7 @@ def write_tiny_model(folder, architecture="Llama", **settings):
         eos_token="<|im_end|>",
         pad_token="<|im_end|>",
     )
-    tokenizer.chat_template = (
+    tokenizer.chat_template = template or (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )

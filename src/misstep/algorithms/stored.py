@@ -1,12 +1,16 @@
 """What the warm start takes from stored episodes: the large model's, or those imported from logs."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+
 from misstep.algorithms.examples import Examples
+from misstep.algorithms.lookups import borrowed_reads, logged_reads
 from misstep.config.schema import LOGS
 from misstep.data.importing import stored_episodes
 from misstep.data.log_tasks import conversation_key, first_mistake, logged_key, what_worked
-from misstep.render.grounding import guessed_ids
-from misstep.types.episode import Episode, Outcome
-from misstep.types.plan import Call, renumber, solution_plan
+from misstep.types.episode import Episode
+from misstep.types.plan import Plan, renumber, solution_plan
 from misstep.types.task import Task
 
 TRIED = 4
@@ -41,7 +45,7 @@ def from_episodes(make: Examples) -> tuple[list[Task], list[Episode]]:
         plans = dict.fromkeys(first_mistake(episode) for episode in successes if episode.origin)
         if (solved := better or make.teachable(task)) and len(mistakes) < MOST_MISTAKES:
             mistakes += filter(None, (make.mistaken(solved, plan) for plan in plans if plan))
-    return adopted, mistakes
+    return adopted + _by_analogy(make, adopted), mistakes
 
 
 def _solved(make: Examples, task: Task, episodes: list[Episode]) -> Task | None:
@@ -52,20 +56,37 @@ def _solved(make: Examples, task: Task, episodes: list[Episode]) -> Task | None:
 
 def _with_lookups(make: Examples, task: Task, episodes: list[Episode]) -> Task | None:
     """Put an episode's reads before a solution that only writes. One that failed may still have read well."""
-    tools, writes = make.runner.environments.studied, solution_plan(task)
-    reading = {name for name, tool in tools.items() if tool.read_only}
-    is_whole = any(call.tool in reading for call in writes) or make.runner.config.env == LOGS
-    if is_whole and task.fingerprint not in make.runner.guessing:
+    tools = make.runner.environments.studied
+    has_reads = any(call.tool in tools and tools[call.tool].read_only for call in solution_plan(task))
+    if (has_reads or make.runner.config.env == LOGS) and task.fingerprint not in make.runner.guessing:
         return None
-    for episode in sorted(episodes, key=lambda episode: (not episode.success, len(episode.steps))):
-        steps = [s for s in episode.steps if s.ok and s.tool in reading and s.outcome is not Outcome.REPEATED]
-        steps = [step for step in steps if not guessed_ids(episode, [step], tools.values())]
-        reads = [Call(n, step.tool, kwargs=step.arguments, looks=True) for n, step in enumerate(steps, 1)]
-        plan = reads + renumber(writes, len(reads) + 1)
-        fits = len(plan) <= make.settings.max_plan_steps
-        if fits and (solved := make.solved_with(_in_words_of(episode, task), plan)):
-            return solved
-    return None
+    ranked = sorted(episodes, key=lambda episode: (not episode.success, len(episode.steps)))
+    tried = (_after(make, logged_reads(episode, tools), _in_words_of(episode, task)) for episode in ranked)
+    return next(filter(None, tried), None)
+
+
+def _by_analogy(make: Examples, adopted: Sequence[Task]) -> list[Task]:
+    """Lend the adopted solutions' look-ups to the tasks that still guess an id."""
+    tools = make.runner.environments.studied
+    reading = {name for name, tool in tools.items() if tool.read_only}
+    by_writes: dict[frozenset[str], list[tuple[Task, Plan]]] = defaultdict(list)
+    for task in adopted:
+        plan = solution_plan(task)
+        if reads := [*takewhile(lambda call: call.tool in reading, plan)]:
+            by_writes[frozenset(call.tool for call in plan) - reading].append((task, reads))
+    left = make.runner.guessing.keys() - {task.fingerprint for task in adopted}
+    solved = []
+    for task in (task for task in make.runner.splits.train if task.fingerprint in left):
+        known = by_writes[frozenset(call.tool for call in solution_plan(task)) - reading]
+        solved.append(
+            next(filter(None, (_after(make, reads, task) for reads in borrowed_reads(task, known))), None)
+        )
+    return [*filter(None, solved)]
+
+
+def _after(make: Examples, reads: Plan, task: Task) -> Task | None:
+    plan = reads + renumber(solution_plan(task), len(reads) + 1)
+    return make.solved_with(task, plan) if len(plan) <= make.settings.max_plan_steps else None
 
 
 def _in_words_of(episode: Episode, task: Task) -> Task:

@@ -267,7 +267,7 @@ def _warnings(runner: RolloutRunner, most_tools: int) -> list[str]:
     warnings += [
         f"`roles.{role}` is never asked by this strategy." for role in config.roles if idle.get(role)
     ]
-    if runner.local == (CRITIC,) and config.train.max_steps and not config.train.critic_learning_rate:
+    if runner.local == (CRITIC,) and config.train.max_steps and config.train.critic_learning_rate == 0:
         warnings.append(
             "The planner is remote and `train.critic_learning_rate` is 0, so RL will train nothing. "
             "Raise that rate, or set `train.max_steps=0`."

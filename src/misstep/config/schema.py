@@ -64,7 +64,7 @@ class Lora(Section):
 
 
 class WarmStart(Section):
-    learning_rate: Positive = 1.5e-3
+    learning_rate: Positive | None = None
     batch_size: PositiveInt = 8
     critic_batch_size: PositiveInt = 12
     epochs: NonNegativeInt | None = None
@@ -90,8 +90,8 @@ class Train(Section):
     lesson_weight: NonNegative = 3.0
     failure_lessons: NonNegativeInt = 4
     broken_share: Rate = 0.0
-    learning_rate: Positive = 1e-3
-    critic_learning_rate: NonNegative = 2e-4
+    learning_rate: Positive | None = None
+    critic_learning_rate: NonNegative | None = None
     temperature: Positive = 1.0
     beta: NonNegative = 0.0
     max_grad_norm: Positive = 1.0

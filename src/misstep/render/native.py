@@ -15,7 +15,8 @@ from misstep.types.reflection import Reflection
 from misstep.types.settings import AgentSettings
 from misstep.types.tools import ENDINGS, Detail, Tool
 
-TEXT_KEYS = ("title", "description")
+ANNOTATIONS = ("title", "description", "default", "examples")
+"""Keys of a schema that only inform. All but the title are shown with `tool_detail: full`."""
 
 
 def native_prompts(
@@ -94,7 +95,7 @@ def assistant_entry(message: Message, call_ids: Iterator[str] | None = None) -> 
 
 def tool_schema(tool: Tool, detail: Detail) -> dict[str, Any]:
     description = tool.description if detail == "full" else tool.summary if detail == "summaries" else ""
-    parameters = _without(tool.parameters, TEXT_KEYS[:1] if detail == "full" else TEXT_KEYS)
+    parameters = _without(tool.parameters, ANNOTATIONS[:1] if detail == "full" else ANNOTATIONS)
     function = {"name": tool.name, "description": description, "parameters": parameters or {"type": "object"}}
     return {"type": "function", "function": function}
 
@@ -116,12 +117,14 @@ def _result_text(message: Message, limit: int | None) -> str:
 
 
 def _without(schema: Any, keys: Sequence[str]) -> Any:
-    """Drop these annotations from a schema. An argument with such a name stays, since it holds no text."""
+    """Drop these annotations from a schema, but no argument that has such a name."""
     if isinstance(schema, list):
         return [_without(item, keys) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    kept = {name: item for name, item in schema.items() if not (name in keys and isinstance(item, str))}
-    return {
-        name: item if name in ("default", "enum") else _without(item, keys) for name, item in kept.items()
-    }
+    kept = {name: item for name, item in schema.items() if name not in keys}
+    for name in kept.keys() & {"items", "anyOf", "oneOf", "allOf", "additionalProperties"}:
+        kept[name] = _without(kept[name], keys)
+    if isinstance(kept.get("properties"), dict):
+        kept["properties"] = {name: _without(item, keys) for name, item in kept["properties"].items()}
+    return kept

@@ -24,6 +24,7 @@ from misstep.config.schema import Config
 from misstep.core.extras import require
 from misstep.render.briefs import Briefed
 from misstep.rollouts.runner import RolloutRunner
+from misstep.train.optimiser import RL_RATES, learning_rate
 from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
 from misstep.train.whitening import Whitener, whiteners
@@ -64,8 +65,8 @@ class TrainContext:
 
     @property
     def rl_rates(self) -> dict[str, float]:
-        rates = {PLANNER: self.config.train.learning_rate, CRITIC: self.config.train.critic_learning_rate}
-        return {role: rates[role] for role in self.runner.local}
+        given = {PLANNER: self.config.train.learning_rate, CRITIC: self.config.train.critic_learning_rate}
+        return {role: learning_rate(given[role], RL_RATES[role], self.model) for role in self.runner.local}
 
     @cached_property
     def examples(self) -> Examples:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from statistics import median
 from typing import Any
 
 import torch
@@ -11,12 +12,16 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from misstep.backends.model import Model
 from misstep.train.schedule import Schedule
+from misstep.types.episode import CRITIC, PLANNER
 
 WARMUP_STEPS = 2
 DECAY_SHARE = 0.4
 MOMENTUM = 0.7
 """Runs are a few dozen steps long, so old gradients must fade quickly."""
 
+WARM_START_RATE, RL_RATES = 1.5e-3, {PLANNER: 1e-3, CRITIC: 2e-4}
+FULL_RATE_SIZE = 0.125
+"""Those rates suit base weights of this root mean square or more, such as SmolLM2's."""
 Whiten = Mapping[Tensor, Callable[[Tensor], Tensor]]
 """For some weights, a change of basis for their rows."""
 
@@ -61,6 +66,18 @@ def _orthogonal(matrices: Tensor) -> Tensor:
         gram = matrices @ matrices.mT
         matrices = 3.4445 * matrices + (2.0315 * gram @ gram - 4.775 * gram) @ matrices
     return matrices
+
+
+def learning_rate(given: float | None, usual: float, model: Model) -> float:
+    """Return the configured rate or else the usual one, lowered in proportion for a model with small weights.
+
+    A Muon step has the same size in every model, and Granite's weights are a tenth the size of SmolLM2's.
+    """
+    if given is not None:
+        return given
+    matrices = [w for name, w in model.base.named_parameters() if w.dim() == 2 and "lora_" not in name]
+    size = median(float(matrix[:64].float().square().mean().sqrt()) for matrix in matrices)
+    return usual * min(1.0, size / FULL_RATE_SIZE)
 
 
 def optimiser_for(

@@ -14,6 +14,7 @@ from misstep.config.reader import config_text, differences
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
+from misstep.core.values import as_json
 from misstep.run_folder import VERSION, RunFolder
 from misstep.types.settings import Format
 
@@ -28,7 +29,14 @@ FREE_ON_RESUME = (
     "wandb.",
     "serve.",
 )
-CHANGED_DEFAULTS = ("format", "agent.max_result_chars", "agent.tool_detail", "agent.max_plan_tokens")
+SETTLED = ("format", "agent.tool_detail", "agent.max_plan_tokens")
+CHANGED_DEFAULTS = (
+    *SETTLED,
+    "agent.max_result_chars",
+    "warm_start.learning_rate",
+    "train.learning_rate",
+    "train.critic_learning_rate",
+)
 """A run in the first format keeps the values that these had when it began."""
 
 
@@ -36,7 +44,7 @@ def kept_settings(run: RunFolder) -> list[str]:
     """Return the overrides with which a run goes on as it began."""
     if not run.config_file.exists() or (config := run.config()).format is not Format.PLAN_V1:
         return []
-    return [f"{key}={attrgetter(key)(config) or 'null'}" for key in CHANGED_DEFAULTS]
+    return [f"{key}={as_json(attrgetter(key)(config))}" for key in CHANGED_DEFAULTS]
 
 
 def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:
@@ -87,7 +95,8 @@ def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
 
 def _changes(run: RunFolder, config: Config) -> list[str]:
     changed = differences(run.config(), config) if run.config_file.exists() else {}
-    free = (*FREE_ON_RESUME, *(CHANGED_DEFAULTS if kept_settings(run) else ()))
+    unset = (key for key in CHANGED_DEFAULTS if changed.get(key, (0, 0))[1] is None or key in SETTLED)
+    free = (*FREE_ON_RESUME, *(unset if kept_settings(run) else ()))
     return [
         f"`{key}` was {old}, not {new}" for key, (old, new) in changed.items() if not key.startswith(free)
     ]

@@ -14,7 +14,7 @@ from misstep.algorithms.targets import encode
 from misstep.checks.sizing import epochs_for, expected_seconds
 from misstep.train.context import TrainContext
 from misstep.train.gradients import Gradients
-from misstep.train.optimiser import optimiser_for
+from misstep.train.optimiser import WARM_START_RATE, learning_rate, optimiser_for
 from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Supervised
@@ -66,9 +66,8 @@ def teach(
     if not (batches := [batch for batch in batches if batch]):
         return
 
-    optimiser, schedule = optimiser_for(
-        model, {role: settings.learning_rate}, context.whiten, Schedule(len(batches))
-    )
+    rate = learning_rate(settings.learning_rate, WARM_START_RATE, model)
+    optimiser, schedule = optimiser_for(model, {role: rate}, context.whiten, Schedule(len(batches)))
     trainer = Supervised(
         model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule)
     )
