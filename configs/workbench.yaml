@@ -22,7 +22,7 @@ agent:
 warm_start:
   # The gold answers hold only the writes. GPT-4's runs of training tasks supply the look-ups.
   episodes: [../rollouts/workbench.py:logs]
-  learning_rate: 1.0e-3
+  learning_rate: 4.0e-4
   batch_size: 4
   epochs: 1
   repair_examples: 0
@@ -33,7 +33,7 @@ train:
   resamples: 0
   critic_groups: 0
   failure_lessons: 0
-  learning_rate: 2.0e-4
 
 eval:
+  max_base_tasks: 48
   broken_plans: 0
