@@ -80,13 +80,13 @@ class Band:
     def of(cls, blocks: NDArray[np.int64], gathered: list[NDArray[np.int64]], device: torch.device) -> "Band":
         keys = np.zeros((len(blocks), max(map(len, gathered))), dtype=np.int64)
         visible = np.zeros((*blocks.shape[:2], keys.shape[1]), dtype=bool)
-        for block, own, row, seen in zip(blocks, gathered, keys, visible, strict=True):
-            row[: len(own)], row[len(own) :] = own, own[0]
-            np.put_along_axis(seen, np.searchsorted(own, block), True, axis=1)
+        for block, ancestors, row, seen in zip(blocks, gathered, keys, visible, strict=True):
+            row[: len(ancestors)], row[len(ancestors) :] = ancestors, ancestors[0]
+            np.put_along_axis(seen, np.searchsorted(ancestors, block), True, axis=1)
         return cls(torch.from_numpy(keys).to(device), torch.from_numpy(visible).to(device))
 
     def gather(self, states: Tensor) -> Tensor:
-        """From [nodes, heads, width] to [blocks, heads, keys, width]."""
+        """Gather [nodes, heads, width] into [blocks, heads, keys, width]."""
         return states.index_select(0, self.keys.flatten()).unflatten(0, self.keys.shape).transpose(1, 2)
 
     def bias(self, repeats: int, dtype: torch.dtype) -> Tensor:
@@ -110,13 +110,13 @@ class Layout:
 
     @classmethod
     def of(cls, paths: NDArray[np.int64], device: torch.device, store: KeyStore | None = None) -> "Layout":
-        """`paths` has a row for each query, as `Tree.paths` gives them, with relatives next to each other."""
+        """Lay out one query for each row of `Tree.paths`. Relatives should be next to each other."""
         nodes = paths.max(axis=1)  # A node is numbered after its ancestors.
         size = _block_size(paths)
         queries = np.arange(len(paths) + -len(paths) % size).clip(max=len(paths) - 1).reshape(-1, size)
         blocks = np.where(paths < 0, paths[:, :1], paths)[queries]
         gathered = [np.unique(block) for block in blocks]
-        order = np.argsort([-len(own) for own in gathered], kind="stable")
+        order = np.argsort([-len(ancestors) for ancestors in gathered], kind="stable")
         bands, start, room = [], 0, CPU_BAND_KEYS if device.type == "cpu" else GPU_BAND_KEYS
         while start < len(order):
             members = order[start : start + max(1, room // len(gathered[order[start]]))]
@@ -181,7 +181,7 @@ def attend(
     scaling: float | None,
     checkpointed: bool = False,
 ) -> Tensor:
-    """All are [tokens, heads, width], as is the output."""
+    """Attend to each query's ancestors. The inputs and the output are [tokens, heads, width]."""
     if layout.store:
         key, value = layout.store.update(module.layer_idx, layout.nodes, key, value)
     if isinstance(layout, LongLayout):
@@ -194,11 +194,11 @@ def attend(
     query = query.index_select(0, layout.queries.flatten())
     query = query.reshape(blocks, size, key_heads, -1, width).transpose(1, 2).flatten(2, 3)
     outputs = []
-    for band, own in zip(layout.bands, query.split([len(band.keys) for band in layout.bands]), strict=True):
-        keys, values, bias = band.gather(key), band.gather(value), band.bias(heads // key_heads, own.dtype)
+    for band, rows in zip(layout.bands, query.split([len(band.keys) for band in layout.bands]), strict=True):
+        keys, values, bias = band.gather(key), band.gather(value), band.bias(heads // key_heads, rows.dtype)
         recipes = (keys, partial(band.gather, key)), (values, partial(band.gather, value))
         with not_keeping(*recipes) if not checkpointed else nullcontext():
-            outputs.append(functional.scaled_dot_product_attention(own, keys, values, bias, scale=scaling))
+            outputs.append(functional.scaled_dot_product_attention(rows, keys, values, bias, scale=scaling))
     output = torch.cat(outputs).unflatten(2, (size, -1)).transpose(1, 2).reshape(blocks * size, heads, -1)
     return output.index_select(0, layout.places)
 
@@ -225,7 +225,7 @@ def logits(base: Any, hidden: Tensor) -> Tensor:
 def decode(
     base: Any, tokens: Sequence[int], depths: Sequence[int], layout: Layout | LongLayout | TreeMask
 ) -> Tensor:
-    """The last hidden state of each token."""
+    """Run the decoder, and return each token's last hidden state."""
     ids, positions = (torch.tensor([row], device=base.device) for row in (tokens, depths))
     with switched_on(base.config):
         output = base.get_decoder()(

@@ -45,7 +45,7 @@ class Batcher:
     """The model runs on a thread of its own, so event loops stay free, and any number may share it."""
 
     def __init__(self, config: Config, adapters: Mapping[str, Path]) -> None:
-        """`adapters` has each role's folder."""
+        """Load the model, and each role's adapter from its folder in `adapters`."""
         # It loads there too. Once two threads have used OpenMP, its workers sleep between operations,
         # which halves the speed.
         self._thread = ThreadPoolExecutor(1)
@@ -70,53 +70,55 @@ class Batcher:
         while batch := self._next_batch():
             try:
                 self._sampler.sample(
-                    self._adapter, [own.completion for own in batch], partial(self._pauses, batch)
+                    self._adapter, [waiter.completion for waiter in batch], partial(self._pauses, batch)
                 )
                 _deliver(batch)
             except Exception as error:
                 self._sampler.reset()
-                for own in batch:
+                for waiter in batch:
                     with suppress(InvalidStateError):
-                        own.turn.set_exception(Unavailable(f"the model failed ({describe(error)})"))
+                        waiter.turn.set_exception(Unavailable(f"the model failed ({describe(error)})"))
 
     def _next_batch(self) -> list[_Waiter]:
         with self._lock:
             live = self._live()
             self._is_running = bool(live)
             if (chosen := self._chosen(live) if live else None) != self._adapter:
-                for own in live:
-                    own.since = time.monotonic() if own.policy.adapter == self._adapter else own.since
+                for waiter in live:
+                    waiter.since = (
+                        time.monotonic() if waiter.policy.adapter == self._adapter else waiter.since
+                    )
                 self._adapter, self._began = chosen, time.monotonic()
-            batch = [own for own in live if own.policy.adapter == self._adapter]
+            batch = [waiter for waiter in live if waiter.policy.adapter == self._adapter]
         return batch
 
     def _pauses(self, batch: list[_Waiter]) -> bool:
-        """Asked after each pass."""
-        going = [own for own in batch if not own.turn.done()]
+        """Deliver finished replies after a pass, and return whether the batch should be formed again."""
+        going = [waiter for waiter in batch if not waiter.turn.done()]
         self.passes, self.rows = self.passes + 1, self.rows + len(going)
         _deliver(going)
-        if gone := [own for own in batch if own.turn.cancelled()]:
-            for own in gone:  # This ends it even in a batch that cannot pause.
-                own.completion.max_tokens = 0
+        if gone := [waiter for waiter in batch if waiter.turn.cancelled()]:
+            for waiter in gone:  # This ends it even in a batch that cannot pause.
+                waiter.completion.max_tokens = 0
             return True
         with self._lock:
             live = self._live()
-        joining = sum(own.policy.adapter == self._adapter and own not in batch for own in live)
+        joining = sum(waiter.policy.adapter == self._adapter and waiter not in batch for waiter in live)
         return bool(live) and (4 * joining >= len(going) or self._chosen(live) != self._adapter)
 
     def _live(self) -> list[_Waiter]:
-        self._waiting = [own for own in self._waiting if not own.turn.done()]
+        self._waiting = [waiter for waiter in self._waiting if not waiter.turn.done()]
         return list(self._waiting)
 
     def _chosen(self, live: list[_Waiter]) -> str | None:
         if time.monotonic() - self._began < LEAST_SECONDS and any(
-            o.policy.adapter == self._adapter for o in live
+            waiter.policy.adapter == self._adapter for waiter in live
         ):
             return self._adapter
-        others = [own for own in live if own.policy.adapter != self._adapter]
-        if others and time.monotonic() - min(own.since for own in others) > PATIENCE_SECONDS:
-            return min(others, key=lambda own: own.since).policy.adapter
-        counts = Counter(own.policy.adapter for own in live)
+        others = [waiter for waiter in live if waiter.policy.adapter != self._adapter]
+        if others and time.monotonic() - min(waiter.since for waiter in others) > PATIENCE_SECONDS:
+            return min(others, key=lambda waiter: waiter.since).policy.adapter
+        counts = Counter(waiter.policy.adapter for waiter in live)
         return max(counts, key=lambda adapter: counts[adapter] * (STAYING if adapter == self._adapter else 1))
 
 
@@ -128,10 +130,10 @@ def _loaded(config: Config, adapters: Mapping[str, Path]) -> Sampler:
 
 
 def _deliver(batch: list[_Waiter]) -> None:
-    for own in batch:
-        if own.completion.done and not own.turn.done():
+    for waiter in batch:
+        if waiter.completion.done and not waiter.turn.done():
             with suppress(InvalidStateError):  # Its caller has just gone.
-                own.turn.set_result(own.policy.turn(own.request, own.completion))
+                waiter.turn.set_result(waiter.policy.turn(waiter.request, waiter.completion))
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class TreeMask:
 
     @classmethod
     def of(cls, tree: Tree, device: torch.device) -> "TreeMask":
-        """The tree's sequences must have been added in sorted order."""
+        """Build the mask of a tree whose sequences were added in sorted order."""
         after = list(range(1, len(tree) + -len(tree) % BLOCK + 1))  # Padding sees only itself.
         for node in reversed(range(len(tree))):
             if (parent := tree.parents[node]) >= 0:
@@ -43,7 +43,7 @@ class TreeMask:
         return cls(BlockMask.from_kv_blocks(next(tables), next(tables), BLOCK_SIZE=BLOCK, mask_mod=sees))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float | None) -> Tensor:
-        """From [1, heads, tokens, width] to [1, tokens, heads, width]."""
+        """Attend over [1, heads, tokens, width], and return [1, tokens, heads, width]."""
         tokens = query.shape[2]
         padded = (functional.pad(s, (0, 0, 0, -tokens % BLOCK)).contiguous() for s in (query, key, value))
         output = _kernel()(*padded, block_mask=self.blocks, scale=scaling, enable_gqa=True)
@@ -52,5 +52,5 @@ class TreeMask:
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    """Only the compiled form is sparse."""
+    """Compile FlexAttention, since only the compiled form is sparse."""
     return torch.compile(flex_attention)

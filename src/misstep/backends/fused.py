@@ -36,14 +36,16 @@ class FusedLayer:
     def __init__(self, layer: Any, projection: Callable[[nn.Module], Projection]) -> None:
         self._attention = attention = layer.self_attn
         self.norms = layer.input_layernorm, layer.post_attention_layernorm
-        self.before = [projection(own) for own in (attention.q_proj, attention.k_proj, attention.v_proj)]
+        self.before = [
+            projection(linear) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
+        ]
         self.residual = getattr(layer, "residual_multiplier", 1)
         mlp: tuple[nn.Module, ...]
         if hasattr(layer, "shared_mlp"):  # One matrix holds both the gate and the up projection.
             mlp = layer.shared_mlp.input_linear, layer.shared_mlp.output_linear
         else:
             mlp = layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj
-        self.after = [projection(own) for own in (attention.o_proj, *mlp)]
+        self.after = [projection(linear) for linear in (attention.o_proj, *mlp)]
 
     def __call__(
         self,
@@ -55,7 +57,7 @@ class FusedLayer:
     ) -> Tensor:
         attention, rows = self._attention, hidden[0]
         states = _run(_BeforeAttention, self, self.before, rows)
-        query, key, value = (own.view(len(rows), -1, attention.head_dim) for own in states)
+        query, key, value = (part.view(len(rows), -1, attention.head_dim) for part in states)
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
         cos, sin = (angles.transpose(0, 1) for angles in position_embeddings)
@@ -68,16 +70,16 @@ class FusedLayer:
 def _run(half: Any, layer: FusedLayer, projections: list[Projection], *inputs: Tensor) -> Any:
     if not torch.is_grad_enabled():
         return half.forward(None, layer, *inputs)
-    return half.apply(layer, *inputs, *(weight for own in projections for weight in own.lora))
+    return half.apply(layer, *inputs, *(weight for linear in projections for weight in linear.lora))
 
 
 class _BeforeAttention(torch.autograd.Function):
-    """From the layer's input to queries, keys and values."""
+    """Computes queries, keys and values from the layer's input."""
 
     @staticmethod
     def forward(ctx: Any, layer: FusedLayer, hidden: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
         normed = _normalise(layer.norms[0], hidden)
-        outputs, narrows = zip(*(own.forward(normed) for own in layer.before), strict=True)
+        outputs, narrows = zip(*(linear.forward(normed) for linear in layer.before), strict=True)
         if ctx:
             ctx.layer = layer
             ctx.save_for_backward(hidden, *narrows)
@@ -91,7 +93,7 @@ class _BeforeAttention(torch.autograd.Function):
 
 
 class _AfterAttention(torch.autograd.Function):
-    """From the layer's input and attention's output to the layer's output."""
+    """Computes the layer's output from its input and attention's output."""
 
     @staticmethod
     def forward(ctx: Any, layer: FusedLayer, hidden: Tensor, attended: Tensor, *_: Tensor) -> Tensor:
@@ -128,7 +130,7 @@ def _scaled(states: Tensor, factor: float) -> Tensor:
 
 
 def _scale(norm: Any, hidden: Tensor) -> Tensor:
-    """What RMSNorm multiplies each row by, in fp32."""
+    """Return what RMSNorm multiplies each row by, in fp32."""
     length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
     return length.square_().div_(hidden.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
 
@@ -140,14 +142,14 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
 def _back_through(
     norm: Any, projections: list[Projection], gradients: tuple[Tensor, ...], hidden: Tensor, narrows: Any
 ) -> tuple[Tensor, list[Tensor]]:
-    """Back through projections that read one RMSNorm, to its input and their LoRA weights."""
+    """Backpropagate through projections that read one RMSNorm, to its input and their LoRA weights."""
     scale = _scale(norm, hidden)
     unit = hidden * scale
     normed, total = unit.to(hidden.dtype) * norm.weight, None
     lora: list[Tensor] = []
     for projection, gradient, narrow in zip(projections, gradients, narrows, strict=True):
-        back, own = projection.backward(gradient, normed, narrow)
-        total, lora = back if total is None else total.add_(back), lora + own
+        back, at_lora = projection.backward(gradient, normed, narrow)
+        total, lora = back if total is None else total.add_(back), lora + at_lora
     assert total is not None
     total = total.mul_(norm.weight).float()
     along = (total.unsqueeze(1) @ unit.unsqueeze(2))[:, 0] / hidden.shape[-1]

@@ -18,7 +18,7 @@ class Grammars:
         self._model = model
 
     def matcher(self, pattern: str) -> "LLMatcher":
-        """For one completion. Feed it each token that is sampled."""
+        """Return a matcher for one completion. Feed it each token that is sampled."""
         require("constrained")
         from llguidance import LLMatcher
 

@@ -63,7 +63,7 @@ def release_memory() -> None:
 
 
 def runs_out(work: Callable[[], object]) -> bool:
-    """Whether `work` ran out of memory. By the time that is known, its tensors have been let go."""
+    """Run `work`, and return whether it ran out of memory. If it did, its tensors have been freed."""
     try:
         work()
     except (RuntimeError, MemoryError) as error:

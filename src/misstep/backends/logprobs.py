@@ -19,7 +19,7 @@ def token_logprobs(
     wanted: Sequence[Sequence[int]],
     temperature: float = 1.0,
 ) -> Tensor:
-    """The log-probability of each wanted position of each sequence, end to end in one row."""
+    """Return the log-probability of each wanted position of each sequence, end to end in one row."""
     return (_over_tree if model.uses_tree else _over_padding)(model, sequences, wanted, temperature)
 
 

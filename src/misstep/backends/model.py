@@ -107,11 +107,11 @@ class Model:
         return [p for key, p in self.base.named_parameters() if "lora_" in key and name in key.split(".")]
 
     def layers(self, name: str) -> list[Any]:
-        """The linear layers that an adapter is on."""
+        """Return the linear layers that an adapter is on."""
         return [m for m in self.base.modules() if isinstance(m, LoraLayer) and name in m.lora_A]
 
     def drop_merged(self) -> None:
-        """Free sampling's copies of the weights. Needed whenever an adapter's weights change."""
+        """Free sampling's copies of the weights. Call it whenever an adapter's weights change."""
         self._stand_ins.drop_merged()
 
     @contextmanager
@@ -169,18 +169,18 @@ class Model:
         return decode(self.base, tokens, depths, Layout.of(tree.paths(nodes), self.hardware.device, store))
 
     def read(self, sequences: Sequence[list[int]]) -> None:
-        """One forward pass over the sequences, for hooks to watch."""
+        """Run one forward pass over the sequences, for hooks to watch."""
         tree = Tree()
         for sequence in sorted(sequences):
             tree.add(sequence)
         if self.uses_tree:
             self.logits(self.hidden(tree)[-1:])
-        else:  # Much like the sequences end to end, with what they share said once.
+        else:  # Much like the sequences end to end, with what they share read once.
             self.base(torch.tensor([tree.tokens[: self.context]], device=self.hardware.device))
 
     @property
     def head(self) -> nn.Module:
-        """Looked up each time, since an adapter may have been put on it."""
+        """The output head is looked up each time, since an adapter may have been put on it."""
         return self.base.get_output_embeddings()
 
     def logits(self, hidden: Tensor) -> Tensor:

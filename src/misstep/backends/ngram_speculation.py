@@ -26,11 +26,11 @@ class NgramSpeculator:
             self.learn(tokens[max(0, end - CONTEXTS[0]) : end + 1])
 
     def guess(self, tokens: Sequence[int], least_chance: float) -> list[int]:
-        """As many tokens as will all be right with at least that chance."""
+        """Return as many tokens as will all be right with at least that chance."""
         recent, guesses, chance = list(tokens[-CONTEXTS[0] :]), [], 1.0
         for _ in range(MAX_GUESSES):
-            token, own_chance = self._likeliest(recent)
-            chance *= own_chance
+            token, token_chance = self._likeliest(recent)
+            chance *= token_chance
             if chance < least_chance:
                 break
             recent.append(token)

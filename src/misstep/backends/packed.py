@@ -28,7 +28,7 @@ class PackedLinear:
         return _Multiply.apply(inputs, self) if needs_gradient else self.forward(inputs)
 
     def afresh(self) -> "PackedLinear":
-        """The same, with nothing packed."""
+        """Return a copy with nothing packed."""
         return PackedLinear(self._weight, self._bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class PackedLinear:
 
 
 class UnpackedLinear(PackedLinear):
-    """For fp32 training. Over many rows, packing gains a tenth or two, and costs two copies of the weights.
+    """Serves fp32 training, where packing would gain a tenth or two and cost two copies of the weights.
 
     torch's own multiplication is MKL's, which leaves AVX-512 unused on CPUs that are not Intel's.
     """

@@ -13,7 +13,7 @@ SHELF = 128
 def pick(
     logits: Tensor, rows: Sequence[int], temperature: float, draws: Sequence[float]
 ) -> Iterator[tuple[int, float]]:
-    """A token and its log-probability for each of `rows`, which may repeat.
+    """Pick a token, with its log-probability, for each of `rows`, which may repeat.
 
     At temperature 0 it is the likeliest. Otherwise it is where the row's draw, from 0 to 1, falls in the
     cumulative distribution, so that a sample depends on its own draws alone.
@@ -36,9 +36,9 @@ def pick(
 
 
 def _fall(weights: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row, the entry that its target falls on, and how far through that entry it falls."""
+    """Return the entry that each row's target falls on, and how far through that entry it falls."""
     edges = functional.pad(weights.cumsum(dim=-1, dtype=torch.float64), (1, 0))
     points = targets.clamp(0, 1 - 1e-12).unsqueeze(1) * edges[:, -1:]
-    found = (torch.searchsorted(edges, points, right=True) - 1).clamp(0, weights.shape[1] - 1)
-    low, high = edges.gather(1, found), edges.gather(1, found + 1)
-    return found[:, 0], ((points - low) / (high - low))[:, 0]
+    entries = (torch.searchsorted(edges, points, right=True) - 1).clamp(0, weights.shape[1] - 1)
+    low, high = edges.gather(1, entries), edges.gather(1, entries + 1)
+    return entries[:, 0], ((points - low) / (high - low))[:, 0]

@@ -15,7 +15,7 @@ class Projection:
     scale: float = 1.0
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the narrow state between LoRA's halves, which `backward` needs."""
+        """Return the output, and the narrow state between LoRA's halves, which `backward` needs."""
         output = self.frozen.forward(inputs)
         if not self.lora:
             return output, inputs[:, :0]
@@ -24,7 +24,7 @@ class Projection:
         return output.addmm_(narrow, up.T, alpha=self.scale), narrow
 
     def backward(self, gradient: Tensor, inputs: Tensor, narrow: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The gradients of the inputs and of `lora`."""
+        """Return the gradients of the inputs and of `lora`."""
         back = self.frozen.backward(gradient)
         if not self.lora:
             return back, []

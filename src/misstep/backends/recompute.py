@@ -16,7 +16,7 @@ GATED = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP")
 
 
 def whole_layers(base: Any) -> dict[nn.Module, Callable[..., Any]]:
-    """Activation checkpointing: a stand-in for each decoder layer's forward, which keeps only its input.
+    """Return a checkpointing stand-in for each decoder layer's forward, which keeps only its input.
 
     transformers' own switch works only in training mode, which would turn dropout on, and would run the layer
     again after tree attention has been switched off.
@@ -26,7 +26,7 @@ def whole_layers(base: Any) -> dict[nn.Module, Callable[..., Any]]:
 
 
 def gates(base: Any) -> dict[nn.Module, Callable[..., Any]]:
-    """Stand-ins that let go of a gate's two products: a quarter of all activations, and cheap to redo."""
+    """Return stand-ins that recompute a gate's two products, which are a quarter of all activations."""
     return {module: partial(_gated, module) for module in base.modules() if type(module).__name__ in GATED}
 
 

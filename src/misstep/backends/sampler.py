@@ -49,7 +49,7 @@ class Sampler:
         self.reset()
 
     def reset(self) -> None:
-        """Forget every key, and give the memory back. Needed whenever an adapter's weights change."""
+        """Forget every key, and give the memory back. Call it whenever an adapter's weights change."""
         self._tree, self._store = Tree(), KeyStore(self._capacity)
         self._unread: set[int] = set()
         """Nodes with no keys yet, such as those at which completions were paused."""
@@ -60,7 +60,10 @@ class Sampler:
     def sample(
         self, adapter: str | None, completions: Sequence[Completion], pauses: Callable[[], bool] = bool
     ) -> None:
-        """`pauses` is asked after each pass, and heeded if the store has room. A paused one can return."""
+        """Write each completion to its end, or until `pauses` returns True and the store has room.
+
+        `pauses` is called after each pass. A paused completion goes on when it is given again.
+        """
         for completion in (
             completion for completion in completions if completion.pattern and not completion.matcher
         ):
@@ -113,7 +116,7 @@ class Sampler:
             self._forward(inner[start : start + PREFILL_TOKENS])
         going, speculator = list(zip(live, tips, strict=True)), self._speculator(adapter)
         for completion in {
-            tip: d for d, tip in going if not d.ids
+            tip: completion for completion, tip in going if not completion.ids
         }.values():  # Replies often quote the prompt's end.
             speculator.read(completion.prompt, len(completion.prompt) - QUOTED_TOKENS)
         while going := self._advance(going, speculator):
@@ -180,7 +183,7 @@ class Sampler:
     def _advance(
         self, going: list[tuple[Completion, int]], speculator: NgramSpeculator
     ) -> list[tuple[Completion, int]]:
-        """One forward pass, which moves each completion on from its node by a token or more."""
+        """Run one forward pass, which moves each completion on from its node by a token or more."""
         distinct = {
             tip: completion for completion, tip in sorted(going, key=lambda g: (g[0].prompt, g[0].ids))
         }
@@ -201,7 +204,11 @@ class Sampler:
             self._extend([completion for completion, _ in going], logits, [rows[tip] for _, tip in going])
             for completion in {(tip, completion.ids[-1]): completion for completion, tip in going}.values():
                 speculator.learn(completion.recent)
-            moved = [(d, self._tree.add(d.ids[-1:], tip)[0]) for d, tip in going if not d.done]
+            moved = [
+                (completion, self._tree.add(completion.ids[-1:], tip)[0])
+                for completion, tip in going
+                if not completion.done
+            ]
             going = [(completion, tip) for completion, tip in moved if tip in rows]
             waiting += [(completion, tip) for completion, tip in moved if tip not in rows]
         return waiting
@@ -241,7 +248,9 @@ class Sampler:
     def _extend(self, completions: list[Completion], logits: Tensor, rows: list[int]) -> None:
         """Give each completion one more token, from its row of `logits`."""
         for row, matcher in {
-            row: d.matcher for row, d in zip(rows, completions, strict=True) if d.matcher
+            row: completion.matcher
+            for row, completion in zip(rows, completions, strict=True)
+            if completion.matcher
         }.items():
             forbid(logits[row], matcher)
         for temperature in {completion.temperature for completion in completions}:

@@ -10,7 +10,7 @@ Remake = Callable[[], Tensor]
 
 
 def not_keeping(*recipes: tuple[Tensor, Remake]) -> AbstractContextManager[None]:
-    """For each tensor, and any view of it, that the block would save. Not for use inside a checkpoint."""
+    """Remake each tensor, or any view of it, that the block would save. It cannot run in a checkpoint."""
     if not torch.is_grad_enabled():
         return nullcontext()
     remakes = {tensor.untyped_storage().data_ptr(): remake for tensor, remake in recipes}

@@ -27,7 +27,7 @@ class StandIns:
         self._merged: dict[str, dict[nn.Module, PackedLinear]] = {}
 
     def merges(self, adapter: str | None, sampling: bool) -> bool:
-        """Whether the adapter is merged into the weights. Below fp32, that would round it away."""
+        """Return whether the adapter is merged into the weights. Below fp32, that would round it away."""
         return bool(adapter and sampling and self._for_sampling and self._is_fp32)
 
     def forwards(self, adapter: str | None, sampling: bool) -> Forwards:
@@ -46,7 +46,7 @@ class StandIns:
     def drop_merged(self) -> None:
         self._merged.clear()
         if self._for_sampling is not self._for_training:
-            self._for_sampling = {module: own.afresh() for module, own in self._for_sampling.items()}
+            self._for_sampling = {module: linear.afresh() for module, linear in self._for_sampling.items()}
 
     def _lora_layers(self) -> list[Any]:
         return [module for module in self._base.modules() if isinstance(module, LoraLayer)]
@@ -78,7 +78,7 @@ def _projection(forwards: Mapping[nn.Module, Any], adapter: str | None, layer: A
 
 
 def _adapted(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
-    """What a LoRA layer computes, but added in place, which saves two passes over the output each way."""
+    """Compute a LoRA layer with its update added in place, which saves two passes over the output."""
     rows = inputs.flatten(0, -2)
     down, up = (half[adapter].weight.to(rows.dtype) for half in (layer.lora_A, layer.lora_B))
     output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling[adapter])

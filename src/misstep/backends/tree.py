@@ -22,7 +22,7 @@ class Tree:
         return len(self.tokens)
 
     def add(self, tokens: Iterable[int], parent: int = ROOT) -> list[int]:
-        """The nodes of `tokens` below `parent`. Any negative parent is the root of a separate tree."""
+        """Add `tokens` below `parent`, and return their nodes. Each negative parent roots its own tree."""
         nodes = []
         for token in tokens:
             node = self._children.setdefault((parent, token), len(self.tokens))
@@ -35,7 +35,7 @@ class Tree:
         return nodes
 
     def known(self, tokens: Sequence[int], parent: int = ROOT) -> int:
-        """How many leading tokens are in the tree already."""
+        """Count the leading tokens that are in the tree already."""
         for count, token in enumerate(tokens):
             if (parent, token) not in self._children:
                 return count
@@ -43,7 +43,7 @@ class Tree:
         return len(tokens)
 
     def paths(self, nodes: Sequence[int]) -> NDArray[np.int64]:
-        """One row for each node: its ancestors from the root, then itself, padded with -1."""
+        """Return a row for each node: its ancestors from the root, then itself, padded with -1."""
         parents = np.asarray(self.parents)
         current = np.asarray(nodes)
         depths = np.asarray([self.depths[node] for node in nodes])

@@ -17,14 +17,14 @@ from misstep.core.errors import is_out_of_memory
 
 
 def head_shape(config: Any) -> tuple[int, int]:
-    """The number of key heads, and each one's width."""
+    """Return the number of key heads, and each one's width."""
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     return heads, getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 @torch.no_grad()
 def try_tree(base: Any, context: int) -> str:
-    """Models may scale logits, carry state or ignore custom attention."""
+    """Try the prefix tree. A model may change its logits, carry state or ignore custom attention."""
     config, decoder = base.config, base.get_decoder()
     window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
     if window and window < context:
@@ -38,7 +38,7 @@ def try_tree(base: Any, context: int) -> str:
 
 @torch.no_grad()
 def try_fused(base: Any) -> str:
-    """It relies on how transformers calls a layer, and on what that layer computes."""
+    """Try the fused layer, which relies on how transformers calls a layer and on what it computes."""
     frozen = frozen_as(UnpackedLinear, base)
 
     def projection(layer: nn.Module) -> Projection:
@@ -65,7 +65,7 @@ def _try_with(base: Any, forwards: Callable[[], Mapping[nn.Module, Any]]) -> str
 
 @torch.enable_grad()
 def try_flex(base: Any) -> str:
-    """Its kernel is compiled for the card and the head's shape, which can fail."""
+    """Try FlexAttention, whose kernel may fail to compile for this card and head shape."""
     tree, (key_heads, width) = Tree(), head_shape(base.config)
     for branch in range(3):
         tree.add([0] * 20 + [branch] * BLOCK)
@@ -88,7 +88,7 @@ def try_flex(base: Any) -> str:
         return type(error).__name__
 
 
-def _compare(found: Tensor, expected: Tensor) -> str:
+def _compare(actual: Tensor, expected: Tensor) -> str:
     tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
-    close = (found.float() - expected.float()).norm() <= tolerance * expected.float().norm()
+    close = (actual.float() - expected.float()).norm() <= tolerance * expected.float().norm()
     return "" if close else "its output differs"

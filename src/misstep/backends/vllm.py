@@ -73,7 +73,7 @@ class VllmEngine:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def reset(self) -> None:
-        """Nothing to forget: the server keeps each version's keys apart."""
+        """Do nothing, since the server keeps each version's keys apart."""
 
     def _save(self, adapter: str) -> Path:
         if self._root is None:
@@ -97,22 +97,22 @@ class VllmEngine:
         self.sample(adapter, [completion])
         tokens = completion.prompt + completion.ids
 
-        def gap(own: str | None) -> float:
-            with self.model.using(own):
+        def gap(name: str | None) -> float:
+            with self.model.using(name):
                 wanted = range(len(completion.prompt), len(tokens))
                 ours = token_logprobs(self.model, [tokens], [wanted], PROBE_TEMPERATURE)
             return (ours - ours.new_tensor(completion.logprobs)).abs().mean().item()
 
         known = max(tokens) < self.model.base.get_input_embeddings().weight.shape[0]
-        found = gap(adapter) if known else math.inf
-        if known and found > NOISE and gap(None) < found / 4:
+        distance = gap(adapter) if known else math.inf
+        if known and distance > NOISE and gap(None) < distance / 4:
             raise UserError(
                 f"`vllm.url`: the server answers for the {adapter} with the bare base model. Check its log "
                 "for layers that it ignored, and take those out of `lora.target_modules`."
             )
-        if not found <= PROBE_GAP:
+        if not distance <= PROBE_GAP:
             raise UserError(
-                f"`vllm.url`: the server's log-probabilities are {found:.2f} a token from this process's. "
+                f"`vllm.url`: the server's log-probabilities are {distance:.2f} a token from this process's. "
                 f"Start it on {self.model.name}, unquantised, with --logprobs-mode processed_logprobs."
             )
 

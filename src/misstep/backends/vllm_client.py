@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 class Client:
     def __init__(self, settings: Vllm) -> None:
-        """It fails at once if the server cannot be reached."""
+        """Connect, and fail at once if the server cannot be reached."""
         self.settings, self._quiet_until = settings, 0.0
         self._http, self._key = connect(settings, "vllm", settings.timeout, retries=0)
         try:
@@ -69,7 +69,7 @@ class Client:
             self._http.post("/unload_lora_adapter", body=body, cast_to=str, options={"timeout": LONGEST_WAIT})
 
     def complete(self, name: str, completion: Completion, stop_ids: list[int]) -> list[tuple[int, float]]:
-        """Each sampled token with its log-probability."""
+        """Return each sampled token with its log-probability."""
         body: dict[str, Any] = UNFILTERED | {
             "model": name,
             "prompt": completion.prompt,
@@ -126,7 +126,7 @@ class Client:
             wait = min(2 * wait, LONGEST_WAIT)
 
     def _say_waiting(self, why: str) -> None:
-        """Once for all the requests that meet one outage."""
+        """Warn once for all the requests that meet one outage."""
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + 6 * LONGEST_WAIT
             log.warning("Waiting for vLLM (%s).", why)

@@ -32,15 +32,15 @@ def write_adapter(folder: Path, config: Any, path: Path) -> None:
 
 
 def read_adapter(path: Path, keys: Iterable[str], config: Any) -> dict[str, torch.Tensor]:
-    """Its weights under PEFT's names."""
-    stored = {own.name: torch.tensor(own.data) for own in gguf.GGUFReader(path).tensors}
+    """Read a GGUF adapter's weights, under PEFT's names."""
+    stored = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(path).tensors}
     return {key: _turned(key, stored[_name(key, config)], config, back=True) for key in keys}
 
 
 def can_write_base(config: Any, tokenizer: Any) -> bool:
-    """Only Llama with SmolLM's tokenizer. For others there is llama.cpp's own script."""
+    """Return whether this is a Llama with SmolLM's tokenizer. Others need llama.cpp's own script."""
     splits = json.loads(tokenizer.backend_tokenizer.to_str()).get("pre_tokenizer") or {}
-    is_smollm = [own["type"] for own in splits.get("pretokenizers", [])] == SMOLLM_SPLITS
+    is_smollm = [split["type"] for split in splits.get("pretokenizers", [])] == SMOLLM_SPLITS
     is_plain = config.rope_parameters.get("rope_type", "default") == "default"
     return config.model_type == "llama" and is_plain and (is_smollm or "SmolLM" in config.name_or_path)
 

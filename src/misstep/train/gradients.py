@@ -59,23 +59,26 @@ class Gradients:
 
     @torch.no_grad()
     def logprobs(self, adapter: str, rows: Sequence[Sample], temperature: float) -> list[list[float]]:
-        """What `adapter` gives each row's sampled tokens."""
-        found: dict[int, list[float]] = {}
+        """Return the log-probabilities that `adapter` gives each row's sampled tokens."""
+        by_row: dict[int, list[float]] = {}
 
         def read(piece: list[Sample]) -> None:
             wanted = [range(len(row.prompt), len(row.tokens)) for row in piece]
             values = token_logprobs(self.model, [row.tokens for row in piece], wanted, temperature)
-            for row, own in zip(piece, values.split([len(row.ids) for row in piece]), strict=True):
-                found[id(row)] = own.tolist()
+            for row, logprobs in zip(piece, values.split([len(row.ids) for row in piece]), strict=True):
+                by_row[id(row)] = logprobs.tolist()
 
         with self.model.using(adapter):
             self._in_pieces(read, rows)
-        return [found[id(row)] for row in rows]
+        return [by_row[id(row)] for row in rows]
 
     def _in_pieces(
         self, work: Callable[[list[Sample]], Result], rows: Sequence[Sample], role: str = ""
     ) -> list[Result]:
-        """Out of memory, it starts over in smaller pieces, since a piece may have added half its gradient."""
+        """Run `work` on each piece, with the stems above it held.
+
+        Out of memory, it starts over in smaller pieces, since a piece may have added half its gradient.
+        """
         results: list[Result] = []
         running: list[Sample] = []
 

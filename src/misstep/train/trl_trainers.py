@@ -36,7 +36,7 @@ class _Stepwise:
     train_dataset: Any
 
     def run(self, gradient: Callable[[dict[str, Any]], float], after_step: Callable[[], bool | None]) -> None:
-        """`after_step` may return True to end the run early."""
+        """Take every step, or stop early when `after_step` returns True."""
 
         class Stepped(TrainerCallback):
             def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -190,8 +190,8 @@ class Reinforced(_Stepwise, GRPOTrainer):
                 (start + row.nonzero()[:, 0]).tolist()
                 for start, row in zip(starts, self._wanted, strict=True)
             ]
-            found = token_logprobs(self._model, sequences, wanted, self.temperature)
-            logprobs = logprobs.masked_scatter(self._wanted, found)
+            chosen = token_logprobs(self._model, sequences, wanted, self.temperature)
+            logprobs = logprobs.masked_scatter(self._wanted, chosen)
         self._logprobs = logprobs.detach()
         self._old.copy_(self._old.where(~self._old.isnan(), self._logprobs))  # TRL reads them after this.
         return logprobs, entropies, None

@@ -47,16 +47,16 @@ class Whitener:
 
 @torch.no_grad()
 def whiteners(model: Model, adapter: str, texts: Sequence[list[int]]) -> list[Whitener]:
-    """One for each of the adapter's layers, from what the bare base model makes of some typical texts."""
+    """Fit a whitener to each adapted layer's inputs, as the bare base model reads some typical texts."""
     if not texts:
         return []
-    found: dict[nn.Module, Whitener] = {}
+    by_layer: dict[nn.Module, Whitener] = {}
     last: list[Tensor] = []
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         # Queries, keys and values read one tensor, as do the two halves of a gate.
         same = last and last[0] is inputs[0]
-        found[layer] = next(reversed(found.values())) if same else Whitener.of(inputs[0])
+        by_layer[layer] = next(reversed(by_layer.values())) if same else Whitener.of(inputs[0])
         last[:] = inputs[:1]
 
     layers = model.layers(adapter)
@@ -68,4 +68,4 @@ def whiteners(model: Model, adapter: str, texts: Sequence[list[int]]) -> list[Wh
     finally:
         for hook in hooks:
             hook.remove()
-    return [found[layer] for layer in layers]
+    return [by_layer[layer] for layer in layers]
