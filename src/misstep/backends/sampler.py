@@ -24,8 +24,8 @@ PREFILL_TOKENS = 512
 PLAIN_ROWS = 16
 QUOTED_TOKENS = 128
 USUAL_REPLY = 64
-LONG_CACHE_SHARE = 0.25
-"""Unless `runtime.cache_mb` is set, the store grows to this share of memory for long prompts."""
+CACHE_MB, LONG_CACHE_SHARE = 900, 0.25
+"""Unless `runtime.cache_mb` is set, the store has this size, or this share of memory for long prompts."""
 TIDY_SHARE = 0.01
 """Reading this share of the store's tokens takes several times as long as rearranging all their keys."""
 log = logging.getLogger(__name__)
@@ -42,9 +42,10 @@ class Sampler:
         """By adapter, prompts with replies like those that it writes. Guesses start from them."""
         heads, width = head_shape(model.base.config)
         token_bytes = 2 * model.base.config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
-        cache_mb, is_set = model.runtime.cache_mb, "cache_mb" in model.runtime.model_fields_set
-        sizes = cache_mb, cache_mb if is_set else max(cache_mb, int(LONG_CACHE_SHARE * memory_mb()))
-        self._capacity, self._long_capacity = (min(size * 2**20 // token_bytes, 2**20) for size in sizes)
+        sizes = CACHE_MB, max(CACHE_MB, int(LONG_CACHE_SHARE * memory_mb()))
+        self._capacity, self._long_capacity = (
+            min((model.runtime.cache_mb or size) * 2**20 // token_bytes, 2**20) for size in sizes
+        )
         self._most_completions = sys.maxsize if model.uses_tree else PLAIN_ROWS
         self.reset()
 

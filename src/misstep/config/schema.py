@@ -31,7 +31,7 @@ class Runtime(Section):
     tree_tokens: PositiveInt = 1024
     activation_checkpointing: bool = False
     flex_attention: bool = True
-    cache_mb: PositiveInt = 900
+    cache_mb: PositiveInt | None = None
     max_context: PositiveInt | None = None
     concurrency: PositiveInt = 64
 
