@@ -62,7 +62,7 @@ def main() -> None:
 
 
 def curve_of(workload: Workload) -> Curve:
-    kept = ROOT / "checkpoints" / "context" / f"credit-{digest(workload.runner().config.model_dump())}.json"
+    kept = ROOT / "checkpoints" / "bench" / f"credit-{digest(workload.runner().config.model_dump())}.json"
     if not workload.adapter.exists():
         apart(workload.warm_start)
     if not kept.exists():

@@ -53,7 +53,7 @@ class Workload:
     def adapter(self) -> Path:
         config = read_config(ROOT / "configs" / CONFIGS[self.name], self.overrides)
         settings = config.model_dump(include={"model", "lora", "warm_start", "agent", "seed"})
-        return ROOT / "checkpoints" / "context" / f"{self.name}-{digest(settings)}"
+        return ROOT / "checkpoints" / "bench" / f"{self.name}-{digest(settings)}"
 
     def warm_start(self) -> None:
         """The config's own, for the planner alone. It is kept for the next time."""
@@ -61,7 +61,7 @@ class Workload:
         context = TrainContext(runner)
         config = runner.config
         if len(context.examples.solved) > SOLUTIONS:
-            context.examples.solved = keyed_random("context").sample(context.examples.solved, SOLUTIONS)
+            context.examples.solved = keyed_random("bench").sample(context.examples.solved, SOLUTIONS)
             config.warm_start.repair_examples, config.warm_start.epochs = 0, 2
         context.model.add_adapter(PLANNER, config.lora, config.seed)
         with tempfile.TemporaryDirectory() as scratch:
@@ -74,7 +74,7 @@ class Workload:
 
 
 def tasks_at(runner: RolloutRunner, step: int) -> list[Task]:
-    return keyed_random("context", step).sample(runner.splits.train, runner.config.train.tasks_per_step)
+    return keyed_random("bench", step).sample(runner.splits.train, runner.config.train.tasks_per_step)
 
 
 def prompts_for(runner: RolloutRunner, tasks: list[Task]) -> list[Prompt]:

@@ -5,6 +5,7 @@ tasks: ../rollouts/shop_tasks.py:train
 dev_tasks: ../rollouts/shop_tasks.py:dev
 eval_tasks: ../rollouts/shop_tasks.py:test
 checker: ../rewards/shop_checker.py:check
+format: plan
 
 warm_start:
   learning_rate: 3.0e-4

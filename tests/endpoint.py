@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def endpoint(reply, delay=0.0):
-    """`reply(body)` gives the text, or a status and headers to refuse with. It yields the server."""
+    """`reply(body)` gives a text, a message, or a status and headers to refuse with. It yields the server."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -22,8 +22,9 @@ def endpoint(reply, delay=0.0):
             said = "ok" if len(body["messages"]) == 1 else reply(body)
             with lock:
                 server.running -= 1
-            status, headers = (200, {}) if isinstance(said, str) else said
-            choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": said}}
+            status, headers = said if isinstance(said, tuple) else (200, {})
+            message = said if isinstance(said, dict) else {"content": said}
+            choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant"} | message}
             answer = {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
             data = json.dumps(answer if status == 200 else {"error": self.headers["Authorization"]}).encode()
             self.send_response(status)

@@ -47,7 +47,7 @@ GOAL, DONE = lending()[0], lending()[-1]
 FORMS = {
     "openai": {"messages": lending()},
     "parts": {"messages": [user([{"type": "text", "text": GOAL["content"]}]), *lending()[1:]]},
-    "capitals": {"Prompt": [{key.title(): value for key, value in m.items()} for m in lending()]},
+    "capitals": {"Messages": [{key.title(): value for key, value in m.items()} for m in lending()]},
     "bare list": json.dumps(lending()),
     "text": {"messages": json.dumps(lending())},
     "request and response": {
@@ -174,7 +174,10 @@ def test_only_values_that_came_from_a_result_become_references(imported):
 
 def test_each_user_turn_is_an_episode_that_knows_the_earlier_ones(imported):
     first, second = imported([*lending(), *lending("Ana", "Emma", 1)])
-    assert (second.task.goal, second.earlier[0].steps) == ("Lend Emma to Ana.", first.steps)
+    assert (second.task.goal, second.context) == ("Lend Emma to Ana.", first.messages)
+    assert [(s.action, s.result) for s in second.earlier[0].steps] == [
+        (s.action, s.result) for s in first.steps
+    ]
 
 
 KEY = "sk-" + "a1" * 12

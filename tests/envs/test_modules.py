@@ -53,7 +53,7 @@ def own(tmp_path):
     def write(code, env, *tasks):
         (tmp_path / "own.py").write_text(code)
         (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, tasks)))
-        (tmp_path / "c.yaml").write_text(f"model: m\nenv: own.py{env}\ntasks: t.jsonl\n")
+        (tmp_path / "c.yaml").write_text(f"model: m\nformat: plan\nenv: own.py{env}\ntasks: t.jsonl\n")
         return tmp_path / "c.yaml"
 
     return write

@@ -63,7 +63,8 @@ def episode_from(data: dict[str, Any]) -> Episode:
     if episode.version > 1:
         return episode
     context: list[Message] = []
-    for turn in map(Earlier.model_validate, data.get("earlier", [])):
+    episode._stored_earlier = [*map(Earlier.model_validate, data.get("earlier", []))]
+    for turn in episode.earlier:
         context += [Message(USER, turn.goal), *messages_of(turn.steps)]
     episode.begin("", context)
     episode.messages += messages_of(episode.steps)

@@ -130,7 +130,7 @@ def _conversations(
 
 
 def _gathered(records: Iterator[Record]) -> Iterator[Record]:
-    """Prompt that stand on their own lines, as one conversation from each system message on."""
+    """Gather messages that stand on their own lines into a conversation, from each system message on."""
     held: Record | None = None
     for record in records:
         is_loose = is_message(record.value)

@@ -252,6 +252,9 @@ class Episode(BaseModel):
     excluded: str = ""
     """Why it is left out of training and of every measure."""
 
+    _stored_earlier: list[Earlier] | None = None
+    """Version 1 stored `earlier` itself, with notes on each step that messages do not hold."""
+
     @property
     def system(self) -> str:
         return self.messages[0].text if self.messages and self.messages[0].role == SYSTEM else ""
@@ -264,6 +267,8 @@ class Episode(BaseModel):
     @property
     def earlier(self) -> list[Earlier]:
         """The user turns before the goal, each with the calls and the reply that answered it."""
+        if self._stored_earlier is not None:
+            return self._stored_earlier
         turns: list[Earlier] = []
         calls: Iterator[ToolCall] = iter(())
         for message in self.context:
