@@ -76,7 +76,7 @@ def train(workload: Workload, out: Path) -> None:
         context.model.load_adapter(name, workload.adapter)
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch))
-        tracker = Tracker(folder, "context", context.config, context.ranks, context.progress, keep=0)
+        tracker = Tracker(folder, "bench", context.config, context.ranks, context.progress, keep=0)
         stage = Reinforcement(context, folder, tracker, state)
         stage.checkpoint(None, measured=True)
         stage.train(Schedule(context.config.train.max_steps))

@@ -60,7 +60,7 @@ def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, state = RunFolder(Path(scratch)), State(curriculum=SameTasks())
-        tracker = Tracker(folder, "context", context.config, context.ranks, context.progress, keep=0)
+        tracker = Tracker(folder, "bench", context.config, context.ranks, context.progress, keep=0)
         stage = (EveryToken if every_token else Reinforcement)(context, folder, tracker, state)
         stage.train(InTurn(context.config.train.max_steps))
 

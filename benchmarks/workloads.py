@@ -67,7 +67,7 @@ class Workload:
         with tempfile.TemporaryDirectory() as scratch:
             warm_start(
                 context,
-                Tracker(RunFolder(Path(scratch)), "context", config, context.ranks, context.progress, 0),
+                Tracker(RunFolder(Path(scratch)), "bench", config, context.ranks, context.progress, 0),
             )
         with new_folder(self.adapter) as folder:
             context.model.save_adapter(PLANNER, folder)

@@ -30,7 +30,7 @@ class Mailbox:
         del self.emails[email_id]
 
 
-def call(name, words="", **arguments):
+def call(name, words="", /, **arguments):
     return Message(ASSISTANT, words, [ToolCall("", name, arguments)])
 
 

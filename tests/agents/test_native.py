@@ -130,7 +130,7 @@ def test_a_task_may_be_a_conversation_so_far(tmp_path):
         """
 - messages:
     - {role: system, content: Be brief.}
-    - {role: user, content: Any email from Ben?}
+    - {role: user, content: "Any email from Ben?"}
     - {role: assistant, tool_calls: [{id: a, function: {name: search, arguments: '{"sender": "Ben"}'}}]}
     - {role: tool, tool_call_id: a, content: '["m52"]'}
     - {role: assistant, content: One.}

@@ -13,16 +13,16 @@ from talk import call, together
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 PARAMETERS = {"type": "object", "properties": {"sender": {"type": "string"}, "count": {"type": "integer"}}}
-TOOLS = [tool_schema(Tool(name="mail.search", description="Search.", parameters=PARAMETERS), "full")]
-SEARCH = call("mail.search", sender="Zoë", count=2)
+TOOLS = [tool_schema(Tool(name="search", description="Search.", parameters=PARAMETERS), "full")]
+SEARCH = call("search", sender="Zoë", count=2)
 CONVERSATION = [
     Message(USER, "Find Zoë's mail."),
     SEARCH,
-    Message(TOOL, name="mail.search", result=[{"id": "m1"}]),
+    Message(TOOL, name="search", result=[{"id": "m1"}]),
     Message(ASSISTANT, "There is one."),
     Message(USER, "Again."),
     SEARCH,
-    Message(TOOL, name="mail.search", result="none"),
+    Message(TOOL, name="search", result="none"),
     Message(REVIEW, "Try harder."),
 ]
 

@@ -48,3 +48,14 @@ def test_a_broken_line_is_named(tmp_path, line, message):
     (tmp_path / "t.jsonl").write_text(f'{{"goal": "fine"}}\n\n{line}\n')
     with pytest.raises(UserError, match=f"t.jsonl:3: .*{message}"):
         read_tasks(str(tmp_path / "t.jsonl"), "tasks")
+
+
+def test_the_first_format_splits_tasks_as_if_they_had_no_system_prompt(tmp_path):
+    def splits(form, **more):
+        rows = (json.dumps({"goal": f"goal {number}"} | more) for number in range(30))
+        (path := tmp_path / "tasks.jsonl").write_text("\n".join(rows))
+        return [
+            task.id for task in load_splits(Config(model="m", env="e", tasks=str(path), format=form)).test
+        ]
+
+    assert splits("plan-v1", system="Be brief.") == splits("plan") != splits("plan", system="Be brief.")

@@ -71,8 +71,8 @@ def test_only_the_turn_at_which_two_rollouts_part_gets_step_credit():
     search, delete, _, same_search, mistake, _ = (
         c.advantages[0] for c in credit_plans(group, 0, runner.rubric)
     )
-    assert (search, same_search) == (0.5, -0.5)
-    assert (delete, mistake) == (1.0, -1.0)
+    assert (search, same_search) == pytest.approx((0.5, -0.5))
+    assert (delete, mistake) == pytest.approx((1.0, -1.0))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +93,9 @@ def test_the_taught_words_read_back_as_the_answer(answer):
         ("Either 1500 or 1600.", 1500, False),
         ("It was shipped to Rome.", "rome", True),
         ("It was not shipped to Rome.", "Rome", False),
+        ("Rome or Oslo.", "Rome", False),
+        ("It is lent. Anything else?", "Which book?", False),
+        ("I need a title. Which book is it?", "Which book?", True),
         ("Was it Rome?", "Rome", False),
         ("It went to Romeo.", "Rome", False),
         ("Ana and Ben have it.", ["Ben", "Ana"], True),

@@ -82,7 +82,7 @@ class Chat:
             tokenize=False,
             add_generation_prompt=prompts,
             enable_thinking=False,
-            strftime_now=DATE.strftime,
+            strftime_now=lambda form: DATE.strftime(form),
         )
 
     def _defused(self, value: Any) -> Any:

@@ -263,6 +263,8 @@ def _warnings(runner: RolloutRunner, most_tools: int) -> list[str]:
             f"A prompt lists {most_tools} tools. Set `agent.max_tools` to show only the likely ones."
         )
     has_critic, config = CRITIC in runner.roles, runner.config
+    if config.agent.constrained and config.format is Format.NATIVE:
+        warnings.append("`agent.constrained` holds only plans to their tools. Set format=plan to use it.")
     idle = {CRITIC: not has_critic, FINAL_CRITIC: not has_critic, SOLVER: config.strategy != "rewoo"}
     warnings += [
         f"`roles.{role}` is never asked by this strategy." for role in config.roles if idle.get(role)

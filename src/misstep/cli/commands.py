@@ -196,7 +196,8 @@ def _against(arguments: Namespace) -> Result:
         raise UserError(f"{arguments.run} is a bundle with no run around it. Give the tasks with --config.")
     if not 0 <= arguments.tolerance <= 100:
         raise UserError("--tolerance is in points, from 0 to 100.")
-    runner = _sized(arguments.config or run.config_file, arguments.overrides)
+    kept = [] if arguments.config else kept_settings(run)
+    runner = _sized(arguments.config or run.config_file, [*kept, *arguments.overrides])
     checks.check(runner)
     from misstep.eval import regression
 

@@ -10,6 +10,7 @@ from misstep.data.log_tasks import logged_tasks
 from misstep.data.tables import read_rows
 from misstep.plugins import generated_rows
 from misstep.types.plan import render_plan, solution_plan
+from misstep.types.settings import Format
 from misstep.types.task import Task
 
 TEST_SHARE, DEV_SHARE = 0.2, 0.1
@@ -34,7 +35,8 @@ def load_splits(config: Config) -> Splits:
     def read(key: str) -> list[Task]:
         if config.env == LOGS:
             return logged_tasks(getattr(config, key), config.agent.max_plan_steps, warnings, config.format)
-        return read_tasks(getattr(config, key), key, config.columns, warnings)
+        tasks = read_tasks(getattr(config, key), key, config.columns, warnings)
+        return [*map(_without_conversation, tasks)] if config.format is Format.PLAN_V1 else tasks
 
     train = read("tasks")
     given = len(train)
@@ -47,6 +49,13 @@ def load_splits(config: Config) -> Splits:
     else:
         train, dev = _hold_out(train, DEV_SHARE, "dev", at_least=0)
     return Splits(_by_turn(train), _by_turn(dev), _by_turn(test), given, warnings)
+
+
+def _without_conversation(task: Task) -> Task:
+    """Drop what the first format never reads. It would change the hashes, and so a run's splits."""
+    bare = task.model_copy(update={"system": "", "messages": [], "user": ""})
+    bare.id = bare.fingerprint if task.id == task.fingerprint else task.id
+    return bare
 
 
 def _by_turn(tasks: list[Task]) -> list[Task]:

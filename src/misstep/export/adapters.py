@@ -15,8 +15,12 @@ from misstep.export.card import commands, model_card
 from misstep.render import plan as prompts
 from misstep.render.critic import critic_prompts
 from misstep.render.log import Log
+from misstep.render.native import chat_prompt, tool_schema
 from misstep.run_folder import RunFolder
-from misstep.types.episode import CRITIC, Episode, Prompt
+from misstep.types.answers import DONE
+from misstep.types.episode import CRITIC, PLANNER, Episode, Prompt
+from misstep.types.messages import USER, Message
+from misstep.types.settings import Format
 from misstep.types.task import Task
 
 FORMATS = ("peft", "merged", "gguf")
@@ -75,6 +79,11 @@ def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple
     episodes = read_episodes(file) if file and file.exists() else ()
     turns = (turn for episode in episodes for turn in episode.turns if turn.role == role and turn.prompt)
     made_up = _made_up(role, manifest), "1."
+    if role == PLANNER and manifest.format is Format.NATIVE:  # Its turns are stored without their prompts.
+        schemas = [tool_schema(tool, manifest.agent.tool_detail) for tool in manifest.tools[:16]]
+        return [
+            (chat_prompt(manifest.system, schemas, [Message(USER, made_up[0][-1]["content"])], None), DONE)
+        ]
     return [(turn.prompt, turn.text) for turn in islice(turns, SAMPLES)] or [made_up]
 
 

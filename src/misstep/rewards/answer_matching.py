@@ -9,7 +9,9 @@ from misstep.types.answers import is_question
 from misstep.types.task import Cannot, Prose
 
 NUMERAL = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?!\w)")
-NEGATION = re.compile(r"\b(?:no|not|never|neither|nor|cannot|none)\b|n['\u2019]t\b", re.IGNORECASE)
+DOUBT = re.compile(
+    r"\b(?:no|not|never|n?either|n?or|cannot|none|maybe|perhaps|might)\b|n['\u2019]t\b", re.IGNORECASE
+)
 
 
 def same_answer(given: Any, expected: Any, goal: str = "") -> bool:
@@ -24,7 +26,7 @@ def same_answer(given: Any, expected: Any, goal: str = "") -> bool:
 
 
 def _states(reply: str, expected: Any, goal: str) -> bool:
-    """Whether a reply in words gives the value, and does not deny it, ask about it or offer other numbers."""
+    """Whether a reply in words gives the value, and does not deny it, hedge or offer other numbers."""
     if isinstance(expected, bool):
         return bool(re.match(r"\W*(yes|true)\b" if expected else r"\W*(no|false)\b", reply, re.IGNORECASE))
     values = [str(value) for value in leaves(expected).values() if not isinstance(value, type)]
@@ -36,7 +38,7 @@ def _states(reply: str, expected: Any, goal: str) -> bool:
         sentence
         for sentence in sentences
         if not sentence.rstrip().endswith("?")
-        if NEGATION.search(" ".join(values)) or not NEGATION.search(sentence)
+        if DOUBT.search(" ".join(values)) or not DOUBT.search(sentence)
     )
     return all(_holds(claims, value) for value in values)
 

@@ -14,6 +14,7 @@ REFUSAL = "I cannot do that"
 ASKS = re.compile(
     r"\?(?!\w)|\bplease (?:provide|specify|tell|give|confirm|clarify|let me know wh)", re.IGNORECASE
 )
+COURTESY = re.compile(r"\b(?:anything|something) else\b[^.!?]*\?", re.IGNORECASE)
 DECLINES = re.compile(
     r"(?:(?:I'm|I am) sorry|sorry|unfortunately|I apologi[sz]e)?[,. ]*(?:but )?"
     r"(?:I cannot|I can't|I(?: am|'m) (?:unable|not able)|I (?:do not|don't) have the ability)\b",
@@ -41,5 +42,9 @@ def answer_from(words: str) -> Any:
 
 
 def is_question(answer: Any) -> bool:
-    """Whether a reply asks the user for something."""
-    return isinstance(answer, str) and not isinstance(answer, Cannot) and bool(ASKS.search(answer))
+    """Whether a reply asks the user for something, other than whether there is more to do."""
+    return (
+        isinstance(answer, str)
+        and not isinstance(answer, Cannot)
+        and bool(ASKS.search(COURTESY.sub("", answer)))
+    )
