@@ -14,6 +14,8 @@ from misstep.run_folder import RunFolder
 from scenes import load_tiny
 from vllm_server import Server
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def server(tiny):

@@ -44,6 +44,7 @@ def spoil(project, count):
     path.write_text("\n".join([*bad, *lines[count:]]))
 
 
+@pytest.mark.slow
 def test_a_few_bad_solutions_are_set_aside_with_their_reasons(cli, project, tmp_path):
     spoil(project, 2)
     assert "Training would set these solutions aside" in cli("check", project)["error"]

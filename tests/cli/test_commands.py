@@ -10,18 +10,39 @@ from misstep.cli.main import main
 from misstep.data.episode_files import write_episodes
 from scenes import FORGETFUL, RIGHT, ROOT, SOLVED, play, shop, shop_task
 
+EXTRAS = [
+    "bm25s",
+    "fastapi",
+    "gguf",
+    "huey",
+    "langgraph",
+    "llguidance",
+    "mcp",
+    "openai",
+    "Stemmer",
+    "uvicorn",
+]
 
-def test_the_starter_passes_check_without_importing_torch(tmp_path):
-    script = (
-        "import sys; from misstep.cli.main import main\n"
-        "assert not main(['init', 'demo']) and not main(['check', 'demo/config.yaml', '--json'])\n"
-        "assert 'torch' not in sys.modules"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
-    )
+
+@pytest.mark.slow
+def test_a_plain_install_checks_the_starter_and_trains_and_names_the_extra_that_serving_needs(
+    tmp_path, project
+):
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({EXTRAS}))
+from misstep.cli.main import main
+assert not main(["init", "demo"]) and "torch" not in sys.modules
+quick = ["output_dir=run", "train.max_steps=0", "eval.max_tasks=1", "eval.controls=[untrained_critic]"]
+assert not main(["train", {str(project)!r}, *quick])
+assert main(["serve", "run"]) == 1
+assert not main(["check", "demo/config.yaml", "--json"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert '".[serve]"' in done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
-    assert (found["tools"], found["tasks"]) == (4, 100)
+    assert (found["tools"], found["tasks"], found["format"]) == (4, 100, "native")
 
 
 def test_init_overwrites_nothing(cli, tmp_path):
@@ -49,10 +70,11 @@ def test_init_overwrites_nothing(cli, tmp_path):
         ({}, "nothing can grade this task"),
     ],
 )
-def test_a_bad_task_stops_the_run_before_anything_is_written(cli, project, task, message):
+def test_a_bad_task_is_named_before_anything_is_written(cli, project, task, message):
     with (project.parent / "tasks.jsonl").open("a") as file:
         file.write(json.dumps({"goal": "g", **task}))
-    error = cli("train", project, f"output_dir={project.parent}/run")["error"]
+    command = "check" if "solution" in task else "train"  # Training sets one bad solution aside.
+    error = cli(command, project, f"output_dir={project.parent}/run")["error"]
     assert "tasks.jsonl:101: " in error
     assert message in error
     assert not (project.parent / "run").exists()
@@ -148,7 +170,7 @@ def test_an_exported_bundle_runs_a_goal_as_evaluation_did(cli, finished_run, tmp
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("manifest.json", '{"version": 2}', "Upgrade misstep"),
+        ("manifest.json", '{"version": 3}', "Upgrade misstep"),
         ("manifest.json", "{", "damaged"),
         ("critic/adapter_model.safetensors", "cut short", "not a whole adapter"),
     ],

@@ -4,7 +4,11 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from scenes import ROOT, TINY_CONFIG
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_guides_commands_lead_from_nothing_to_a_served_pair(cli, tiny, tmp_path, monkeypatch, capsys):

@@ -15,6 +15,8 @@ from misstep.rollouts.runner import RolloutRunner
 from misstep.types.task import Task
 from scenes import ROOT, play
 
+pytestmark = pytest.mark.slow
+
 CONFIG, SERVER = ROOT / "configs/mcp.yaml", ROOT / "rollouts/home_server.py"
 PAGED = """
 import os, time

@@ -2,12 +2,15 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from misstep import read_episodes
 from misstep.run_folder import RunFolder
 from misstep.train import schedule
+
+pytestmark = pytest.mark.slow
 
 CONTROLS = [
     "first_attempt",

@@ -17,6 +17,8 @@ from misstep.run_folder import RunFolder
 from misstep.types.plan import render_plan, solution_plan
 from scenes import RIGHT, ROOT, SOLVED, shop_task
 
+pytestmark = pytest.mark.slow
+
 SHORT = ["warm_start.epochs=0", "warm_start.critic_examples=2", "train.max_steps=1", "agent.search_nodes=2"]
 
 
@@ -112,7 +114,7 @@ def test_the_large_models_successes_join_the_warm_start(cli, tiny, tmp_path):
     brief = ["train.max_steps=0", "eval.max_tasks=1", "agent.max_plan_tokens=4", "wandb.mode=disabled"]
     given = f"warm_start.episodes=[{tmp_path / 'large.jsonl'}]"
     cli("train", *config, *brief, given, "warm_start.repair_examples=0", f"output_dir={tmp_path / 'run'}")
-    assert "gave solutions to 1 training tasks" in cli.stderr
+    assert "gave solutions or look-ups to 1 training tasks" in cli.stderr
     assert "warm_start_planner" in (tmp_path / "run/metrics.jsonl").read_text()
 
 

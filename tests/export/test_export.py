@@ -12,6 +12,8 @@ from misstep.data.episode_files import read_episodes
 from misstep.eval import regression
 from misstep.export import gguf
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("kind", "file", "command"),

@@ -18,6 +18,8 @@ from misstep.serve.journal import Answer, Journal, Submission
 from misstep.serve.worker import Worker
 from served import library, scripted_roles, serving, until
 
+pytestmark = pytest.mark.slow
+
 LEDGER = """
 import os, pathlib, signal
 from misstep import tool

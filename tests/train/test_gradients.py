@@ -17,6 +17,8 @@ from misstep.train.trl_trainers import PRIVATE, Reinforced, Supervised
 from misstep.types.sample import Sample
 from scenes import load_tiny
 
+pytestmark = pytest.mark.slow
+
 STEPS = Dataset.from_dict({"step": [1]})
 END = 0
 

@@ -10,6 +10,8 @@ from misstep.train import launch
 from runs import KILL, untimed, weights
 from scenes import ROOT
 
+pytestmark = pytest.mark.slow
+
 FILES = ROOT / "configs/accelerate"
 
 

@@ -12,6 +12,8 @@ from misstep.config.reader import read_config
 from misstep.rollouts.runner import RolloutRunner
 from scenes import play
 
+pytestmark = pytest.mark.slow
+
 LOANS = [(name, title, number) for number, name in enumerate(MEMBERS, 1) for title in TITLES[:2]]
 
 

@@ -16,6 +16,8 @@ from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
 from runs import KILL, ROLES, untimed, weights
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_folder_holds_all_that_it_should(finished_run):
     names = {path.name for path in finished_run.iterdir()}

@@ -1,11 +1,14 @@
 """The one test that downloads and trains SmolLM2-135M-Instruct."""
 
+import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from misstep.run_folder import RunFolder
 from scenes import write_project
+
+pytestmark = pytest.mark.slow
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

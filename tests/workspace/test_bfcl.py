@@ -13,6 +13,8 @@ from misstep.rollouts.runner import RolloutRunner
 from misstep.types.plan import parse_plan
 from scenes import ROOT, SOLVED, Scripted, failed, play
 
+pytestmark = pytest.mark.slow
+
 as_task = plugins.load(f"{ROOT}/rollouts/bfcl.py:as_task", "tasks")
 entries = plugins.load(f"{ROOT}/rollouts/bfcl_data.py:entries", "tasks")
 wheel = plugins.load(f"{ROOT}/rollouts/bfcl_data.py:wheel", "tasks")

@@ -9,6 +9,8 @@ from misstep.config.reader import read_config
 from misstep.rollouts.runner import RolloutRunner
 from scenes import ROOT, play
 
+pytestmark = pytest.mark.slow
+
 bfcl = plugins.load_module(f"{ROOT}/rollouts/bfcl_turns.py", "tasks")
 check = plugins.load(f"{ROOT}/rewards/bfcl_turns_checker.py:check", "checker")
 entries = plugins.load(f"{ROOT}/rollouts/bfcl_data.py:entries", "tasks")

@@ -6,6 +6,8 @@ from misstep.config.reader import read_config
 from misstep.rollouts.runner import RolloutRunner
 from scenes import ROOT, SOLVED, play
 
+pytestmark = pytest.mark.slow
+
 CODING = ROOT / "configs/coding.yaml"
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
@@ -14,8 +13,8 @@ from misstep.render.native import assistant_entry
 from misstep.types.episode import Prompt, is_native
 from misstep.types.messages import Message
 
-DATE = datetime(2024, 7, 26)
-"""What a template that prints today's date is told, so that a prompt is the same in training and serving."""
+FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
+"""It hides today's date from a template, so that a prompt is the same in training and in serving."""
 PROBE = [{"role": "system", "content": "first-probe"}, {"role": "user", "content": "second-probe"}]
 
 
@@ -79,10 +78,10 @@ class Chat:
         return self.tokenizer.apply_chat_template(
             messages,
             tools=self._defused(tools) or None,
+            chat_template=FIXED_DATE + self.tokenizer.get_chat_template(tools=tools or None),
             tokenize=False,
             add_generation_prompt=prompts,
             enable_thinking=False,
-            strftime_now=lambda form: DATE.strftime(form),
         )
 
     def _defused(self, value: Any) -> Any:
