@@ -48,6 +48,10 @@ def test() -> list[dict[str, Any]]:
     return _splits()["test"]
 
 
+def headline() -> list[dict[str, Any]]:
+    return [task for task in test() if "headline" in task["tags"]]
+
+
 @cache
 def _splits() -> dict[str, list[dict[str, Any]]]:
     """Every function name belongs to one split. A task that offers functions from two is dropped."""

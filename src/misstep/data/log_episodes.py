@@ -1,6 +1,6 @@
 """A logged conversation as episodes, one for each turn of the user's."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -44,7 +44,11 @@ class _Exchange:
 
 
 def episodes_of(
-    place: str, talk: Conversation, redactor: Redactor | None = None, counts: Counter[str] | None = None
+    place: str,
+    talk: Conversation,
+    redactor: Redactor | None = None,
+    counts: Counter[str] | None = None,
+    only_last: bool = False,
 ) -> Iterator[Episode]:
     counts = Counter() if counts is None else counts
     results, exchanges = _paired(talk.messages, counts), _exchanges(talk)
@@ -72,6 +76,8 @@ def episodes_of(
             ]
         assign_outcomes(log.steps)
         counts["calls with no result"] += sum(step.error == NO_RESULT for step in log.steps)
+        if only_last and number < len(exchanges):
+            continue
         words = messages[-1].text if messages[-1].role == ASSISTANT else ""
         label = talk.success if number == len(exchanges) else None
         success = log.seems_solved(bool(words)) if label is None else label
@@ -101,7 +107,7 @@ def episodes_of(
 
 def last_turn(talk: Conversation, counts: Counter[str] | None = None) -> Episode:
     """Read a conversation that is under way as the episode of its last user message."""
-    return deque(episodes_of("messages", talk, counts=counts), maxlen=1)[0]
+    return next(episodes_of("messages", talk, counts=counts, only_last=True))
 
 
 def _paired(messages: list[Message], counts: Counter[str]) -> dict[int, Message]:

@@ -73,6 +73,8 @@ async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
     reply = Reply(tokens=(read, episode.cost.completion_tokens - sum(t.completion_tokens for t in old)))
     if not env.wanted:
         reply.content, reply.about = _final_text(episode), outcome_of(episode)
+        if episode.reply and (turn := episode.messages[-1].turn) is not None:
+            reply.cut = episode.turns[turn].cut
         return reply
     if len(episode.turns) > len(before.turns) and (message := episode.turns[-1].message):
         reply.content = message.text or None  # Words that came before the calls.

@@ -10,7 +10,7 @@ from filelock import FileLock
 from misstep.core.errors import UserError
 from misstep.data.log_episodes import assign_outcomes
 from misstep.data.redaction import Redactor
-from misstep.types.episode import Episode, Origin, Stop
+from misstep.types.episode import HANDED_BACK, Episode, Origin, Stop
 from misstep.types.tools import Tool
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ class Recorder:
         """Its `success` is the agent's own claim."""
         own = episode.model_copy(deep=True)
         own.task.messages = []  # The episode holds them too.
-        own.success = own.stop is Stop.FINISHED
-        own.score = float(own.success)
+        own.success = None if own.stop in HANDED_BACK else own.stop is Stop.FINISHED
+        own.score = None if own.success is None else float(own.success)
         assign_outcomes(own.steps)
         for attempt in own.attempts:
             attempt.success = own.success and attempt is own.attempts[-1]
