@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Something in the user's files, settings or machine that they can put right."""
+    """The user can put this right, in their files, settings or machine."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A ' Did you mean ...?' sentence, or nothing when no known name is close."""
+    """Return a ' Did you mean ...?' sentence, or nothing when no known name is close."""
     by_case = {option.lower(): option for option in known}
     close = difflib.get_close_matches(name.lower(), by_case, n=1)
     return f" Did you mean `{by_case[close[0]]}`?" if close else ""
@@ -20,7 +20,7 @@ def describe(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on a GPU, and only a message on a CPU."""
+    """Return whether memory ran out. torch has a class for that on a GPU, and only a message on a CPU."""
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
-    said = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
-    return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    has_phrase = isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in phrases)
+    return has_phrase or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -15,7 +15,7 @@ from misstep.core.errors import UserError
 
 
 def read_text(path: Path) -> str:
-    """The file's text, from UTF-8 or, with a byte-order mark, UTF-16."""
+    """Return the file's text, from UTF-8 or, with a byte-order mark, UTF-16."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
 
 
 def open_text(path: Path) -> TextIO:
-    """For a file that may not fit in memory. It may be gzipped. Bytes that are no text become surrogates."""
+    """Open a text file, gzipped or not, that may not fit in memory. Undecodable bytes become surrogates."""
     try:
         raw = cast(BinaryIO, gzip.open(path) if path.suffix == ".gz" else path.open("rb"))  # noqa: SIM115
         wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -41,7 +41,7 @@ def open_text(path: Path) -> TextIO:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each value in a JSONL file, with its place as `file:line`."""
+    """Yield each value in a JSONL file, with its place as `file:line`."""
     with open_text(path) as lines:
         yield from _json_lines(path, lines)
 
@@ -66,7 +66,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[TextIO]:
-    """A scratch file that takes the place of `path` only once the block has finished."""
+    """Open a scratch file that takes the place of `path` only once the block has finished."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -80,7 +80,7 @@ def new_file(path: Path) -> Iterator[TextIO]:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A scratch folder that takes the place of `path` only once the block has finished."""
+    """Make a scratch folder that takes the place of `path` only once the block has finished."""
     partial = path.with_name(f".{path.name}.partial")
     old = path.with_name(f".{path.name}.old")
     shutil.rmtree(partial, ignore_errors=True)
@@ -99,15 +99,17 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def check_version(where: object, found: object, newest: int) -> None:
-    if not isinstance(found, int):
+def check_version(where: object, version: object, newest: int) -> None:
+    if not isinstance(version, int):
         raise UserError(f"{where}: no format version, so misstep did not write this. Check the path.")
-    if found > newest:
-        raise UserError(f"{where}: format version {found} is newer than this release reads. Upgrade misstep.")
+    if version > newest:
+        raise UserError(
+            f"{where}: format version {version} is newer than this release reads. Upgrade misstep."
+        )
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON object that misstep wrote."""
+    """Read a JSON object that misstep wrote, and check its format version."""
     try:
         data = json.loads(read_text(path))
     except ValueError as error:

@@ -81,7 +81,7 @@ def public_attributes(value: Any) -> dict[str, Any]:
 
 
 def as_json(value: Any) -> str:
-    """JSON on one line, whatever line breaks the value holds."""
+    """Write the value as JSON on one line, whatever line breaks the value holds."""
     text = json.dumps(value, ensure_ascii=False)
     return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
 

@@ -36,7 +36,7 @@ for _tag, _form in {
 
 
 def read_yaml_rows(path: Path, key: str) -> Iterator[tuple[str, Any]]:
-    """The items of a list, which may be under `key`, or else the file's documents. Each has its place."""
+    """Yield, with their places, the items of a list that may be under `key`, or else the file's documents."""
     with explained(path):
         loader = _Loader(read_text(path))
         while loader.check_node():
