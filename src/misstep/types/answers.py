@@ -9,7 +9,7 @@ from misstep.core.values import as_data, as_json
 from misstep.types.task import Cannot, Prose
 
 DONE = "Done."
-"""The reply that is taught for a solution which has no answer and no logged words."""
+"""This reply is taught for a solution which has no answer and no logged words."""
 REFUSAL = "I cannot do that"
 ASKS = re.compile(
     r"\?(?!\w)|\bplease (?:provide|specify|tell|give|confirm|clarify|let me know wh)", re.IGNORECASE
@@ -42,7 +42,7 @@ def answer_from(words: str) -> Any:
 
 
 def is_question(answer: Any) -> bool:
-    """Whether a reply asks the user for something, other than whether there is more to do."""
+    """Return whether a reply asks the user for something, other than whether there is more to do."""
     return (
         isinstance(answer, str)
         and not isinstance(answer, Cannot)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 EDGE = 1e-6
 PRIOR = 0.1
-"""How hard the fit is pulled towards no change, which keeps it finite on few or separable verdicts."""
+"""The prior pulls the fit towards no change, which keeps it finite on few or separable verdicts."""
 
 
 class Calibration(NamedTuple):
-    """A line through the log-odds of being solved."""
+    """A calibration is a linear map of the log-odds of being solved."""
 
     slope: float = 1.0
     bias: float = 0.0
@@ -23,7 +23,7 @@ class Calibration(NamedTuple):
 
     @classmethod
     def fit(cls, scores: Sequence[tuple[float, bool]]) -> "Calibration":
-        """From raw probabilities of being solved, each with the truth, by Newton's method."""
+        """Fit by Newton's method, from raw probabilities of being solved and their true labels."""
         solved = sum(truth for _, truth in scores)
         targets = {True: (solved + 1) / (solved + 2), False: 1 / (len(scores) - solved + 2)}
         points = [(_logit(score), targets[truth]) for score, truth in scores]

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 
 def price_of(prompt_tokens: int, completion_tokens: int, input_price: float, output_price: float) -> float:
-    """Prices are for a million tokens."""
+    """Return the cost of these tokens, at prices for a million tokens."""
     return (prompt_tokens * input_price + completion_tokens * output_price) / 1e6
 
 
@@ -16,7 +16,7 @@ class Cost(BaseModel):
     model_calls: int = 0
     tool_calls: int = 0
     remote_calls: int = 0
-    """Of the model calls, those that a role made to an endpoint."""
+    """This counts the model calls that a role made to an endpoint."""
     money: float = 0.0
 
     @property

@@ -21,12 +21,12 @@ from misstep.types.tools import ANSWER, CANNOT, ENDINGS, Tool
 VERSION = 2
 PLANNER, CRITIC = "planner", "critic"
 ROLES = (PLANNER, CRITIC)
-"""Those that can have an adapter."""
+"""These roles can have an adapter."""
 SOLVER, ROUTER, FINAL_CRITIC, PERSON = "solver", "router", "final_critic", "person"
 LARGE = {PLANNER: "large_planner", CRITIC: "large_critic"}
-"""Who takes over each role after an escalation."""
+"""This names who takes over each role after an escalation."""
 Prompt = list[dict[str, Any]]
-"""Chat messages in OpenAI's shape. In the native format, the first also holds the `tools`."""
+"""A prompt is chat messages in OpenAI's shape. In the native format, the first also holds the `tools`."""
 
 
 def is_native(prompt: Prompt) -> bool:
@@ -34,7 +34,7 @@ def is_native(prompt: Prompt) -> bool:
 
 
 class Fault(StrEnum):
-    """A fault that misstep made on purpose."""
+    """misstep injects these faults on purpose."""
 
     TIMEOUT = "timeout"
     RATE_LIMIT = "rate_limit"
@@ -45,7 +45,7 @@ class Fault(StrEnum):
 
 
 class Outcome(StrEnum):
-    """What a step was worth, as the grader sees it."""
+    """An outcome says what a step was worth, as the grader sees it."""
 
     PROGRESS = "progress"
     NEUTRAL = "neutral"
@@ -83,7 +83,7 @@ HANDED_BACK = (Stop.ENDED, Stop.ASKED)
 
 
 class Score(NamedTuple):
-    """What a reward function returns."""
+    """A reward function returns a score with its explanation."""
 
     score: float
     explanation: str = ""
@@ -94,7 +94,7 @@ class Observation(BaseModel):
     result: Any = None
     error: str = ""
     fault: Fault | None = None
-    """It is for the grader, and no prompt shows it."""
+    """The fault is recorded for the grader, and no prompt shows it."""
     done: bool = Field(default=False, exclude_if=not_)
     """The environment ended the episode with this call."""
 
@@ -113,11 +113,11 @@ class Step(Observation):
     number: int
     attempt: int
     turn: int | None = None
-    """The turn that wrote it, where that is not its attempt's first."""
+    """This is the turn that wrote the step, where that is not its attempt's first."""
     line: int = 0
     tries: int = 1
     call: str
-    """As the planner wrote it, with references."""
+    """This is the call as the planner wrote it, with references."""
     tool: str
     arguments: dict[str, Any] = {}
     uses: list[int] = []
@@ -126,20 +126,20 @@ class Step(Observation):
     outcome: Outcome | None = None
     explanation: str = ""
     credit: float | None = None
-    """Its advantage, if it was sampled in a group."""
+    """This is the step's advantage, if its rollout was sampled in a group."""
     state: str = ""
-    """A hash of where the step was taken from: the environment's state and the results seen so far."""
+    """This hashes where the step was taken from: the environment's state and the results seen so far."""
 
     @property
     def action(self) -> str:
-        """Equal for two steps that do the same thing, however they were written."""
+        """Return a hash that is equal for two steps that do the same thing, however they were written."""
         if self.status is Status.INVALID:
             return digest(self.call)
         return digest(self.tool, {} if self.tool == CANNOT else self.arguments)
 
 
 class Earlier(BaseModel):
-    """An earlier user turn, and the calls that answered it."""
+    """This holds an earlier user turn, and the calls that answered it."""
 
     goal: str
     steps: list[Step]
@@ -147,7 +147,7 @@ class Earlier(BaseModel):
 
 
 class Turn(BaseModel):
-    """One call of a model."""
+    """A turn is one call of a model."""
 
     role: str
     prompt: Prompt = []
@@ -157,24 +157,24 @@ class Turn(BaseModel):
     ids: list[int] = []
     logprobs: list[float] = []
     ends: list[int] = []
-    """For each token, the position in `text` at which it ends."""
+    """Each token ends at this position in `text`."""
     prompt_tokens: int = 0
     cut: bool = False
-    """It stopped at the token limit."""
+    """The reply stopped at the token limit."""
     ended: bool = True
     """The model chose to stop: its last token is end-of-text."""
     stepwise: bool = False
-    """It was written after reading every step before it."""
+    """The turn was written after reading every step before it."""
     continues: bool = False
-    """It goes on with the attempt that an earlier turn began."""
+    """The turn goes on with the attempt that an earlier turn began."""
     model: str = ""
-    """Of the endpoint that wrote it. Such a turn has no `ids`, only a count of `remote_tokens`."""
+    """This names the endpoint's model, if one wrote the turn. It then has no `ids`, only `remote_tokens`."""
     remote_tokens: int = 0
     price: float = 0.0
 
     @field_serializer("prompt")
     def _unless_native(self, prompt: Prompt) -> Prompt:
-        """A native prompt would repeat the episode's messages and tools at every turn."""
+        """Store no native prompt, which would repeat the episode's messages and tools at every turn."""
         return [] if is_native(prompt) else prompt
 
     @property
@@ -183,36 +183,36 @@ class Turn(BaseModel):
 
 
 class Attempt(BaseModel):
-    """One plan, run once. The grader fills in everything from `success` on, after the episode."""
+    """An attempt is one plan, run once. The grader later fills in everything from `success` on."""
 
     index: int
     turn: int | None = None
-    """The planner's turn, or None when the last plan was retried."""
+    """This is the index of the planner's turn, or None when the last plan was retried."""
     critic_turn: int | None = None
     milestone: str = ""
-    """The part of the goal that it was for, if the goal was split and later parts remain."""
+    """This is the part of the goal that the attempt was for, if the goal was split and parts remain."""
     success: bool | None = None
     score: float | None = None
     milestones: dict[str, bool] = {}
     state: str = ""
-    """Like a step's `state`, for the decision to stop."""
+    """This hashes where the decision to stop was taken from, as a step's `state` does."""
     truth: Reflection | None = None
-    """What a critic that knew the grade would say. `step` and `cause` are None where unknown."""
+    """This is what a critic that knew the grade would say. `step` and `cause` are None where unknown."""
     rewards: dict[str, dict[str, Score]] = {}
-    """By role, then by name."""
+    """Rewards are keyed by role, then by name."""
 
 
 class Origin(BaseModel):
-    """Of an episode that was imported from another agent's log."""
+    """An origin describes the other agent's log that an episode was imported from."""
 
     place: str
     tools: list[Tool] = []
     reply: str = ""
-    """What that agent told the user in the end."""
+    """This is what the logged agent told the user in the end."""
     is_labelled: bool = False
     """The log said whether it succeeded. Otherwise `success` only means that no error was left standing."""
     is_estimated: bool = False
-    """Some of its tokens were reckoned from the text's length."""
+    """Some of the episode's token counts were reckoned from the text's length."""
 
 
 class Episode(BaseModel):
@@ -222,35 +222,35 @@ class Episode(BaseModel):
     strategy: str = "reflect"
     origin: Origin | None = None
     faults: str = ""
-    """The key that decided where the config's faults struck."""
+    """This key decided where the config's faults struck."""
     format: Format = Format.PLAN
     messages: list[Message] = []
-    """The whole conversation, from the system prompt on."""
+    """This is the whole conversation, from the system prompt on."""
     opening: int = 0
-    """The place of the goal in `messages`."""
+    """This is the index of the goal in `messages`."""
     turns: list[Turn] = []
     checklist: Turn | None = None
-    """What the critic read off the goal before it saw any log."""
+    """This is what the critic read off the goal before it saw any log."""
     asides: list[Turn] = []
-    """Other model calls that belong to no attempt, such as the router's."""
+    """These model calls belong to no attempt, such as the router's."""
     lessons: list[str] | None = None
-    """Recalled from other episodes, for a strategy that remembers."""
+    """These lessons were recalled from other episodes, for a strategy that remembers."""
     route: str = ""
     steps: list[Step] = []
     attempts: list[Attempt] = []
     reflections: list[Reflection] = []
-    """One for each attempt that the critic reviewed, in order."""
+    """There is one reflection for each attempt that the critic reviewed, in order."""
     cost: Cost = Field(default_factory=Cost)
     stop: Stop = Stop.PAUSED
     reason: str = ""
     best: int | None = None
-    """At a limit, the attempt whose answer is returned."""
+    """At a limit, this is the attempt whose answer is returned."""
     success: bool | None = None
     score: float | None = None
     judged: bool = False
-    """The judge graded it, for want of a checker."""
+    """The judge graded the episode, for want of a checker."""
     excluded: str = ""
-    """Why it is left out of training and of every measure."""
+    """This says why the episode is left out of training and of every measure."""
 
     _stored_earlier: list[Earlier] | None = None
     """Version 1 stored `earlier` itself, with notes on each step that messages do not hold."""
@@ -261,12 +261,12 @@ class Episode(BaseModel):
 
     @property
     def context(self) -> list[Message]:
-        """The messages between the system prompt and the goal."""
+        """Return the messages between the system prompt and the goal."""
         return self.messages[bool(self.system) : self.opening]
 
     @property
     def earlier(self) -> list[Earlier]:
-        """The user turns before the goal, each with the calls and the reply that answered it."""
+        """Return the user turns before the goal, each with the calls and the reply that answered it."""
         if self._stored_earlier is not None:
             return self._stored_earlier
         turns: list[Earlier] = []
@@ -298,7 +298,7 @@ class Episode(BaseModel):
         return self.reflections[earlier] if attempt.critic_turn is not None else None
 
     def turns_of(self, attempt: Attempt) -> dict[int, Turn]:
-        """Those that wrote its steps, by their place in `turns`. A retry has none."""
+        """Return the turns that wrote the attempt's steps, by their index in `turns`. A retry has none."""
         if attempt.turn is None:
             return {}
         more = takewhile(lambda turn: turn.continues, self.turns[attempt.turn + 1 :])
@@ -306,7 +306,7 @@ class Episode(BaseModel):
 
     @property
     def answer(self) -> Any:
-        """What the agent told the user: a value, a `Cannot`, or None."""
+        """Return what the agent told the user: a value, a `Cannot`, or None."""
         if self.stop is Stop.GAVE_UP:
             return Cannot(self.reason)
         if not self.attempts:
@@ -315,7 +315,7 @@ class Episode(BaseModel):
 
     @property
     def reply(self) -> str:
-        """The words with which the conversation ends, if it ends in the assistant's."""
+        """Return the words with which the conversation ends, if it ends in the assistant's."""
         last = self.messages[-1] if self.messages else None
         return last.text if last and last.role == ASSISTANT and not last.calls else ""
 
@@ -325,7 +325,7 @@ class Episode(BaseModel):
 
     @property
     def status(self) -> str:
-        """What the user is told. It is the agent's own claim, and no grade."""
+        """Return the status that the user is told. It is the agent's own claim, and no grade."""
         if not self.has_ended:
             return str(self.stop)
         if self.stop is Stop.ASKED:
@@ -336,7 +336,7 @@ class Episode(BaseModel):
 
 
 def answer_in(steps: list[Step]) -> Any:
-    """The answer with which one attempt's steps end, if any."""
+    """Return the answer with which one attempt's steps end, if any."""
     if steps and steps[-1].ok:
         if steps[-1].tool == CANNOT:
             return Cannot(steps[-1].arguments.get("reason", ""))

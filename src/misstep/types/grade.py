@@ -6,8 +6,8 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Grade:
     score: float
-    """It runs from 0 to 1. A pass is 1 and a fail 0."""
+    """The score runs from 0 to 1. A pass is 1 and a fail 0."""
     success: bool
     milestones: dict[str, bool]
     state: str
-    """A hash of the environment's state."""
+    """This is a hash of the environment's state."""

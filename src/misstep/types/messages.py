@@ -8,11 +8,11 @@ from pydantic import ConfigDict, with_config
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 REVIEW = "review"
-"""The role of a reflection that the planner reads. The end user neither writes nor sees it."""
+"""This is the role of a reflection that the planner reads. The end user neither writes nor sees it."""
 
 
 class Status(StrEnum):
-    """What came of a call, as the agent sees it."""
+    """A status says what came of a call, as the agent sees it."""
 
     OK = "ok"
     REUSED = "reused"  # Done in an earlier attempt, and not safe to do twice.
@@ -32,7 +32,7 @@ class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any] | str
-    """It is the text as written where that was not a JSON object."""
+    """The arguments are kept as the text that was written, if that was not a JSON object."""
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -51,6 +51,6 @@ class Message:
     status: Status | None = None
     result: Any = None
     turn: int | None = None
-    """The place in `Episode.turns` of the model call that wrote it in the native format."""
+    """This is the index in `Episode.turns` of the model call that wrote it in the native format."""
     usage: tuple[int, int] | None = None
     """In a log, it is the prompt and completion tokens of the request that the message answered."""

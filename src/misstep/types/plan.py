@@ -60,9 +60,9 @@ class Call:
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     line: int = 0
-    """Which line of the planner's text it came from, counted from 0."""
+    """This is the line of the planner's text that the call came from, counted from 0."""
     problem: str = ""
-    """Why it cannot be run."""
+    """This says why the call cannot be run."""
     source: str = ""
     looks: bool = False
     """The planner reads the results after this call, before it writes any more."""
@@ -75,9 +75,9 @@ class Call:
 
     @property
     def uses(self) -> list[int]:
-        found: set[int] = set()
-        substitute([self.args, self.kwargs], lambda reference: found.add(reference.step))
-        return sorted(found)
+        steps: set[int] = set()
+        substitute([self.args, self.kwargs], lambda reference: steps.add(reference.step))
+        return sorted(steps)
 
     def with_references(self, change: Callable[[Reference], Any]) -> "Call":
         return replace(self, args=substitute(self.args, change), kwargs=substitute(self.kwargs, change))
@@ -87,7 +87,7 @@ Plan = list[Call]
 
 
 def parse_plan(text: str, start: int = 1, cut: bool = False) -> Plan:
-    """The calls in `text`, numbered from `start`, up to the first ending or malformed line.
+    """Parse the calls in `text`, numbered from `start`, up to the first ending or malformed line.
 
     `cut` says that the text stopped at the token limit, so that its last line may be unfinished.
     """
@@ -109,7 +109,7 @@ def parse_plan(text: str, start: int = 1, cut: bool = False) -> Plan:
 
 
 def solution_plan(task: Task) -> Plan:
-    """The task's solution, ending in its `answer` where the user gave that separately."""
+    """Return the task's solution, ending in its `answer` where the user gave that separately."""
     lines = list(task.solution or [])
     plan = parse_plan("\n".join(lines))
     if task.answer is not None and not (plan and plan[-1].tool in ENDINGS):
@@ -118,7 +118,7 @@ def solution_plan(task: Task) -> Plan:
 
 
 def renumber(calls: Iterable[Call], start: int, earlier: Mapping[int, int] | None = None) -> Plan:
-    """The calls numbered from `start`, with references following the calls that they point to."""
+    """Number the calls from `start`, with references following the calls that they point to."""
     moved = dict(earlier or {})
     plan: Plan = []
     for number, call in enumerate(calls, start):

@@ -13,10 +13,10 @@ TOKENS = 32
 class Probe(BaseModel):
     prompt: Prompt
     replies: dict[str, str]
-    """The start of what each role's adapter, and the bare base model, say to it."""
+    """These are the starts of the replies that each role's adapter, and the base model, give the prompt."""
 
     def speaker(self, reply: str, expected: str) -> str:
-        """Whose reply it is most like, since other kernels or a quantised base may word it differently."""
+        """Return whose reply this is most like, since other kernels or a quantised base may reword it."""
 
         def likeness(name: str) -> tuple[float, bool]:
             return SequenceMatcher(None, reply.strip(), self.replies[name].strip()).ratio(), name == expected

@@ -10,7 +10,7 @@ from misstep.types.messages import Message
 from misstep.types.tools import Tool
 
 Invocation = tuple[str, dict[str, Any]]
-"""A tool's name and its arguments, with references resolved."""
+"""An invocation is a tool's name and its arguments, with references resolved."""
 
 
 @dataclass(frozen=True)
@@ -20,29 +20,29 @@ class Request:
     max_tokens: int
     temperature: float = 0.0
     key: str = ""
-    """Decides the sample: the same key and prompt give the same text, whatever else is in the batch."""
+    """The key seeds the sample: the same key and prompt give the same text, whatever else is in the batch."""
     enough: Callable[[str], bool] | None = None
-    """Asked at the end of each line whether the rest would go unread. A policy may ignore it."""
+    """This is asked at the end of each line whether the rest would go unread. A policy may ignore it."""
     pattern: str = ""
-    """A regular expression for the format. A policy may ignore this too."""
+    """This is a regular expression for the format. A policy may ignore this too."""
     strict: bool = False
-    """Hold the reply to the pattern, where the policy can."""
+    """A strict request holds the reply to the pattern, where the policy can."""
 
 
 class Policy(Protocol):
     async def complete(self, requests: Sequence[Request]) -> list[Turn]: ...
 
     def fits(self, prompt: Prompt, max_tokens: int) -> bool:
-        """Whether the prompt and that many new tokens fit in the context."""
+        """Return whether the prompt and that many new tokens fit in the context."""
         ...
 
     def length(self, prompt: Prompt) -> int:
-        """In tokens."""
+        """Return the prompt's length in tokens."""
         ...
 
 
 class Boundless:
-    """The part of a policy that is no model, such as a person, and so has no context to fill."""
+    """This is the base of a policy that is no model, such as a person, and so has no context to fill."""
 
     def fits(self, prompt: Prompt, max_tokens: int) -> bool:
         return True
@@ -52,11 +52,11 @@ class Boundless:
 
 
 class Environment(Protocol):
-    """Tools with fresh state. It forks by reset and replay."""
+    """An environment is a set of tools with fresh state. It forks by reset and replay."""
 
     tools: dict[str, Tool]
     messages: list[Message]
-    """The conversation before the goal, without its system prompt."""
+    """This is the conversation before the goal, without its system prompt."""
 
     async def begin_attempt(self) -> None: ...
 
@@ -65,12 +65,12 @@ class Environment(Protocol):
         ...
 
     def copy(self) -> AbstractAsyncContextManager["Environment"]:
-        """As it stands now, for a search to try things on. Raises UserError if it cannot be copied."""
+        """Copy the current state, for a search to try things on. Raise UserError if it cannot be copied."""
         ...
 
 
 class Inspectable(Environment, Protocol):
-    """An environment that can be graded. Strategies only ever see the narrower `Environment`."""
+    """This environment can be graded. Strategies only ever see the narrower `Environment`."""
 
     async def state(self) -> Any: ...
 
@@ -80,7 +80,7 @@ class Inspectable(Environment, Protocol):
 
 
 class Watcher(Protocol):
-    """Told as the episode goes, so that it can be graded step by step. It tells the agent nothing."""
+    """A watcher follows the episode, so that it can be graded step by step. It tells the agent nothing."""
 
     async def attempt_began(self) -> None: ...
 

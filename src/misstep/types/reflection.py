@@ -53,13 +53,13 @@ PATTERN = (
     rf"evidence: {_ENTRY}(; {_ENTRY}){{0,3}}\nverdict: (solved\nnext: finish|failed\nstep: ([1-9][0-9]?|none)"
     rf"\ncause: ({'|'.join(Cause)})\nnext: (retry|replan|escalate|give_up)\nadvice: [!-~][ -~]{{0,79}})"
 )
-"""Reflections that are well formed, and short enough that a rambling model reaches its verdict."""
+"""This matches well-formed reflections, short enough that a rambling model reaches its verdict."""
 
 
 class Evidence(BaseModel):
     item: str
     step: int | None
-    """The step that did it, or None when it is missing."""
+    """This is the step that met the item, or None when it is missing."""
 
     @property
     def label(self) -> str:
@@ -77,9 +77,9 @@ class Reflection(BaseModel):
     next: Next = Next.REPLAN
     advice: str = ""
     confidence: float | None = None
-    """The probability that the critic gave its verdict."""
+    """This is the probability that the critic gave its verdict."""
     problem: str = ""
-    """How the text broke the format."""
+    """This says how the text broke the format."""
 
     @property
     def is_solved(self) -> bool:
@@ -87,7 +87,7 @@ class Reflection(BaseModel):
 
     @property
     def score(self) -> float:
-        """The critic's probability that the task is solved."""
+        """Return the critic's probability that the task is solved."""
         confidence = 1.0 if self.confidence is None else self.confidence
         return confidence if self.is_solved else 1 - confidence
 
@@ -104,7 +104,7 @@ class Reflection(BaseModel):
 
 
 def field_spans(text: str) -> dict[str, tuple[int, int]]:
-    """Where each field's value lies in `text`, up to the first line that is not a new field."""
+    """Return where each field's value lies in `text`, up to the first line that is not a new field."""
     spans: dict[str, tuple[int, int]] = {}
     for line in re.finditer(r"[^\n]*\S[^\n]*", text):
         match = FIELD.fullmatch(line[0])
@@ -115,7 +115,7 @@ def field_spans(text: str) -> dict[str, tuple[int, int]]:
 
 
 def parse_reflection(text: str) -> Reflection:
-    """Whatever can be read from `text`. One with no readable verdict never counts as solved."""
+    """Parse whatever can be read of a reflection. One with no readable verdict never counts as solved."""
     values = {name: text[start:end] for name, (start, end) in field_spans(text).items()}
     verdict = _choose(Verdict, values.get("verdict"))
     chosen = _choose(Next, values.get("next"))

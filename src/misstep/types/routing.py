@@ -16,7 +16,7 @@ ROUTES = {
 
 
 class Router(BaseModel):
-    """For each route, a linear guess at success less cost from the words of the goal."""
+    """The router predicts each route's success less its cost, linearly from the words of the goal."""
 
     routes: list[str]
     bias: list[float]
@@ -39,18 +39,18 @@ class Routing(BaseModel):
 
 
 def words_of(goal: str) -> list[str]:
-    """Without numbers, which are seldom seen twice."""
+    """Return the goal's distinct words, without numbers, which are seldom seen twice."""
     return sorted(set(re.findall(r"[^\W\d_]+", goal.casefold())))
 
 
 def plan_probability(episode: Episode) -> float:
-    """The small planner's own, of its first reply. It is 1 where an endpoint wrote that."""
+    """Return the probability that the small planner gave its first reply, or 1 if an endpoint wrote it."""
     return math.exp(sum(episode.turns[0].logprobs)) if episode.turns else 1.0
 
 
 def confidence_in(episode: Episode) -> float:
-    """The agent's own probability that it has solved the task. Below 0 if it asked for a larger model."""
+    """Return the agent's probability that it has solved the task, or -1 if it asked for a larger model."""
     if episode.stop is Stop.ESCALATED:
         return -1.0
-    said = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
-    return said.score if said else float(episode.stop in (Stop.FINISHED, *HANDED_BACK))
+    reflection = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
+    return reflection.score if reflection else float(episode.stop in (Stop.FINISHED, *HANDED_BACK))

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Sample:
-    """One completion to train on."""
+    """A sample is one completion to train on."""
 
     prompt: list[int]
     ids: list[int]
     weights: list[float]
-    """For each of `ids`: its advantage in RL, or its weight in the warm start."""
+    """Each of `ids` has one weight: its advantage in RL, or its SFT weight in the warm start."""
     logprobs: Sequence[float] = ()
-    """What the sampler gave each of `ids`. Without them the row was not sampled, and its ratio is 1."""
+    """These are the sampler's log-probabilities of `ids`.
+
+    A row with none was not sampled, and has ratio 1.
+    """
 
     @property
     def tokens(self) -> list[int]:

@@ -16,11 +16,11 @@ class Format(StrEnum):
     NATIVE = "native"
     PLAN = "plan"
     PLAN_V1 = "plan-v1"
-    """The plan format's first prompts, which have no system prompt and cut results by characters."""
+    """This keeps the plan format's first prompts: no system prompt, and results cut by characters."""
 
 
 class AgentSettings(BaseModel):
-    """Budgets and prompt settings. A bundle keeps them, so that it runs as it was trained."""
+    """These are the budgets and prompt settings. A bundle keeps them, so that it runs as it was trained."""
 
     model_config = ConfigDict(extra="forbid")
 

@@ -11,16 +11,16 @@ from misstep.core.keys import digest
 from misstep.types.messages import Message
 
 LOOK = "..."
-"""A line of a plan at which the planner stops to read the results so far."""
+"""At this line of a plan, the planner stops to read the results so far."""
 PIECE = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[()]""")
 
 
 class Cannot(str):
-    """The answer of an agent that declined the task. Its text is the reason."""
+    """An agent that declines the task gives this answer, whose text is the reason."""
 
 
 class Prose(str):
-    """An answer given as a reply in words, which may say more than the value that was asked for."""
+    """This answer was given as a reply in words, which may say more than the value that was asked for."""
 
 
 class UserTurn(BaseModel):
@@ -39,9 +39,9 @@ class UserTurn(BaseModel):
 class PastTurn(BaseModel):
     goal: str
     plans: list[str]
-    """They are run one after another on fresh state, to bring it to where this turn left it."""
+    """The plans are run one after another on fresh state, to bring it to where this turn left it."""
     messages: list[Message] = Field(default=[], exclude_if=not_)
-    """What the agent said and saw in this turn. Without them, the plans' calls and results are shown."""
+    """These hold what the agent said and saw. Without them, the plans' calls and results are shown."""
 
 
 class Task(UserTurn):
@@ -54,13 +54,13 @@ class Task(UserTurn):
     # Empty ones are not stored, so that a task which uses none of them keeps its hash.
     system: str = Field(default="", exclude_if=not_)
     messages: list[Message] = Field(default=[], exclude_if=not_)
-    """The conversation before the goal. Its calls are shown, and are not made again."""
+    """This is the conversation before the goal. Its calls are shown, and are not made again."""
     user: str = Field(default="", exclude_if=not_)
-    """What `roles.user` is told about the person that it plays. The agent never sees it."""
+    """This tells `roles.user` about the person that it plays. The agent never sees it."""
     reply: str = Field(default="", exclude=True)
-    """Words that are known to go with the solution. They are taught, and never graded."""
+    """These words are known to go with the solution. They are taught, and never graded."""
     place: str = Field(default="", exclude=True)
-    """Where it was read from, for error messages."""
+    """This says where the task was read from, for error messages."""
 
     @field_validator("followups", mode="before")
     @classmethod
@@ -74,14 +74,14 @@ class Task(UserTurn):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two tasks that ask the same of the same environment."""
+        """Return a hash that is equal for two tasks that ask the same of the same environment."""
         past = [turn.model_dump() for turn in self.history]
         context = self.model_dump(include={"system", "messages", "user"}).items()
         followups = [turn.goal for turn in self.followups]
         return digest(self.goal, self.setup, self.tools, followups, *past, *context)
 
     def next_turn(self, plans: list[str], messages: Sequence[Message] = ()) -> "Task":
-        """The first follow-up as a task of its own, after these plans have answered this one."""
+        """Return the first follow-up as a task of its own, after these plans have answered this one."""
         number = len(self.history) + 2
         return self.model_copy(
             update={

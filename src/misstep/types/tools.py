@@ -62,10 +62,10 @@ class Tool(BaseModel):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
-    """A JSON schema of type object."""
+    """The parameters are a JSON schema of type object."""
     result_fields: list[str] = []
     routine: bool = False
-    """Solutions call it on the way, and no milestone asks for it."""
+    """Solutions call a routine tool on the way, and no milestone asks for it."""
     read_only: bool = False
     idempotent: bool = False
     timeout: float | None = None
@@ -81,7 +81,7 @@ class Tool(BaseModel):
 
     @property
     def summary(self) -> str:
-        """The first sentence of the description."""
+        """Return the first sentence of the description."""
         return re.split(r"(?<=[.!?]) ", one_line(self.description))[0]
 
     @property
@@ -107,7 +107,7 @@ class Tool(BaseModel):
         return f"{name}{optional}" + ("" if kind in ("", "str") else f": {kind}")
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments by name. Raises ValueError with a message that the agent can act on."""
+        """Return the arguments by name. Raises ValueError with a message that the agent can act on."""
         if len(args) > len(self.properties):
             raise ValueError(f"too many arguments for {self.signature('signatures')}")
         bound = dict(zip(self.properties, args, strict=False))
@@ -128,7 +128,7 @@ ENDINGS = {
     ANSWER: Tool(name=ANSWER, parameters={"properties": {"value": {}}, "required": ["value"]}),
     CANNOT: Tool(name=CANNOT, parameters={"properties": {"reason": {}}}),
 }
-"""The calls that end a plan. The executor answers them itself."""
+"""These calls end a plan. The executor answers them itself."""
 
 
 def _type_name(schema: Any) -> str:
