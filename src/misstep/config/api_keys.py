@@ -6,7 +6,7 @@ from misstep.core.errors import UserError
 
 
 def api_key(variable: str | None, section: str) -> str:
-    """Empty if none is named. The name is never shown, since a key may have been put in its place."""
+    """Return the variable's key, or "" if none is named. Errors omit the name, which may itself be a key."""
     key = os.environ.get(variable, "").strip() if variable else ""
     if variable and not key:
         raise UserError(

@@ -17,7 +17,7 @@ from misstep.core.yaml import explained
 
 Key = tuple[str, ...]
 DATASET = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]{2,7}$)[\w.-]+")
-"""`owner/name`, with no file's suffix."""
+"""This matches a dataset's `owner/name`, with no file's suffix."""
 FORMS = {
     "url": "an http or https address with no password or query, such as http://localhost:8000/v1",
     "variable": "the name of an environment variable that holds the key, and not the key itself",
@@ -25,7 +25,7 @@ FORMS = {
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """The config, with absolute paths: relative to the file, or for an override to the current folder."""
+    """Read a config, resolving paths against its file, or for an override against the current folder."""
     return _build(*_read_yaml(path), overrides, path)
 
 
@@ -74,7 +74,7 @@ def config_text(config: Config) -> str:
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys whose values differ."""
+    """Return the dotted keys whose values differ."""
     before, after = dict(_flatten(old.model_dump())), dict(_flatten(new.model_dump()))
     return {k: (before.get(k), after.get(k)) for k in before | after if before.get(k) != after.get(k)}
 
@@ -94,10 +94,10 @@ def _anchor(value: str, key: str, folders: list[Path]) -> str:
         has_split = key.endswith("tasks") and re.fullmatch(r".+#[\w/-]+", value)
         file, colon, name = value.rpartition("#") if has_split else (value, "", "")
     candidates = [(folder / Path(file).expanduser()).resolve() for folder in folders]
-    found = next((candidate for candidate in candidates if candidate.exists()), None)
+    existing = next((candidate for candidate in candidates if candidate.exists()), None)
     # What is left alone is a model or a dataset on the Hub, a built-in strategy or an installed module.
-    if found and (is_code or key != "strategy") and not (key == "env" and found.is_dir()):
-        return f"{found}{colon}{name}"
+    if existing and (is_code or key != "strategy") and not (key == "env" and existing.is_dir()):
+        return f"{existing}{colon}{name}"
     is_file = key.endswith("tasks") and ":" not in value and not DATASET.fullmatch(file)
     return f"{candidates[0]}{colon}{name}" if is_code or is_file or file.endswith(".py") else value
 
