@@ -48,7 +48,7 @@ def with_brief(prompt: Prompt, brief: str) -> Prompt:
 
 @dataclass(frozen=True)
 class Briefed:
-    """Shows a model that was never trained what to write, and gives it room to finish."""
+    """This policy shows a model that was never trained what to write, and gives it room to finish."""
 
     policy: Policy
     role: str

@@ -16,22 +16,22 @@ QUOTED_CHARS = 60
 
 
 def name_of(step: Step) -> str:
-    """The tool and its literal arguments: what can be read off the goal."""
+    """Return the tool and its literal arguments: what can be read off the goal."""
     [call] = parse_plan(step.call)
     literals = [v for v in [*call.args, *call.kwargs.values()] if isinstance(v, str | int | float)]
     return " ".join([step.tool, *map(str, literals)])
 
 
 def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
-    """Drafts of a reflection's fields, under their own names, which even a tiny model takes as a cue."""
+    """Draft a reflection's fields under their own names, which even a tiny model takes as a cue."""
     items = [item for part in checklist.split(";") if (item := one_line(part))]
     if not items:
         return []
-    found = [(item, next((s.number for s in log if s.ok and spells(item, s)), None)) for item in items]
+    matches = [(item, next((s.number for s in log if s.ok and spells(item, s)), None)) for item in items]
     unasked = _unasked(items, log)
-    found += [(f"undo {_short(name_of(step))}", None) for step in unasked[:1]]
-    evidence = "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in found)
-    if not (to_do := [item for item, number in found if not number]):
+    matches += [(f"undo {_short(name_of(step))}", None) for step in unasked[:1]]
+    evidence = "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in matches)
+    if not (to_do := [item for item, number in matches if not number]):
         return [evidence]
     errors = [step for step in log if not step.ok and step.attempt == log[-1].attempt]
     wrong = min(unasked + errors, key=lambda step: step.number, default=None)
@@ -44,7 +44,10 @@ def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
 
 
 def _unasked(items: Sequence[str], log: Sequence[Step]) -> list[Step]:
-    """Changes that no item spells out. A repair's is taken to undo an earlier one with the same arguments."""
+    """Return the changes that no item spells out.
+
+    A repair's is taken to undo an earlier one with the same arguments.
+    """
     standing: list[Step] = []
     for step in log:
         changes = step.ok and not (step.read_only or step.routine or step.tool in ENDINGS)
@@ -59,7 +62,7 @@ def _unasked(items: Sequence[str], log: Sequence[Step]) -> list[Step]:
 
 
 def _cause(wrong: Step | None, to_do: Sequence[str]) -> str:
-    """An error is only quoted: what it means is for the critic to learn."""
+    """Draft the cause of a failure. An error is only quoted: what it means is for the critic to learn."""
     if wrong is None:
         return Cause.MISSING_STEP
     if not wrong.ok:
@@ -75,7 +78,7 @@ def _short(text: str) -> str:
 
 
 def spells(item: str, step: Step) -> bool:
-    """Whether the item is the step's tool, then whole values of its arguments in any order."""
+    """Return whether the item is the step's tool, then whole values of its arguments in any order."""
     tool, _, rest = f"{item.casefold()} ".partition(" ")
     values = (one_line(str(value)).replace(";", ",").casefold() for value in step.arguments.values())
     unused = sorted(values, key=len, reverse=True)

@@ -16,7 +16,7 @@ from misstep.types.settings import AgentSettings
 from misstep.types.tools import ENDINGS, Detail, Tool
 
 ANNOTATIONS = ("title", "description", "default", "examples")
-"""Keys of a schema that only inform. All but the title are shown with `tool_detail: full`."""
+"""These keys of a schema only inform. All but the title are shown with `tool_detail: full`."""
 
 
 def native_prompts(

@@ -15,7 +15,7 @@ NULL = "(None|null)"
 REFERENCE = rf"\$[1-9][0-9]?(\.[A-Za-z_][A-Za-z0-9_]*|\[({INTEGER}|{STRING})\])*"
 SCALARS = {"string": STRING, "integer": INTEGER, "number": NUMBER, "boolean": BOOLEAN, "null": NULL}
 DEPTH = 2
-"""Of lists and objects within one another. Each level multiplies the pattern's size."""
+"""Lists and objects may nest this deep. Each level multiplies the pattern's size."""
 
 
 def plan_pattern(tools: Iterable[Tool], stepwise: bool = False) -> str:
@@ -24,7 +24,7 @@ def plan_pattern(tools: Iterable[Tool], stepwise: bool = False) -> str:
 
 
 def _call(tool: Tool) -> str:
-    """Arguments come in the schema's order. Only those before the first optional one may go unnamed."""
+    """Return a call's pattern. Arguments are in schema order, and only leading required ones may be bare."""
     named = [rf"{_literal(name)}={_value(schema, DEPTH)}" for name, schema in tool.properties.items()]
     needed = [name in tool.required for name in tool.properties]
     leading = [*needed, False].index(False)
@@ -63,5 +63,5 @@ def _literals(schema: dict[str, Any], depth: int) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """`re.escape` also escapes characters that other engines refuse to see escaped."""
+    """Escape text for a pattern. `re.escape` also escapes characters that other engines want left alone."""
     return re.sub(r"[\\.+*?()|\[\]{}^$]", lambda match: "\\" + match[0], text)

@@ -16,7 +16,7 @@ def plan_is_over(tools: Container[str], limit: int, text: str) -> bool:
 
 
 def step_in(text: str, number: int = 1, cut: bool = False) -> Plan:
-    """The first call after any thoughts. Empty if there is none."""
+    """Return the first call after any thoughts, or an empty plan if there is none."""
     lines = ("" if line.strip().casefold().startswith(THOUGHT) else line for line in text.split("\n"))
     return parse_plan("\n".join(lines), number, cut)[:1]
 
@@ -31,7 +31,7 @@ def reflection_is_over(text: str) -> bool:
 
 
 def verdict_token(turn: Turn) -> int | None:
-    """The place of the verdict's first token."""
+    """Return the index of the verdict's first token."""
     start, _ = field_spans(turn.text).get("verdict", (len(turn.text), 0))
     return next((place for place, end in enumerate(turn.ends[: len(turn.logprobs)]) if end > start), None)
 

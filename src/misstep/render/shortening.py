@@ -17,7 +17,7 @@ from typing import Any
 from misstep.core.values import as_json, shorten
 
 IDENTIFIER = re.compile(r"(?i:(?:.*[\W_])?(?:ids?|uuid|guid|key|sku))|.*[a-z]I[dD]s?")
-"""It matches the whole name of a field or argument that holds an id."""
+"""This matches the whole name of a field or argument that holds an id."""
 LEAST_TEXT, LONGEST_WORD = 32, 200
 LEAST_LIMIT = 200
 """Below this, a prompt gives up older turns and steps before more of each result."""

@@ -17,22 +17,22 @@ from misstep.types.tools import ENDINGS
 NUMBER = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}(?!\d))?")
 NAMED = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 SCALES = (1, 0.01, 1e3, 1e6, 1e9)
-"""5 in a goal may be 5%, 5k, 5 million or 5 billion."""
+"""A 5 in a goal may be 5%, 5k, 5 million or 5 billion."""
 LISTED, QUOTED_CHARS = 3, 40
 
 
 def mismatches(goal: str, log: Sequence[Step]) -> list[str]:
-    """The last attempt's values that come from nowhere, and the goal's numbers that it left out."""
+    """List the last attempt's values that come from nowhere, and the goal's numbers that it left out."""
     steps = _last_calls(log)
-    found = {
+    by_kind = {
         "not in the goal": [stray for step in steps for stray in _strays(step, goal, log)],
         "not used": _unused(goal, steps) if steps else [],
     }
-    return [f"{name}: {', '.join(own[:LISTED])}" for name, own in found.items() if own]
+    return [f"{name}: {', '.join(values[:LISTED])}" for name, values in by_kind.items() if values]
 
 
 def drafts(goal: str, log: Sequence[Step]) -> list[str]:
-    """Of a reflection's fields, with each of the last attempt's calls as an item of the evidence."""
+    """Draft a reflection's fields, with each of the last attempt's calls as an item of the evidence."""
     steps = _last_calls(log)
     doubts = {step.number: _doubt(step, steps, _strays(step, goal, log)) for step in steps}
     wrong = next((number for number, doubt in doubts.items() if doubt), None)
@@ -88,18 +88,18 @@ def _may_be(written: float, value: float) -> bool:
 
 
 def _numbers(text: str) -> Iterator[float]:
-    """`200,300` may be one number or two."""
+    """Yield the numbers in the text. `200,300` may be one number or two."""
     for written in NUMBER.findall(text):
         yield from map(float, {written.replace(",", ""), *written.split(",")})
 
 
 def _words(text: str) -> str:
-    """With a space at each end, so that only whole words match."""
+    """Join the text's words, with a space at each end, so that only whole words match."""
     return " ".join(["", *re.findall(r"[^\W_]+", text.casefold()), ""])
 
 
 def _leaves(value: Any) -> Iterator[str | float]:
-    """Booleans and nulls are left out, since a goal never spells them."""
+    """Yield a value's strings and numbers. Booleans and nulls are left out, as a goal never spells them."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _leaves(item)
