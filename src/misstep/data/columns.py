@@ -33,18 +33,18 @@ class Reader:
     def __init__(self, columns: Columns) -> None:
         self.columns = columns
         self.gathered = columns.setup if isinstance(columns.setup, list) else []
-        own = {key: name if isinstance(name := getattr(columns, key), str) else key for key in KEYS}
+        column_names = {key: name if isinstance(name := getattr(columns, key), str) else key for key in KEYS}
 
         def is_setup(key: str) -> bool:
             return key in CONVERSATION_KEYS and (
                 columns.setup == WHOLE_ROW or key in map(folded, self.gathered)
             )
 
-        self._keys = {folded(key): key for key in KEYS if own[key] == key and not is_setup(key)}
-        self._keys |= {folded(name): key for key, name in own.items() if name != key}
-        self._found: set[str] = set()
+        self._keys = {folded(key): key for key in KEYS if column_names[key] == key and not is_setup(key)}
+        self._keys |= {folded(name): key for key, name in column_names.items() if name != key}
+        self._seen_columns: set[str] = set()
         self.unused: dict[str, str] = {}
-        """Columns that nothing reads, with the first place of each."""
+        """This maps each column that nothing reads to its first place."""
 
     def task(self, place: str, row: Any) -> Task:
         if isinstance(row, Task):
@@ -71,7 +71,7 @@ class Reader:
     def check_found(self, source: str) -> None:
         named = [name for name, key in self._keys.items() if name != key and name != WHOLE_ROW]
         for name in [*named, *map(folded, self.gathered)]:
-            if name not in self._found:
+            if name not in self._seen_columns:
                 raise UserError(f"{source}: `columns` names `{name}`, but no task has that. Check its name.")
 
     def _fields(self, place: str, row: dict[Any, Any]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class Reader:
         setup: dict[str, Any] = {}
         gathered, ignored = {folded(n): n for n in self.gathered}, set(map(folded, self.columns.ignore))
         for name, value in ((str(name).strip(), value) for name, value in row.items() if value is not None):
-            self._found.add(plain := folded(name))
+            self._seen_columns.add(plain := folded(name))
             if plain in ignored:
                 continue
             if self.columns.setup == WHOLE_ROW or plain in gathered:
@@ -142,7 +142,7 @@ def _read(key: str, value: Any) -> Any:
 
 
 def _call(step: Any) -> Any:
-    """A call as chat APIs write it, in plan syntax."""
+    """Turn a call as chat APIs write it into plan syntax."""
     call = step.get("function", step) if isinstance(step, dict) else None
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return step
@@ -152,7 +152,7 @@ def _call(step: Any) -> Any:
 
 
 def _typed(value: Any) -> Any:
-    """A cell is a number only if it is written as that number would be, so `007` and `1.50` stay text."""
+    """Give a cell its type. A number must be written as JSON would, so `007` and `1.50` stay text."""
     if not isinstance(value, Cell):
         return value
     if value.lower() in ("true", "false"):
@@ -163,7 +163,7 @@ def _typed(value: Any) -> Any:
 
 
 def _literal(text: str) -> Any:
-    """JSON, or Python as pandas writes it."""
+    """Parse JSON, or Python as pandas writes it. Return `UNREAD` for anything else."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError

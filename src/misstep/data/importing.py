@@ -27,7 +27,7 @@ from misstep.types.messages import ASSISTANT, SYSTEM
 
 QUOTED_CHARS = 2_000
 MOST_MESSAGES = 20_000
-"""In a log with a message on each line, before the next system message."""
+"""In a log with a message on each line, a conversation ends at this many if no system message comes."""
 
 
 def rejects_file(out: Path) -> Path:
@@ -35,7 +35,7 @@ def rejects_file(out: Path) -> Path:
 
 
 def import_logs(paths: Sequence[Path], out: Path, personal: bool) -> Counter[str]:
-    """Returns counts, by what they count. Rejected lines go to `rejects_file(out)`."""
+    """Import logs into `out`, and return named counts. Rejected lines go to `rejects_file(out)`."""
     index = _Index(talk for _, talk in _conversations(paths, lambda record, why: None))
     counts = Counter({"conversations": 0, "episodes": 0, "rejected": 0})
     first: list[str] = []
@@ -69,7 +69,7 @@ def import_logs(paths: Sequence[Path], out: Path, personal: bool) -> Counter[str
 
 
 class _Index:
-    """Eight bytes for each message, and 24 for each line that says what its request used."""
+    """The index takes eight bytes for each message, and 24 for each line that says what its request used."""
 
     def __init__(self, talks: Iterator[Conversation]) -> None:
         beginnings, usage = array("q"), array("q")
@@ -85,7 +85,7 @@ class _Index:
         self._requests, self._usage = rows[order, 0], rows[order, 1:]
 
     def goes_on(self, talk: Conversation) -> bool:
-        """If no other line continues it, its replies are given the usage that their own lines had."""
+        """Return whether another line continues this one. If not, give its replies their own lines' usage."""
         hashes = _hashes(talk)
         if _place_of(hashes[-1], self._beginnings) is not None:
             return True
@@ -101,12 +101,12 @@ def _place_of(key: int, keys: np.ndarray) -> int | None:
 
 
 def _hashes(talk: Conversation) -> list[int]:
-    """Of the conversation up to each message. System messages often hold the time, so they do not count."""
+    """Hash the conversation up to each message. System messages often hold the time, so they do not count."""
     hashes, key = [], 0
-    for own in talk.messages:
-        if own.role != SYSTEM:
-            calls = ((call.id, call.name, repr(call.arguments)) for call in own.calls)
-            key = hash((key, own.role, own.text, own.call_id, *calls))
+    for message in talk.messages:
+        if message.role != SYSTEM:
+            calls = ((call.id, call.name, repr(call.arguments)) for call in message.calls)
+            key = hash((key, message.role, message.text, message.call_id, *calls))
         hashes.append(key)
     while len(hashes) > 1 and hashes[-2] == key:  # A system message at the end.
         hashes.pop()

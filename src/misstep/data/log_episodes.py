@@ -35,7 +35,7 @@ NO_RESULT = "the log has no result for this call"
 
 @dataclass
 class _Exchange:
-    """A goal, and all that the agent did about it."""
+    """An exchange is a goal, and all that the agent did about it."""
 
     goal: str
     replies: list[Message] = field(default_factory=list)
@@ -55,12 +55,18 @@ def episodes_of(
     values = {key: value_of(result.text) for key, result in results.items()}
     clean: Callable[[Any], Any] = redactor.clean if redactor else lambda value: value
     if redactor:
-        said = [own.text for own in talk.messages if own.role != TOOL]
+        texts = [message.text for message in talk.messages if message.role != TOOL]
         redactor.learn(
-            [said, [call.arguments for own in talk.messages for call in own.calls], [*values.values()]]
+            [
+                texts,
+                [call.arguments for message in talk.messages for call in message.calls],
+                [*values.values()],
+            ]
         )
     tools = [redactor.clean_tool(tool) if redactor else tool for tool in map(read_tool, talk.tools) if tool]
-    system = "\n\n".join(dict.fromkeys(clean(own.text) for own in talk.messages if own.role == SYSTEM))
+    system = "\n\n".join(
+        dict.fromkeys(clean(message.text) for message in talk.messages if message.role == SYSTEM)
+    )
     before_user = takewhile(lambda message: message.role != USER, talk.messages)
     messages = [Message(SYSTEM, system)] * bool(system)
     messages += [Message(ASSISTANT, clean(m.text)) for m in before_user if m.role == ASSISTANT and m.text]
@@ -111,23 +117,23 @@ def last_turn(talk: Conversation, counts: Counter[str] | None = None) -> Episode
 
 
 def _paired(messages: list[Message], counts: Counter[str]) -> dict[int, Message]:
-    """Each call's result, by the call's `id()`. Logs reuse their own ids, or have none."""
-    found: dict[int, Message] = {}
+    """Return each call's result, by the call's `id()`. Logs reuse their own ids, or have none."""
+    results: dict[int, Message] = {}
     by_id: dict[str, list[ToolCall]] = {}
     latest: list[ToolCall] = []
     for message in messages:
         if message.calls:
             latest = list(message.calls)
-            by_id |= {call.id: [own for own in latest if own.id == call.id] for call in latest}
+            by_id |= {call.id: [twin for twin in latest if twin.id == call.id] for call in latest}
         elif message.role == TOOL:
             named = by_id.get(message.call_id) if message.call_id else None
             nameless = (call for call in latest if not (call.id and message.call_id))
             fitting = named or (call for call in nameless if message.name in ("", call.name))
-            if call := next((call for call in fitting if id(call) not in found), None):
-                found[id(call)] = message
+            if call := next((call for call in fitting if id(call) not in results), None):
+                results[id(call)] = message
             else:
                 counts["results with no call"] += 1
-    return found
+    return results
 
 
 def _exchanges(talk: Conversation) -> list[_Exchange]:
@@ -140,11 +146,11 @@ def _exchanges(talk: Conversation) -> list[_Exchange]:
         elif message.role == USER:
             exchanges.append(_Exchange(message.text))
         elif message.role == ASSISTANT and exchanges:
-            own = exchanges[-1]
-            own.cost.add_call(*message.usage or (read // CHARS_PER_TOKEN, size // CHARS_PER_TOKEN))
-            own.cost.tool_calls += len(message.calls)
-            own.is_estimated |= not message.usage
-            own.replies += [message] if message.calls or message.text else []
+            exchange = exchanges[-1]
+            exchange.cost.add_call(*message.usage or (read // CHARS_PER_TOKEN, size // CHARS_PER_TOKEN))
+            exchange.cost.tool_calls += len(message.calls)
+            exchange.is_estimated |= not message.usage
+            exchange.replies += [message] if message.calls or message.text else []
         read += size
     return exchanges
 
@@ -163,7 +169,7 @@ def _seen(call: ToolCall, result: Message | None, value: Any, clean: Callable[[A
 
 
 def assign_outcomes(steps: list[Step]) -> None:
-    """As far as they can be told with no grader."""
+    """Set each step's outcome, as far as it can be told with no grader."""
     made: dict[str, Step] = {}
     for step in steps:
         if not step.ok:
@@ -175,7 +181,7 @@ def assign_outcomes(steps: list[Step]) -> None:
 
 
 class _Log:
-    """An attempt lasts until a call fails."""
+    """This numbers a turn's steps and groups them into attempts. An attempt lasts until a call fails."""
 
     def __init__(self, goal: str) -> None:
         self.steps: list[Step] = []
@@ -197,7 +203,7 @@ class _Log:
         return [Attempt(index=index, success=index == count - 1 and success) for index in range(count)]
 
     def seems_solved(self, has_reply: bool) -> bool | None:
-        """Every tool that failed was later called with success. None where the log stops short."""
+        """Return whether every tool that failed later succeeded, or None if the log stops short."""
         last = {step.tool: step for step in self.steps}
         if any(not step.ok and step.error != NO_RESULT for step in last.values()):
             return False

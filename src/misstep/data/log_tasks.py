@@ -71,7 +71,7 @@ def what_worked(episode: Episode) -> Plan:
 
 
 def first_mistake(episode: Episode) -> str:
-    """The plan that ended in the episode's first error, if it was later put right."""
+    """Return the plan that ended in the episode's first error, if it was later put right."""
     steps = episode.steps_of(episode.attempts[0]) if episode.success and episode.attempts else []
     is_mistake = any(step.status is Status.ERROR for step in steps)
     return "\n".join(f"{step.number}. {step.call}" for step in steps) if is_mistake else ""

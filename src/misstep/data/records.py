@@ -16,7 +16,7 @@ from misstep.core.values import as_data, one_line
 
 SURROGATE = re.compile("[\udc80-\udcff]")
 HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
-"""It may be: a logger that cuts text can leave one, which cannot be stored."""
+"""This matches what may be half a surrogate pair. A logger that cuts text can leave one, unfit to store."""
 PEEK_CHARS = 4096
 ARRAY = re.compile(r"\s*\[")
 INDENTED = re.compile(r"\s*\{\s*\n")
@@ -30,7 +30,7 @@ class Record(NamedTuple):
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """JSON lines, or else one JSON array, or indented objects one after another."""
+    """Read JSON lines, or else one JSON array, or indented objects one after another."""
     with open_text(path) as file:
         try:
             start = file.read(PEEK_CHARS)
@@ -46,7 +46,7 @@ def read_records(path: Path) -> Iterator[Record]:
 
 
 def _has_lines(file: TextIO) -> bool:
-    """Each line is an array of messages, and not part of one array."""
+    """Return whether each line is an array of messages, and not part of one array."""
     first = ""
     while not first.strip() and (line := file.readline(limits.LINE_CHARS)):
         first = line
@@ -93,7 +93,7 @@ def _items(path: Path, file: TextIO, prefix: str) -> Iterator[Record]:
 
 
 class _Bounded(io.RawIOBase):
-    """The text as UTF-8, until one item has taken more than a line may."""
+    """This stream gives the text as UTF-8, until one item has taken more than a line may."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self.since = file, 0

@@ -47,7 +47,7 @@ SCHEMA_VALUES = ("default", "const", "example", "examples")
 
 
 class Redactor:
-    """For one conversation. Show it all the data with `learn`, and then `clean` each part."""
+    """A redactor serves one conversation. Show it all the data with `learn`, and then `clean` each part."""
 
     def __init__(self, personal: bool) -> None:
         self._personal = personal
@@ -68,9 +68,9 @@ class Redactor:
         elif kind := self._kind_of(name, value):
             self._stand_in(kind, str(value))
         elif isinstance(value, str) and any(mark in value.lower() for mark in LABEL_MARKS):
-            for found in LABELLED.finditer(value):
-                is_url = found[0].startswith("://")
-                self._stand_in("secret", found[1].partition("@")[0] if is_url else found[1].rstrip(".)}]"))
+            for match in LABELLED.finditer(value):
+                is_url = match[0].startswith("://")
+                self._stand_in("secret", match[1].partition("@")[0] if is_url else match[1].rstrip(".)}]"))
 
     def clean(self, value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
@@ -86,33 +86,37 @@ class Redactor:
         return tool.model_copy(update=changes)
 
     def _schema(self, schema: Any, argument: str = "") -> Any:
-        """Only its values and descriptions: that an argument is called `password` is no secret."""
+        """Redact only a schema's values and descriptions: an argument name like `password` is no secret."""
         if isinstance(schema, list):
             return [self._schema(item, argument) for item in schema]
         if not isinstance(schema, dict):
             return schema
-        found = {}
+        cleaned = {}
         for key, item in schema.items():
             if key == "properties" and isinstance(item, dict):
-                found[key] = {name: self._schema(own, name) for name, own in item.items()}
+                cleaned[key] = {name: self._schema(subschema, name) for name, subschema in item.items()}
             elif key in SCHEMA_VALUES:
                 self.learn(item, argument)
-                found[key] = self.clean(item, argument)
+                cleaned[key] = self.clean(item, argument)
             elif key == "description":
-                found[key] = self.clean(item)
+                cleaned[key] = self.clean(item)
             else:
-                found[key] = self._schema(item, argument)
-        return found
+                cleaned[key] = self._schema(item, argument)
+        return cleaned
 
     def _clean_text(self, text: str) -> str:
         if len(text) >= 16 and any(mark in text for mark in KEY_MARKS):
-            text = KEYS.sub(lambda found: self._stand_in("secret", found[0]), text)
+            text = KEYS.sub(lambda match: self._stand_in("secret", match[0]), text)
         for kind, pattern in PERSONAL.items() if self._personal else ():
-            text = pattern.sub(lambda found, kind=kind: self._detail(kind, found[0]), text)  # type: ignore[misc]
+            text = pattern.sub(lambda match, kind=kind: self._detail(kind, match[0]), text)  # type: ignore[misc]
         if self._known and self._sought is None:
-            own = sorted((t for t in list(self._known)[:MOST_SOUGHT] if len(t) >= SHORTEST), key=len)[::-1]
-            self._sought = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, own)) or '(?!)'})(?![^\W_])")
-        return self._sought.sub(lambda found: self._known[found[0]], text) if self._sought else text
+            longest_first = sorted(
+                (t for t in list(self._known)[:MOST_SOUGHT] if len(t) >= SHORTEST), key=len
+            )[::-1]
+            self._sought = re.compile(
+                rf"(?<![^\W_])(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})(?![^\W_])"
+            )
+        return self._sought.sub(lambda match: self._known[match[0]], text) if self._sought else text
 
     def _kind_of(self, name: str, value: Any) -> str:
         if not name or len(name) > 100 or value in (None, "") or isinstance(value, bool):

@@ -8,7 +8,7 @@ from typing import Any
 from misstep.types.plan import Reference
 
 MOST_VALUES = 500
-"""Of one result. A plan could not pick the right one out of more."""
+"""Only this many values of one result are indexed. A plan could not pick the right one out of more."""
 PLAIN_BELOW = 100
 """A smaller number turns up by chance, so it is taken as copied only where the names agree."""
 
@@ -25,7 +25,7 @@ class Results:
             self._places.setdefault((type(value), value), []).append(Reference(number, path))
 
     def traced(self, value: Any, name: str = "") -> Any:
-        """The value, with a reference for each part that came from a result and not from the goal."""
+        """Return the value, with a reference for each part that came from a result and not from the goal."""
         if isinstance(value, dict):
             return {key: self.traced(item, key) for key, item in value.items()}
         if isinstance(value, list):

@@ -12,7 +12,7 @@ from misstep.types.messages import Status
 
 ERROR_CHARS = 2_000
 SCALAR = re.compile(r'null|true|false|-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9]|\.0)?|".*"')
-"""A number only as JSON would write it, so that `007` and `1.10` stay text."""
+"""This matches a JSON scalar, and a number only as JSON would write it, so `007` and `1.10` stay text."""
 PYTHON = {"None": None, "True": True, "False": False}
 ERROR = re.compile(
     r"\s*(<tool_use_error>|traceback \(most|(error|failed|exception)\b|[\w.]{1,80}(error|exception):)",
@@ -30,15 +30,15 @@ def value_of(text: str) -> Any:
 
 
 def observation_of(value: Any, is_error: bool | None) -> Observation:
-    """OpenAI's format has no mark for an error, so it is told by how tools usually write one."""
+    """Read a result as an observation. OpenAI's format marks no errors, so they are told by their wording."""
     if not (_looks_like_error(value) if is_error is None else is_error):
         return Observation(result=value)
-    said = value
+    error = value
     if isinstance(value, dict):
-        said = value.get("error") or value.get("errors")
-        said = said.get("message", said) if isinstance(said, dict) else said
-        said = (said if said is not True else None) or value.get("message") or value
-    text = shorten((said if isinstance(said, str) else as_json(said)).strip(), ERROR_CHARS) or "error"
+        error = value.get("error") or value.get("errors")
+        error = error.get("message", error) if isinstance(error, dict) else error
+        error = (error if error is not True else None) or value.get("message") or value
+    text = shorten((error if isinstance(error, str) else as_json(error)).strip(), ERROR_CHARS) or "error"
     status = Status.TIMEOUT if TIMEOUT.search(text) else Status.DOWN if DOWN.search(text) else Status.ERROR
     return Observation(status=status, error=text)
 

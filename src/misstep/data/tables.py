@@ -16,7 +16,7 @@ from misstep.core.values import one_line, shorten
 from misstep.core.yaml import read_yaml_rows
 
 Rows = Iterator[tuple[str, Any]]
-"""Each with its place, for error messages."""
+"""Each row comes with its place, for error messages."""
 DELIMITERS = ",;\t|"
 TITLE_ROWS = 20
 SPACE = re.compile(r"\s*")
@@ -25,16 +25,16 @@ BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")
 
 
 class Cell(str):
-    """Text from a format that has no other type."""
+    """A cell is text from a format that has no other type."""
 
 
 def folded(name: object) -> str:
-    """Equal for `Follow ups`, `follow_ups` and `followups`."""
+    """Fold a name, so that it is equal for `Follow ups`, `follow_ups` and `followups`."""
     return re.sub(r"[\s_-]", "", str(name)).casefold()
 
 
 def read_rows(source: str, goal: str) -> Rows:
-    """`goal` is the column by which a table's header is found."""
+    """Read the rows of a file or dataset. `goal` is the column by which a table's header is found."""
     path = Path(source)
     suffix = path.suffix.lower()
     if not path.is_file() and (not path.is_absolute() or Path(source.partition("#")[0]).is_dir()):
@@ -52,7 +52,7 @@ def read_rows(source: str, goal: str) -> Rows:
 
 
 class _Json:
-    """One object after another, on lines or not, or an array of them."""
+    """This reads one JSON object after another, on lines or not, or an array of them."""
 
     def __init__(self, path: Path, text: str) -> None:
         self.path, self.text, self.at, self.line, self.counted = path, text, 0, 1, 0
@@ -98,9 +98,9 @@ class _Json:
         return self.text[self.at : self.at + 1]
 
     def _takes(self, mark: str) -> bool:
-        found = self._next() == mark
-        self.at += found
-        return found
+        is_next = self._next() == mark
+        self.at += is_next
+        return is_next
 
     def _place(self) -> str:
         self.line, self.counted = self.line + self.text.count("\n", self.counted, self.at), self.at
@@ -108,11 +108,11 @@ class _Json:
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) != value:
+        if fields.setdefault(name, value) != value:
             raise ValueError(f"`{name}` is given twice. Keep one")
-    return found
+    return fields
 
 
 def _table(path: Path, text: str, goal: str) -> Rows:
@@ -141,7 +141,7 @@ def _table(path: Path, text: str, goal: str) -> Rows:
 
 
 def _header(path: Path, lines: list[str], goal: str) -> tuple[int, str, list[str]]:
-    """The widest of the first rows that names the goal's column."""
+    """Return the line, delimiter and names of the widest early row that names the goal's column."""
     readings = [
         (number, mark, [cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=mark), [])])
         for number, line in islice(enumerate(lines), TITLE_ROWS)
@@ -179,13 +179,13 @@ def _dataset(source: str) -> Rows:
     subset, _, split = part.rpartition("/")
     is_saved = any(Path(name, file).exists() for file in ("dataset_dict.json", "state.json"))
     try:
-        found = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset or None)
+        dataset = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name, subset or None)
     except Exception as error:
         raise UserError(
             f"{source}: not a file, and `datasets` cannot load it ({shorten(describe(error), 300)}). "
             "Check the path or the name."
         ) from None
-    splits = found if isinstance(found, dict) else {split: found}
+    splits = dataset if isinstance(dataset, dict) else {split: dataset}
     if (split := split or (next(iter(splits)) if len(splits) == 1 else "")) not in splits:
         raise UserError(
             f"{source}: its splits are {', '.join(splits)}. Name one, as {name}#{next(iter(splits))}."
@@ -198,7 +198,7 @@ def _numbered(source: str, rows: Iterable[Any]) -> Rows:
 
 
 def _unfilled(value: Any) -> Any:
-    """Arrow gives every row the fields of all rows, as nulls."""
+    """Drop null fields, since Arrow gives every row the fields of all rows, as nulls."""
     if isinstance(value, dict):
         return {name: _unfilled(item) for name, item in value.items() if item is not None}
     return [_unfilled(item) for item in value] if isinstance(value, list) else value

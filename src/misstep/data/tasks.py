@@ -22,7 +22,7 @@ class Splits:
     dev: list[Task]
     test: list[Task]
     given: int
-    """How many tasks `tasks` held, before any were held out."""
+    """This is how many tasks `tasks` held, before any were held out."""
     warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -59,7 +59,7 @@ def _without_conversation(task: Task) -> Task:
 
 
 def _by_turn(tasks: list[Task]) -> list[Task]:
-    """Each follow-up becomes a task too, as far as there are solutions that lead up to it."""
+    """Make each follow-up a task too, as far as there are solutions that lead up to it."""
     turns = []
     for task in tasks:
         turns.append(task)
@@ -69,14 +69,14 @@ def _by_turn(tasks: list[Task]) -> list[Task]:
 
 
 def first_few(tasks: list[Task], limit: int | None) -> list[Task]:
-    """A fixed sample that does not follow the file's order, which is often by category."""
+    """Return a fixed sample that does not follow the file's order, which is often by category."""
     return sorted(tasks, key=lambda task: digest("sample", task.id))[:limit]
 
 
 def read_tasks(
     source: str, key: str, columns: Columns | None = None, warnings: list[str] | None = None
 ) -> list[Task]:
-    """The tasks in a file or a dataset, or those that a function named as `path.py:name` returns."""
+    """Read the tasks in a file or a dataset, or those that a function named as `path.py:name` returns."""
     reader = Reader(columns or Columns())
     is_function = ":" in source and source.rpartition(":")[2].isidentifier()
     rows = generated_rows(source, key, "task") if is_function else read_rows(source, reader.columns.goal)
