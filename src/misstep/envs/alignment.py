@@ -13,12 +13,12 @@ from misstep.core.values import as_json, shorten
 from misstep.types.tools import Tool
 
 NUMERAL = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?")
-"""Without leading zeros or separators, which may mean something."""
+"""This matches a number without leading zeros or separators, which may mean something."""
 ARTICLES = {"integer": "an integer", "array": "a list", "object": "an object", "string": "text in quotes"}
 
 
 def aligned(value: Any, schema: Any) -> Any:
-    """The value in the schema's type. One that fits already, or could be read in two ways, is left alone."""
+    """Convert the value to the schema's type, unless it fits already or could be read in two ways."""
     if not isinstance(schema, dict):
         return value
     kind = schema.get("type")
@@ -35,7 +35,7 @@ def aligned(value: Any, schema: Any) -> Any:
 
 
 def check_arguments(tool: Tool, arguments: dict[str, Any]) -> None:
-    """Raises ValueError with a message that the agent can act on."""
+    """Check arguments against the schema, raising ValueError with a message that the agent can act on."""
     if not (error := _first_error(arguments, tool.parameters)):
         return
     place = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error.absolute_path).lstrip(".")
@@ -70,7 +70,10 @@ def _converted(value: Any, kind: Any, schema: dict[str, Any]) -> Any:
 
 
 def _first_error(value: Any, schema: Any) -> Any:
-    """None too where the schema itself cannot be read. The empty registry keeps `$ref` off the network."""
+    """Return the best error, or None if there is none or the schema is unreadable.
+
+    The empty registry keeps `$ref` off the network.
+    """
     try:
         return best_match(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
     except Exception:

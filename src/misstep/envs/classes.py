@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Environments:
-    """Opens a fresh instance of the user's class for each episode."""
+    """This opens a fresh instance of the user's class for each episode."""
 
     def __init__(self, factory: Callable[[], Any], timeout: float, align: bool = True) -> None:
         self.name = getattr(factory, "__name__", "the environment")
@@ -37,9 +37,9 @@ class Environments:
         self.timeout, self.align = timeout, align
         self.allows_code = False
         self.keeps_time = False
-        """Its calls time themselves out, since they may first have to wait their turn."""
+        """The environment's calls time themselves out, since they may first have to wait their turn."""
         self.studied: dict[str, Tool] = {}
-        """The tools as a check or a bundle knows them, with what solutions have shown of each."""
+        """These are the tools as a check or a bundle knows them, with what solutions have shown of each."""
         self.methods = MethodFinder()
 
     @asynccontextmanager
@@ -127,7 +127,7 @@ class PlainEnvironment:
 
     @asynccontextmanager
     async def copy(self) -> AsyncIterator["PlainEnvironment"]:
-        """It shares this one's thread, on which `__deepcopy__` may have opened a connection."""
+        """Open a copy that shares this one's thread, on which `__deepcopy__` may have opened a connection."""
         twin = copy.copy(self)
         try:
             twin._instance = await self._required("copying", lambda: copy.deepcopy(self._instance))

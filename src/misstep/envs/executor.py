@@ -10,19 +10,19 @@ from misstep.types.protocols import Environment, Watcher
 from misstep.types.tools import ENDINGS
 
 PASSING = (Status.ERROR, Status.TIMEOUT, Status.DOWN)
-"""Failures that a second try may not meet."""
+"""A second try may not meet these failures."""
 
 
 @dataclass
 class Executor:
-    """Appends to `log` each step that it tries. Calls that an error keeps from running leave no step."""
+    """The executor appends each step that it tries to `log`. Calls that an error blocks leave no step."""
 
     env: Environment
     log: list[Step] = field(default_factory=list)
     watcher: Watcher | None = None
     tool_calls: int = 0
     retries: int = 0
-    """How often a call that fails is made again at once, if it is safe to repeat."""
+    """A call that fails is made again at once up to this many times, if it is safe to repeat."""
 
     @property
     def next_number(self) -> int:
@@ -45,7 +45,7 @@ class Executor:
             await self.watcher.attempt_ended()
 
     async def extend(self, plan: Plan, attempt: int) -> Plan:
-        """Like `run`, within an attempt that has begun."""
+        """Run a plan as `run` does, but within an attempt that has begun."""
         first = len(self.log)
         reads: list[Step] = []
         skipped: set[int] = set()
@@ -73,7 +73,7 @@ class Executor:
         return [call for call in plan if call.number not in done]
 
     def _prepare(self, call: Call, attempt: int) -> tuple[Step, bool]:
-        """The call as a step, and whether the environment has to run it."""
+        """Return the call as a step, and whether the environment has to run it."""
         step = Step(
             number=call.number,
             attempt=attempt,
@@ -104,7 +104,7 @@ class Executor:
         return step, earlier is None
 
     def _done_before(self, step: Step) -> Step | None:
-        """The earlier attempt's step whose side effect this one would repeat."""
+        """Return the earlier attempt's step whose side effect this one would repeat."""
         twins = [earlier for earlier in self.log if earlier.action == step.action]
         happened = [t for t in twins if t.attempt < step.attempt and t.status in (Status.OK, Status.UNKNOWN)]
         # A plan that makes the same call more often than earlier attempts did means the extra ones.

@@ -16,7 +16,7 @@ REFUSALS = {
     Fault.LASTING: "this tool has been switched off",
 }
 STILL_LIMITED = 0.5
-"""The chance that a rate limit also refuses the tool's next call."""
+"""This is the chance that a rate limit also refuses the tool's next call."""
 
 
 class Faulty:
@@ -29,7 +29,7 @@ class Faulty:
         key: str,
         fresh: Callable[[], AbstractAsyncContextManager[Environment]],
     ) -> None:
-        """`fresh` opens the environment as it was at the start, which is where stale results come from."""
+        """Wrap `env`. `fresh` opens it as it was at the start, which is where stale results come from."""
         self.tools, self.messages = env.tools, env.messages
         self._env, self._rates, self._key, self._fresh = env, rates.model_dump(), key, fresh
         self._calls: Counter[str] = Counter()
@@ -47,7 +47,7 @@ class Faulty:
         ]
 
     def copy(self) -> AbstractAsyncContextManager[Environment]:
-        """Without faults, or a search would foresee them."""
+        """Copy the environment without faults, or a search would foresee them."""
         return self._env.copy()
 
     def _next_fault(self, tool: str) -> Fault | None:
@@ -68,7 +68,7 @@ class Faulty:
         return None
 
     def _refusal(self, tool: str, fault: Fault | None) -> Observation | None:
-        """What the agent sees in place of a call that is never made."""
+        """Return what the agent sees in place of a call that is never made."""
         if fault is Fault.TIMEOUT and self.tools[tool].repeatable:
             return Observation.timed_out(repeatable=True).model_copy(update={"fault": fault})
         if fault and fault in REFUSALS:

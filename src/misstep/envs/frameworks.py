@@ -18,7 +18,7 @@ RUNNER_GUARDS = ("needs_approval", "tool_input_guardrails", "tool_output_guardra
 
 
 class FrameworkTool(Method):
-    """Describes the tool object that an environment holds as `attribute`, and calls it in its framework."""
+    """This describes the tool that an environment holds as `attribute`, and calls it in its framework."""
 
     def __init__(self, attribute: str, native: Any) -> None:
         self._attribute, self.definition = attribute, definition(native)

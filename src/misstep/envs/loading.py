@@ -18,7 +18,7 @@ LISTING = {"list_tools", "call_tool"}
 
 
 def load_environments(config: Config, key: str = "env", repeats: bool = True) -> Environments:
-    """`repeats` says that tools will be called over and over, as in training, and not for one real goal."""
+    """Load the config's environment. `repeats` means many calls, as in training, and not one real goal."""
     factory: Callable[[], Any]
     name = ""
     if config.mcp and config.env != MCP and repeats:
@@ -41,7 +41,7 @@ def load_environments(config: Config, key: str = "env", repeats: bool = True) ->
 
 
 def environments_of(tools: Any, config: Config) -> Environments:
-    """For what a program hands over. Functions and objects are live, so they are never reset or closed."""
+    """Wrap the tools that a program hands over. Functions and objects are live, so never reset or closed."""
     if isinstance(tools, str):
         return load_environments(config.model_copy(update={"env": tools}), "tools", repeats=False)
     if isinstance(tools, type):

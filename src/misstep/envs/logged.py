@@ -29,10 +29,14 @@ class Logged:
 
     def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         action = digest(name, arguments)
-        own = [(place, call) for place, (key, call) in enumerate(self._calls) if key == action]
-        worked = [(place, call) for place, call in own if "error" not in call]
-        if own and "error" in own[0][1] and not (worked and self._is_fixed(own[0][0], worked[0][0])):
-            raise ValueError(own[0][1]["error"])
+        recorded = [(place, call) for place, (key, call) in enumerate(self._calls) if key == action]
+        worked = [(place, call) for place, call in recorded if "error" not in call]
+        if (
+            recorded
+            and "error" in recorded[0][1]
+            and not (worked and self._is_fixed(recorded[0][0], worked[0][0]))
+        ):
+            raise ValueError(recorded[0][1]["error"])
         alike = [call for _, call in self._calls if call["tool"] == name and "error" not in call]
         results = [call["result"] for call in [call for _, call in worked] or alike[:1]] or [None]
         self._made[action] += 1
@@ -40,12 +44,12 @@ class Logged:
         return results[min(self._made[action], len(results)) - 1]
 
     def _is_fixed(self, failed: int, worked: int) -> bool:
-        """Whether all that the log did between a call's failure and its success has been done."""
+        """Return whether all that the log did between a call's failure and its success has been done."""
         return all(self._made[key] for key, call in self._calls[failed:worked] if "error" not in call)
 
 
 def catalogue(files: Iterable[str]) -> list[Tool]:
-    """The tools as the logs last described them, or else as their calls show them."""
+    """Return the tools as the logs last described them, or else as their calls show them."""
     described: dict[str, Tool] = {}
     seen: dict[str, list[dict[str, Any]]] = {}
     for episode in (episode for file in files for episode in read_imported(file)):
@@ -59,11 +63,11 @@ def catalogue(files: Iterable[str]) -> list[Tool]:
 
 
 def _widened(tool: Tool | None, name: str, calls: list[dict[str, type]]) -> Tool:
-    """Every call that worked must fit the schema, though that may have changed since."""
-    properties, names = dict(tool.properties if tool else {}), {kind: own for own, kind in TYPES.items()}
+    """Widen the tool's schema to fit every call that worked, since it may have changed after them."""
+    properties, names = dict(tool.properties if tool else {}), {kind: key for key, kind in TYPES.items()}
     for argument in dict.fromkeys(argument for call in calls for argument in call):
         kind, *others = {names.get(call[argument]) for call in calls if argument in call}
         properties.setdefault(argument, {"type": kind} if kind and not others else {})
-    required = [own for own in (tool.required if tool else properties) if all(own in call for call in calls)]
+    required = [key for key in (tool.required if tool else properties) if all(key in call for call in calls)]
     parameters = {"type": "object", "properties": properties, "required": required}
     return (tool or Tool(name=name)).model_copy(update={"parameters": parameters})

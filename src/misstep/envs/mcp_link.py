@@ -30,7 +30,7 @@ from misstep.types.tools import Tool
 START_SECONDS = 60.0
 RETRY_SECONDS = 0.5
 WRAPPED = "result"
-"""The field in which the SDK's servers put a structured result that is not an object."""
+"""The SDK's servers put a structured result that is not an object in this field."""
 
 
 class ToolFailed(Exception):
@@ -42,7 +42,7 @@ class Link:
         self.settings, self.timeout = settings, timeout
         self._whole, self._connection = ExitStack(), ExitStack()
         self._portal = self._whole.enter_context(start_blocking_portal())
-        self._said = self._whole.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
+        self._stderr = self._whole.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
         self._client: Client | None = None
         self._lock = threading.RLock()
         self._wrapped: set[str] = set()
@@ -56,7 +56,10 @@ class Link:
             raise UserError(f"The MCP server does not answer ({describe(error)}). Check `{key}`.") from None
 
     def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """Raises ToolFailed, TimeoutError, or ConnectionError if the server went away meanwhile."""
+        """Call a tool.
+
+        Raise ToolFailed, TimeoutError, or ConnectionError if the server went away meanwhile.
+        """
         result = self._ask(lambda client: client.call_tool(name, arguments))
         text = "\n".join(getattr(part, "text", None) or _stand_in(part) for part in result.content)
         if result.is_error:
@@ -70,7 +73,7 @@ class Link:
         return text or None
 
     def reach(self) -> Client:
-        """Waits for a server that has gone, but only once: after that it is tried without waiting."""
+        """Return a connected client. Wait for a server that has gone, but after one vain wait only try it."""
         with self._lock:
             deadline = time.monotonic() + (0 if self._gave_up else self.settings.restart_seconds)
             while self._client is None:
@@ -85,7 +88,7 @@ class Link:
             return self._client
 
     def drop(self) -> None:
-        """This ends a server that misstep started."""
+        """Close the connection, which ends a server that misstep started."""
         with self._lock, suppress(Exception):
             self._client = None
             self._connection.close()
@@ -114,16 +117,16 @@ class Link:
             raise ConnectionError(f"the MCP server went away ({_cause(error)})") from None
 
     def _connect(self) -> None:
-        self._said.seek(0)
-        self._said.truncate()
+        self._stderr.seek(0)
+        self._stderr.truncate()
         try:
             opened = self._portal.wrap_async_context_manager(self._opened())
             self._client = self._connection.enter_context(opened)
         except UserError:
             raise
         except Exception as error:
-            self._said.seek(0)
-            last = one_line(self._said.read().strip().rpartition("\n")[2])[:300]
+            self._stderr.seek(0)
+            last = one_line(self._stderr.read().strip().rpartition("\n")[2])[:300]
             raise ConnectionError(_cause(error) + (f"; it said: {last}" if last else "")) from None
 
     @asynccontextmanager
@@ -138,7 +141,7 @@ class Link:
                     settings.url, http_client=await held.enter_async_context(http)
                 )
             else:
-                transport = stdio_client(_process(settings), errlog=self._said)
+                transport = stdio_client(_process(settings), errlog=self._stderr)
             patience = max(START_SECONDS, self.timeout + 1)
             client = Client(transport, read_timeout_seconds=patience, validate_tool_results=False)
             yield await held.enter_async_context(client)
@@ -148,7 +151,7 @@ class Link:
         cursors: list[str | None] = [None]
         while len(tools) <= limits.TOOLS >= len(cursors):
             page = self._ask(lambda client: client.list_tools(cursor=cursors[-1]))
-            tools |= {own.name: self._tool(own) for own in page.tools}
+            tools |= {listed.name: self._tool(listed) for listed in page.tools}
             if not page.next_cursor or page.next_cursor in cursors:
                 return tools
             cursors.append(page.next_cursor)
@@ -190,7 +193,7 @@ def _variable(name: str) -> str:
 
 
 def _is_lost(error: MCPError) -> bool:
-    """A server that has restarted no longer knows the session."""
+    """Return whether the connection is lost. A server that has restarted no longer knows the session."""
     gone = error.code in (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
     return gone or (error.code == types.INVALID_REQUEST and "session" in error.message.lower())
 

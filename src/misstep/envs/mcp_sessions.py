@@ -24,13 +24,13 @@ class Server:
         self.settings, self.link = settings, Link(settings, timeout)
         self.lock = threading.Lock()
         self.holder: object = None
-        """The session whose state the server has."""
-        own = {"reset_tool": settings.reset_tool, "state_tool": settings.state_tool}
-        for key, name in own.items():
+        """This is the session whose state the server has."""
+        reserved = {"reset_tool": settings.reset_tool, "state_tool": settings.state_tool}
+        for key, name in reserved.items():
             if name and name not in self.link.tools:
                 hint = suggest(name, self.link.tools)
                 raise UserError(f"`mcp.{key}` is `{name}`, which the server does not have.{hint}")
-        self.tools = {name: tool for name, tool in self.link.tools.items() if name not in own.values()}
+        self.tools = {name: tool for name, tool in self.link.tools.items() if name not in reserved.values()}
 
     def check_repeatable(self) -> None:
         settings, changing = self.settings, [name for name, tool in self.tools.items() if not tool.read_only]
@@ -48,7 +48,7 @@ class Server:
 
 
 def shared_server(settings: Mcp, timeout: float) -> Server:
-    """One for the whole process, since two would not know of each other's resets."""
+    """Return one server for the whole process, since two would not know of each other's resets."""
     key = settings.model_dump_json(), timeout
     if key not in _servers:
         _servers[key] = Server(settings, timeout)
@@ -56,7 +56,7 @@ def shared_server(settings: Mcp, timeout: float) -> Server:
 
 
 class Session:
-    """One episode's view of the server."""
+    """A session is one episode's view of the server."""
 
     def __init__(self, server: Server) -> None:
         self._server, self._settings = server, server.settings
@@ -64,7 +64,7 @@ class Session:
         self._changes: list[Invocation] = []
         self._made: dict[str, list[dict[str, Any]]] = {}
         self.state: Any = self._made
-        """What `mcp.state_tool` returns. Without one, by tool, the calls with side effects that worked."""
+        """This is what `mcp.state_tool` returns, or else each tool's successful calls with side effects."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
         if not self._settings.reset_tool:

@@ -21,7 +21,7 @@ RESERVED = {
 
 
 class MethodFinder:
-    """Describes each class's tools once, since episodes make many instances of it."""
+    """The finder describes each class's tools once, since episodes make many instances of it."""
 
     def __init__(self) -> None:
         self._methods: dict[type, dict[str, Method]] = {}

@@ -66,7 +66,7 @@ def exported(functions: Functions) -> dict[str, Any]:
 
 
 def _tools_in(names: dict[str, Any], module: ModuleType) -> list[str]:
-    """Those in `__all__`, or else the public functions that the module defines and did not import."""
+    """Name the functions in `__all__`, or else the public ones that the module defines and did not import."""
     defined = (name for name, value in names.items() if not name.startswith("_") and _is_own(value, module))
     return [
         name
@@ -76,7 +76,7 @@ def _tools_in(names: dict[str, Any], module: ModuleType) -> list[str]:
 
 
 def hints_last(functions: Functions) -> bool:
-    """Whether one copy's hints serve for the next. An enum of the module's own is a new class in each."""
+    """Return whether one copy's hints serve for the next. A module's own enum is a new class in each."""
     return not functions._source.has_classes
 
 
@@ -85,7 +85,7 @@ def _is_own(value: Any, module: ModuleType) -> bool:
 
 
 def _data(names: dict[str, Any]) -> dict[str, Any]:
-    """Plain data, and instances of the module's own classes. Clients, loggers and the like are no state."""
+    """Keep plain data and instances of the module's own classes. Clients, loggers and such are no state."""
     plain = (dict, list, set, tuple, str, int, float, type(None))
     return {
         name: value

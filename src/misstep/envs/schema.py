@@ -16,7 +16,7 @@ DOCSTRING_TYPES = {kind.__name__: name for name, kind in TYPES.items()}
 
 
 class Method:
-    """A tool's schema, and the conversion of JSON arguments to the types that its hints ask for."""
+    """This holds a tool's schema, and converts JSON arguments to the types that its hints ask for."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         hints: dict[str, Any] = {}
@@ -54,7 +54,7 @@ class Method:
         return lambda: finished(getattr(instance, self.tool.name)(**converted))
 
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Raises ValueError with a message that the agent can act on."""
+        """Convert arguments to their hinted types, or raise a ValueError that the agent can act on."""
         converted = dict(arguments)
         for name, adapter in self._adapters.items():
             if name in arguments:
@@ -107,12 +107,12 @@ def _describe(hint: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
 
 
 def inlined(schema: dict[str, Any]) -> dict[str, Any]:
-    """With its definitions written where they are used, so that a signature can show them."""
+    """Return the schema with its definitions inlined, so that a signature can show them."""
     return _inline(schema, schema.get("$defs") or schema.get("definitions") or {})
 
 
 def schema_fields(schema: Any) -> list[str]:
-    """The fields of a result that has this schema."""
+    """Return the fields of a result that has this schema."""
     if not isinstance(schema, dict):
         return []
     if schema.get("type") == "array":

@@ -9,41 +9,41 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-Jobs = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+Calls = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
 
 class Worker:
-    """Unlike a thread pool's, its thread is a daemon, so a tool that hangs cannot keep the process alive."""
+    """A worker's thread is a daemon, unlike a pool's, so a tool that hangs cannot keep the process alive."""
 
     def __init__(self) -> None:
-        self._jobs = _started()
+        self._calls = _started()
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        """What `function` returns, awaited if it is async."""
+        """Run `function` on the thread and return its result, awaited if it is async."""
         future: Future[Any] = Future()
         context = contextvars.copy_context()
-        self._jobs.put((future, lambda: context.run(function)))
+        self._calls.put((future, lambda: context.run(function)))
         result = await asyncio.wrap_future(future)
         return await result if inspect.isawaitable(result) else result
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        self._calls.put(None)
 
     def abandon(self) -> None:
         """Leave a thread that may never come back, and go on with a new one."""
         self.stop()
-        self._jobs = _started()
+        self._calls = _started()
 
 
-def _started() -> Jobs:
-    jobs: Jobs = queue.SimpleQueue()
-    threading.Thread(target=_work, args=[jobs], daemon=True).start()
-    return jobs
+def _started() -> Calls:
+    calls: Calls = queue.SimpleQueue()
+    threading.Thread(target=_work, args=[calls], daemon=True).start()
+    return calls
 
 
-def _work(jobs: Jobs) -> None:
-    while job := jobs.get():
-        future, function = job
+def _work(calls: Calls) -> None:
+    while call := calls.get():
+        future, function = call
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(function())
