@@ -27,16 +27,16 @@ BLOCK_SIZES = (1, 4, 8, 16, 32, 64)
 GATHER_COST = 8
 """Copying a key into a block costs about as much as attending to it from this many queries."""
 CPU_BAND_KEYS, GPU_BAND_KEYS = 2048, 2**17
-"""Keys gathered for one call. A CPU wants them to stay in its cache, and a GPU wants few calls."""
+"""One call gathers this many keys. A CPU wants them to stay in its cache, and a GPU wants few calls."""
 
 
 class KeyStore:
-    """Every layer's keys and values, by tree node, so that a token is computed once across calls."""
+    """The store holds every layer's keys and values by tree node, so no call recomputes a token."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.is_by_head = False
-        """Whether each head's keys lie end to end, which is how spans read them fastest."""
+        """This says whether each head's keys lie end to end, which is how spans read them fastest."""
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def update(self, layer: int, nodes: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,12 +68,12 @@ class KeyStore:
 
 @dataclass
 class Band:
-    """Blocks that see about equally many keys, and are attended to in one call."""
+    """A band's blocks see about equally many keys, and are attended to in one call."""
 
     keys: Tensor
-    """[blocks, keys]: the nodes that each block gathers."""
+    """These are the nodes that each block gathers, as [blocks, keys]."""
     visible: Tensor
-    """[blocks, queries, keys]"""
+    """The mask has shape [blocks, queries, keys]."""
     _bias: Tensor | None = None
 
     @classmethod
@@ -98,13 +98,16 @@ class Band:
 
 @dataclass
 class Layout:
-    """Which keys each query may see. It is built once for a forward pass, and serves every layer."""
+    """This says which keys each query may see.
+
+    It is built once for a forward pass, and serves every layer.
+    """
 
     nodes: Tensor
     queries: Tensor
-    """[blocks, queries]: the rows of each block, band after band."""
+    """These are the rows of each block, band after band, as [blocks, queries]."""
     places: Tensor
-    """Where each row stands in `queries`."""
+    """This says where each row stands in `queries`."""
     bands: list[Band]
     store: KeyStore | None
 
@@ -129,15 +132,15 @@ class Layout:
 
 @dataclass
 class LongLayout:
-    """The counterpart of `Layout` for long paths."""
+    """This is the counterpart of `Layout` for long paths."""
 
     nodes: Tensor
     spans: Spans
     store: KeyStore | None = None
     stems: Sequence[Stem] = ()
-    """What comes before the tree's roots."""
+    """The stems come before the tree's roots."""
     growing: Stem | None = None
-    """The stem that this pass computes, which is told each layer's keys and values."""
+    """This is the stem that the pass computes, which is told each layer's keys and values."""
 
 
 def _block_size(paths: NDArray[np.int64]) -> int:
@@ -208,7 +211,7 @@ AttentionInterface.register(NAME, tree_attention)
 
 @contextmanager
 def switched_on(config: Any) -> Iterator[None]:
-    """Within the block, the model that has this config attends over the `tree_layout` that it is given."""
+    """Make this config's model attend over the `tree_layout` that it is given, within the block."""
     plain, config._attn_implementation = config._attn_implementation, NAME
     try:
         yield

@@ -17,7 +17,7 @@ SEPARATOR = re.compile(r"[\s,;]*")
 DECODER = json.JSONDecoder(strict=False, parse_constant=str)
 
 Parser = Callable[[str, list[dict[str, Any]]], Message]
-"""It takes a reply and the tools' schemas. What looks like a call and is none becomes a call with no name."""
+"""A parser takes a reply and the tools' schemas. A malformed call becomes a call with no name."""
 
 
 def parser_for(sample: str, tokenizer: Any) -> Parser | None:
@@ -32,7 +32,7 @@ def parser_for(sample: str, tokenizer: Any) -> Parser | None:
 
 @dataclass(frozen=True)
 class JsonCalls:
-    """A JSON object for each call, between any markers, as in Granite, Qwen, Llama 3, SmolLM3 and Mistral."""
+    """This reads calls as JSON objects between any markers (Granite, Qwen, Llama 3, SmolLM3, Mistral)."""
 
     opener: str
     closer: str
@@ -59,7 +59,7 @@ class JsonCalls:
 
 @dataclass(frozen=True)
 class TrlCalls:
-    """The other syntaxes that TRL has a parser for, such as Qwen 3.5's XML and LFM2's Python."""
+    """This reads the other syntaxes that TRL has a parser for, such as Qwen 3.5's XML and LFM2's Python."""
 
     tokenizer: Any
     opener: str

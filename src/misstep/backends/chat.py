@@ -14,7 +14,7 @@ from misstep.types.episode import Prompt, is_native
 from misstep.types.messages import Message
 
 FIXED_DATE = "{% macro strftime_now(form) %}26 Jul 2024{% endmacro %}"
-"""It hides today's date from a template, so that a prompt is the same in training and in serving."""
+"""This macro hides today's date from a template, so that a prompt is the same in training and in serving."""
 PROBE = [{"role": "system", "content": "first-probe"}, {"role": "user", "content": "second-probe"}]
 
 
@@ -33,7 +33,7 @@ class Chat:
 
     @cached_property
     def template(self) -> ToolTemplate:
-        """The native format. Raises ValueError, with the reason, if the model has none."""
+        """Return the native format's template. Raise ValueError, with the reason, if the model has none."""
         if not self.tokenizer.chat_template:
             raise ValueError("it has no chat template")
         template = ToolTemplate(self.tokenizer, self._render, self._control)
@@ -56,7 +56,7 @@ class Chat:
         return self._decode([list(ids)])[0]
 
     def ends(self, ids: Sequence[int]) -> list[int]:
-        """Where each token ends in the text. Prefixes are decoded, since a token may be half a letter."""
+        """Return where each token ends in the text. Prefixes are decoded, as a token may be half a letter."""
         prefixes = self._decode([list(ids[: count + 1]) for count in range(len(ids))])
         return list(accumulate(map(len, prefixes), max))
 
@@ -71,7 +71,7 @@ class Chat:
         return self.tokenizer.encode(self._render(messages), add_special_tokens=False, verbose=False)
 
     def _render(self, messages: Prompt, tools: list[Any] | None = None, prompts: bool = True) -> str:
-        """With `prompts`, the text ends where the assistant's reply begins."""
+        """Render messages as text. With `prompts`, the text ends where the assistant's reply begins."""
         messages = self._defused(messages)
         if not self.tokenizer.chat_template:
             return "".join(f"{message['content']}\n\n" for message in messages)

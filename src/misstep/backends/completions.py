@@ -21,7 +21,7 @@ class Completion:
     key: str = ""
     enough: Callable[[str], bool] | None = None
     pattern: str = ""
-    """A regular expression to hold it to, which must be the same for all completions with this prompt."""
+    """The reply is held to this regular expression, which all completions with this prompt must share."""
     matcher: "LLMatcher | None" = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -58,5 +58,5 @@ class Engine(Protocol):
         ...
 
     def reset(self) -> None:
-        """Called before and after each set of episodes. Weights change only between sets."""
+        """Drop cached state, before and after each set of episodes. Weights change only between sets."""
         ...

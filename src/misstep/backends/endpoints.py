@@ -20,7 +20,7 @@ from misstep.types.messages import ASSISTANT, SYSTEM, Message, ToolCall
 from misstep.types.protocols import Request, Unavailable
 
 CHARS_PER_TOKEN = 3
-"""On the low side, since the endpoint's tokenizer is not known."""
+"""This estimate is on the low side, since the endpoint's tokenizer is not known."""
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,10 @@ class RemotePolicy:
             raise UserError(f"`{self._key}`: {error}. Check its `url`, its `model` and the key.") from None
 
     async def check_adapter(self, probe: probes.Probe) -> None:
-        """A server that is not up yet may still come, so that is only a warning."""
+        """Check that the server applies the role's adapter.
+
+        One that is not up may still come, so only warn.
+        """
         try:
             turn = await self._turn(Request(self._role, probe.prompt, probes.TOKENS))
         except Unavailable as error:
@@ -98,13 +101,17 @@ class RemotePolicy:
         )
 
     def _options(self, max_tokens: int, temperature: float = 0.0) -> dict[str, Any]:
-        """Hosted models may refuse either, or need room to reason, so only our own adapters get them."""
-        own = {"max_tokens": max_tokens, "temperature": temperature} if self._endpoint.trained else {}
-        return own | {"extra_body": self._endpoint.extra_body}
+        """Return a request's options.
+
+        Hosted models may refuse a token limit or a temperature, or need room to reason, so only our own
+        adapters get them.
+        """
+        sampling = {"max_tokens": max_tokens, "temperature": temperature} if self._endpoint.trained else {}
+        return sampling | {"extra_body": self._endpoint.extra_body}
 
 
 def _defused(prompt: Prompt) -> Prompt:
-    """A server would read `<|im_end|>` in a tool's output as the control token."""
+    """Break up control tokens. A server would read `<|im_end|>` in a tool's output as the control token."""
     return [message | {"content": message["content"].replace("<|", "< |")} for message in prompt]
 
 

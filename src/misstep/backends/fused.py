@@ -31,7 +31,7 @@ def fusable(base: Any) -> list[nn.Module]:
 
 
 class FusedLayer:
-    """Stands in for a decoder layer's forward over a tree. Only LoRA weights get a gradient."""
+    """This stands in for a decoder layer's forward over a tree. Only LoRA weights get a gradient."""
 
     def __init__(self, layer: Any, projection: Callable[[nn.Module], Projection]) -> None:
         self._attention = attention = layer.self_attn
@@ -74,7 +74,7 @@ def _run(half: Any, layer: FusedLayer, projections: list[Projection], *inputs: T
 
 
 class _BeforeAttention(torch.autograd.Function):
-    """Computes queries, keys and values from the layer's input."""
+    """This half computes queries, keys and values from the layer's input."""
 
     @staticmethod
     def forward(ctx: Any, layer: FusedLayer, hidden: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
@@ -93,7 +93,7 @@ class _BeforeAttention(torch.autograd.Function):
 
 
 class _AfterAttention(torch.autograd.Function):
-    """Computes the layer's output from its input and attention's output."""
+    """This half computes the layer's output from its input and attention's output."""
 
     @staticmethod
     def forward(ctx: Any, layer: FusedLayer, hidden: Tensor, attended: Tensor, *_: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ class LocalPolicy:
     sampler: Engine
     adapter: str | None
     constrained: bool = False
-    """Hold each reply to its request's pattern."""
+    """A constrained policy holds each reply to its request's pattern."""
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         completions = [self.completion(request) for request in requests]
@@ -55,6 +55,6 @@ class LocalPolicy:
 
 
 def local_policies(sampler: Engine, adapters: Mapping[str, str | None]) -> dict[str, Policy]:
-    """A policy for each role. It starts from an empty cache, so that earlier work cannot affect its sums."""
+    """Return a policy for each role. The cache is emptied, so that earlier work cannot affect its sums."""
     sampler.reset()
     return {role: LocalPolicy(sampler, adapter) for role, adapter in adapters.items()}

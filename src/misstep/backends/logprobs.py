@@ -10,7 +10,7 @@ from misstep.backends.model import Model
 from misstep.backends.tree import Tree
 
 CPU_HEAD_ROWS, GPU_HEAD_ROWS = 128, 1024
-"""Rows of logits that exist at once. With a large vocabulary they would otherwise be most of the memory."""
+"""Only this many rows of logits exist at once, or a large vocabulary would take most of the memory."""
 
 
 def token_logprobs(
@@ -50,7 +50,10 @@ def _over_tree(
 
 
 def _through_head(model: Model, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """A row's result depends on that row alone, so its slope is taken at once and the logits are let go."""
+    """Return the targets' log-probabilities.
+
+    A row's result depends on that row alone, so its slope is taken at once and the logits are let go.
+    """
     if not hidden.requires_grad or any(weight.requires_grad for weight in model.head.parameters()):
         return _chosen(model.logits(hidden), targets, temperature)
     fixed = hidden.detach().requires_grad_()

@@ -56,9 +56,9 @@ class Model:
         fused = fused if fused and self._passes(try_fused(self.base), "fused layers") else []
         self._stand_ins = StandIns(self.base, self.uses_tree, fused, runtime.activation_checkpointing)
         self.tree_tokens = runtime.tree_tokens
-        """Lowered whenever a training pass runs out of memory."""
+        """This budget is lowered whenever a training pass runs out of memory."""
         self.stems: list[Stem] = []
-        """The prefix that is being held, from its start."""
+        """The stems make up the prefix that is being held, from its start."""
 
     def add_adapter(self, name: str, lora: Lora, seed: int) -> None:
         torch.manual_seed(int(digest(seed, name), 16))
@@ -180,7 +180,7 @@ class Model:
 
     @property
     def head(self) -> nn.Module:
-        """The output head is looked up each time, since an adapter may have been put on it."""
+        """Return the output head. It is looked up each time, since an adapter may have been put on it."""
         return self.base.get_output_embeddings()
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -207,7 +207,7 @@ class Model:
 
     @contextmanager
     def _keeping_frozen(self) -> Iterator[None]:
-        """PEFT freezes and thaws adapters as a side effect of adding or choosing one."""
+        """Restore which weights are frozen, which PEFT changes when it adds or chooses an adapter."""
         before = [(parameter, parameter.requires_grad) for parameter in self.base.parameters()]
         try:
             yield

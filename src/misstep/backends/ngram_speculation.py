@@ -38,7 +38,10 @@ class NgramSpeculator:
         return guesses
 
     def _likeliest(self, recent: list[int]) -> tuple[int, float]:
-        """Each context leaves to the shorter ones a share that grows with how varied its followers were."""
+        """Return the likeliest next token and its chance.
+
+        Each context leaves to the shorter ones a share that grows with how varied its followers were.
+        """
         chances: defaultdict[int, float] = defaultdict(float)
         left = 1.0
         for seen in filter(None, (self._after.get(tuple(recent[-size:])) for size in CONTEXTS)):

@@ -17,7 +17,7 @@ def can_pack(weight: Tensor) -> bool:
 
 
 class PackedLinear:
-    """Stands in for a frozen `nn.Linear`'s forward. Each layout is packed when it is first needed."""
+    """This stands in for a frozen `nn.Linear`'s forward. Each layout is packed when it is first needed."""
 
     def __init__(self, weight: Callable[[], Tensor], bias: Tensor | None) -> None:
         self._weight = weight
@@ -47,7 +47,7 @@ class PackedLinear:
 
 
 class UnpackedLinear(PackedLinear):
-    """Serves fp32 training, where packing would gain a tenth or two and cost two copies of the weights.
+    """This serves fp32 training, where packing would gain a tenth or two and cost two copies of the weights.
 
     torch's own multiplication is MKL's, which leaves AVX-512 unused on CPUs that are not Intel's.
     """
@@ -69,7 +69,7 @@ def frozen_as(kind: type[PackedLinear], base: nn.Module) -> dict[nn.Module, Pack
 
 @contextmanager
 def standing_in(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Within the block, each module's forward is the one given for it."""
+    """Replace each module's forward with the one given for it, within the block."""
     for module, forward in forwards.items():
         module.__dict__["forward"] = forward
     try:

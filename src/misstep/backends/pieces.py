@@ -9,7 +9,7 @@ from misstep.backends.tree import Tree
 
 @dataclass(frozen=True)
 class Fork:
-    """Tokens that are computed once, and held while each of the branches below them is."""
+    """A fork's stem is computed once, and held while each of the branches below it is computed."""
 
     stem: list[int]
     branches: list["Fork | list[int]"]

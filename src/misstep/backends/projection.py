@@ -11,7 +11,7 @@ from misstep.backends.packed import PackedLinear
 class Projection:
     frozen: PackedLinear
     lora: tuple[Tensor, ...] = ()
-    """The down and up weights. There are none where the adapter is merged in, or is not on this layer."""
+    """These are the down and up weights, absent if the adapter is merged in or is not on this layer."""
     scale: float = 1.0
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,14 +19,14 @@ class Reply(NamedTuple):
     completion_tokens: int
     cut: bool = False
     calls: Sequence[tuple[str, str]] = ()
-    """Each tool call's name, and its arguments as JSON text."""
+    """Each tool call has its name, and its arguments as JSON text."""
 
 
 class Remote:
     """Calls run on threads, since an async client would be tied to one event loop and a run has many."""
 
     def __init__(self, endpoint: Endpoint, section: str) -> None:
-        """`section` is where the config names the endpoint."""
+        """Connect to the endpoint. `section` is where the config names the endpoint."""
         self._endpoint = endpoint
         self._client, self._key = connect(endpoint, section, endpoint.timeout, endpoint.retries)
         self._threads = ThreadPoolExecutor(endpoint.concurrency)
@@ -50,7 +50,7 @@ class Remote:
 
 
 def connect(server: Server, section: str, timeout: float, retries: int) -> tuple[Any, str]:
-    """An OpenAI client and its key. `section` is where the config names the server."""
+    """Return an OpenAI client and its key. `section` is where the config names the server."""
     require("endpoints")
     import openai  # It takes a second to import.
 
@@ -60,5 +60,5 @@ def connect(server: Server, section: str, timeout: float, retries: int) -> tuple
 
 
 def quoted(error: Exception, key: str) -> str:
-    """Short, and without the key, which a server may echo."""
+    """Quote an error briefly, and without the key, which a server may echo."""
     return shorten(one_line(str(error).replace(key, "[key]") if key else str(error)), 200)

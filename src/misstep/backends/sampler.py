@@ -32,14 +32,14 @@ log = logging.getLogger(__name__)
 
 
 class Sampler:
-    """Keeps the keys of all that it has read or written, until `reset` or until its store is full."""
+    """The sampler keeps the keys of all that it has read or written, until `reset` or a full store."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         self._grammars = Grammars(model)
         self.computed_tokens = 0
         self.typical: dict[str | None, list[tuple[list[int], list[int]]]] = {}
-        """By adapter, prompts with replies like those that it writes. Guesses start from them."""
+        """Guesses start from these prompts and replies, which are typical of each adapter."""
         heads, width = head_shape(model.base.config)
         token_bytes = 2 * model.base.config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
         sizes = CACHE_MB, max(CACHE_MB, int(LONG_CACHE_SHARE * memory_mb()))
@@ -53,7 +53,7 @@ class Sampler:
         """Forget every key, and give the memory back. Call it whenever an adapter's weights change."""
         self._tree, self._store = Tree(), KeyStore(self._capacity)
         self._unread: set[int] = set()
-        """Nodes with no keys yet, such as those at which completions were paused."""
+        """These nodes have no keys yet, such as those at which completions were paused."""
         self._roots: dict[str | None, int] = {}
         self._speculators: dict[str | None, NgramSpeculator] = {}
 

@@ -32,9 +32,9 @@ class Span:
     rows: range
     keys: slice
     causal: bool = False
-    """Whether the keys are the rows' own, so that each row sees those up to itself."""
+    """In a causal span the keys are the rows' own, so that each row sees those up to itself."""
     source: int = 0
-    """0 is the tree's keys, and each further number is a stem's."""
+    """Source 0 is the tree's keys, and each further number is a stem's."""
 
     def queries(self, states: Tensor) -> Tensor:
         """Take the span's rows of [key heads, tokens, heads for each, ...], in the kernel's shape."""
@@ -48,16 +48,16 @@ class Span:
 
 @dataclass(frozen=True)
 class Scattered:
-    """The keys of replies that are being written side by side. They are gathered, for one call in all."""
+    """This gathers the keys of replies that are being written side by side, for one call in all."""
 
     rows: Tensor
-    """[replies, queries], padded."""
+    """The rows are padded to [replies, queries]."""
     real: Tensor
-    """The places in the flattened `rows` that are not padding."""
+    """These are the places in the flattened `rows` that are not padding."""
     keys: Tensor
-    """[replies, keys], padded."""
+    """The keys are padded to [replies, keys]."""
     bias: Tensor
-    """[replies, queries, keys]"""
+    """The bias has shape [replies, queries, keys]."""
 
     @classmethod
     def of(cls, replies: list[tuple[range, list[int]]]) -> "Scattered":
@@ -86,12 +86,12 @@ class Scattered:
 
 @dataclass(frozen=True)
 class Spans:
-    """Which keys each query sees. It is built once for a forward pass, and serves every layer."""
+    """This says which keys each query sees. It is built once for a forward pass, and serves every layer."""
 
     spans: list[Span]
     scattered: Scattered | None
     rows: Tensor
-    """The row that each partial result belongs to, span after span."""
+    """This gives the row that each partial result belongs to, span after span."""
 
     @classmethod
     def of(cls, tree: Tree, nodes: Sequence[int], stems: int = 0, gathers: bool = False) -> "Spans":
@@ -190,7 +190,10 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """Given the merged output and log-sum-exp, the kernel finds each span's exact share."""
+        """Backpropagate span by span.
+
+        From the merged output and log-sum-exp, the kernel finds each exact share.
+        """
         query, output, sums, *sources = ctx.saved_tensors
         gradient, output = _by_key_head(gradient, len(query)), _by_key_head(output, len(query))
         at_query, *at_sources = (torch.zeros_like(s, dtype=torch.float32) for s in (query, *sources))

@@ -10,7 +10,7 @@ class Stem:
     def __init__(self) -> None:
         self.hidden = torch.empty(0)
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
-        """Each layer's keys and values."""
+        """This holds each layer's keys and values."""
         self._cuts: list[tuple[Tensor, Tensor]] = []
 
     def note(self, layer: int, keys: Tensor, values: Tensor) -> None:

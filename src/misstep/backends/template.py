@@ -25,7 +25,10 @@ ASKED = {"role": USER, "content": "Begin."}
 
 class ToolTemplate:
     def __init__(self, tokenizer: Any, render: Callable[..., str], control: re.Pattern[str]) -> None:
-        """Raises ValueError, with the reason, if the template cannot hold tools, calls and results."""
+        """Probe the template.
+
+        Raise ValueError, with the reason, if it cannot hold tools, calls and results.
+        """
         self._tokenizer, self._render = tokenizer, render
         self._segment = lru_cache(maxsize=4096)(self._encode_segment)
         try:

@@ -21,7 +21,7 @@ from misstep.core.errors import UserError
 
 PROBE = [{"role": "system", "content": "Reply with numbered calls."}, {"role": "user", "content": "Begin."}]
 PROBE_TEMPERATURE = 2.0
-"""Far enough from 1 to tell log-probabilities that were taken before the temperature from those after."""
+"""This is far enough from 1 to tell log-probabilities taken before the temperature from those after."""
 PROBE_GAP = 0.25
 NOISE = 0.05
 
@@ -31,17 +31,20 @@ class VllmEngine:
         self.model, self._client = model, client
         model.context = min(model.context, client.context or model.context)
         self.served: dict[str, Path] = {}
-        """By adapter, the folder of its present version, whose name the server knows it by."""
-        self._own: dict[str, Path] = {}
+        """This maps each adapter to its present version's folder, whose name the server knows it by."""
+        self._published: dict[str, Path] = {}
         self._root: Path | None = None
 
     def publish(self, adapters: Iterable[str | None]) -> dict[str, Path]:
-        """Load those whose weights have changed, and unload what they replace. One rank does it for all."""
+        """Load adapters whose weights have changed, and unload what they replace.
+
+        One rank does it for all.
+        """
         for adapter in filter(None, adapters):
-            folder, old = self._save(adapter), self._own.get(adapter)
+            folder, old = self._save(adapter), self._published.get(adapter)
             if folder == old:
                 continue
-            self._own[adapter] = self.served[adapter] = folder
+            self._published[adapter] = self.served[adapter] = folder
             if old:
                 self._client.unload(old.name)
                 shutil.rmtree(old)
@@ -81,7 +84,7 @@ class VllmEngine:
                 Path(parent).mkdir(parents=True, exist_ok=True)
             self._root = Path(tempfile.mkdtemp(prefix="misstep-", dir=parent))
             self._root.chmod(0o755)  # The server may run as another user.
-            weakref.finalize(self, _withdraw, self._client, self._own, self._root)
+            weakref.finalize(self, _withdraw, self._client, self._published, self._root)
         self.model.save_adapter(adapter, new := self._root / "new")
         version = hashlib.sha256((new / WEIGHTS).read_bytes()).hexdigest()[:12]
         folder = self._root / f"{self._root.name}-{adapter}-{version}"

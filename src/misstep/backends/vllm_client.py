@@ -63,7 +63,7 @@ class Client:
             ) from None
 
     def unload(self, name: str) -> None:
-        """A server that is down or has restarted has nothing to unload."""
+        """Unload an adapter. A server that is down or has restarted has nothing to unload."""
         with suppress(openai.OpenAIError):
             body = {"lora_name": name}
             self._http.post("/unload_lora_adapter", body=body, cast_to=str, options={"timeout": LONGEST_WAIT})
