@@ -22,7 +22,10 @@ from misstep.types.tools import ENDINGS
 
 
 class Agent:
-    """What a strategy is given. Any move may end the episode, at a budget, by raising: do not catch that."""
+    """A strategy acts through this.
+
+    Any move may end the episode, at a budget, by raising: do not catch it.
+    """
 
     def __init__(self, state: EpisodeState) -> None:
         self._state = state
@@ -31,17 +34,17 @@ class Agent:
         self._unfinished: Plan = []
 
     async def plan(self) -> Plan:
-        """A whole plan for the goal."""
+        """Ask for a whole plan for the goal."""
         return await self._ask_plan(self._state.round.advice, self._opening_log())
 
     async def replan(self, reflection: Reflection | None = None) -> Plan:
-        """A plan for what remains, given the log so far and the critic's reason, if there is one."""
+        """Ask for a plan for what remains, given the log so far and the critic's reason, if there is one."""
         self._state.check_progress()
         self._widen(reflection)
         return await self._ask_plan(reflection, self._state.episode.steps)
 
     def retry(self, step: int | None = None) -> Plan:
-        """The calls of the last plan that failed or never ran, with no new turn. Empty if there are none.
+        """Return the last plan's calls that failed or never ran, if any, with no new turn.
 
         `step` is run again too if it only reads, since a bad result need not be an error.
         """
@@ -71,7 +74,7 @@ class Agent:
         return not self._unfinished
 
     async def critique(self) -> Reflection:
-        """The critic's review of the log. It takes the place of any earlier one of the same attempt."""
+        """Ask the critic to review the log. The review replaces any earlier one of the same attempt."""
         state = self._state
         if state.screens and (passed := await self._review(CRITIC)).next is Next.FINISH:
             return passed
@@ -104,7 +107,10 @@ class Agent:
         return reflection
 
     def _opening_log(self) -> list[Step]:
-        """A milestone's prompt is kept short: it has only the results that could not be looked up again."""
+        """Return the steps for a first prompt.
+
+        A milestone's has only results that cannot be looked up again.
+        """
         state = self._state
         if state.round.milestones and not state.attempts:
             return [s for s in state.episode.steps if s.result not in (None, "ok") and not s.read_only]
@@ -147,7 +153,7 @@ class Agent:
         return up_to_look(parse_plan(turn.text, state.executor.next_number, turn.cut)[:limit])
 
     def _written_plan(self, continues: bool = False) -> Plan | None:
-        """A script's plan is to be learned, so the tools that it calls must be on show."""
+        """Return the script's next written plan. It is to be learned, so its tools are put on show."""
         state = self._state
         if (text := state.transcript.written_plan(continues)) is None:
             return None
@@ -166,9 +172,11 @@ class Agent:
     ) -> Question:
         state, tools = self._state, self._state.shelf.shown()
         lessons, earlier = state.episode.lessons, state.episode.reflections[:-1]
-        own = [prompts.advice_line(r) for r in earlier if not r.is_solved] if lessons is not None else []
+        earlier_advice = (
+            [prompts.advice_line(r) for r in earlier if not r.is_solved] if lessons is not None else []
+        )
         instructions = prompts.STEPWISE if stepwise else prompts.INSTRUCTIONS
-        recalled = [*(lessons or ()), *own]
+        recalled = [*(lessons or ()), *earlier_advice]
         forms = prompts.planner_prompts(state.log, state.episode, tools, log, advice, recalled, instructions)
         pattern, limit = plan_pattern(tools, stepwise) if state.strict else "", state.settings.max_plan_tokens
         role = state.playing(PLANNER)
@@ -176,7 +184,7 @@ class Agent:
 
 
 class FullAgent(Agent):
-    """With the moves that only built-in strategies make."""
+    """This agent adds the moves that only built-in strategies make."""
 
     @property
     def state(self) -> EpisodeState:
@@ -184,26 +192,26 @@ class FullAgent(Agent):
 
     @property
     def last_plan(self) -> Plan:
-        """The calls that were run last, which in a longer attempt are not those that opened it."""
+        """Return the calls that were run last, which in a longer attempt are not those that opened it."""
         return self._plan
 
-    async def next_plan(self, said: Reflection | None) -> Plan:
-        """The retry or the repair that a reflection asks for. With none, a first plan."""
-        if said is None:
+    async def next_plan(self, reflection: Reflection | None) -> Plan:
+        """Return the retry or the repair that a reflection asks for. With none, a first plan."""
+        if reflection is None:
             return await self.plan()
-        again = self.retry(said.step) if said.next is Next.RETRY else []
-        return again or await self.replan(said)
+        again = self.retry(reflection.step) if reflection.next is Next.RETRY else []
+        return again or await self.replan(reflection)
 
     def restore(self, episode: Episode, plan: Plan, is_retry: bool) -> None:
         """Go on from a record, between two moves. `plan` is the last one made, whether or not it has run."""
-        state, own = self._state, self._state.episode
+        state, current = self._state, self._state.episode
         for name in ("messages", "turns", "steps", "attempts", "reflections", "asides"):
-            getattr(own, name)[:] = getattr(episode, name)
-        own.checklist, own.cost, own.lessons = episode.checklist, episode.cost, episode.lessons
-        state.shelf = state.shelf.keeping(step.tool for step in own.steps if step.ok)
-        done = {step.number for step in own.steps if step.ok}
+            getattr(current, name)[:] = getattr(episode, name)
+        current.checklist, current.cost, current.lessons = episode.checklist, episode.cost, episode.lessons
+        state.shelf = state.shelf.keeping(step.tool for step in current.steps if step.ok)
+        done = {step.number for step in current.steps if step.ok}
         self._plan, self._unfinished = plan, [call for call in plan if call.number not in done]
-        self._planned_in = None if is_retry else len(own.turns) - 1
+        self._planned_in = None if is_retry else len(current.turns) - 1
 
     @asynccontextmanager
     async def fork(self, key: str, temperature: float) -> AsyncIterator["FullAgent"]:
@@ -213,7 +221,7 @@ class FullAgent(Agent):
             yield twin
 
     async def plan_afresh(self) -> Plan:
-        """A plan from the goal alone that has not been tried yet."""
+        """Ask for a plan from the goal alone that has not been tried yet."""
         if self._state.is_native:  # A conversation cannot unsee its error, so the planner just goes on.
             return await self.replan()
         self._state.check_attempts()
@@ -221,7 +229,10 @@ class FullAgent(Agent):
         return await self._ask_plan(None, (), accept=lambda turn: replies.wording(turn.text) not in tried)
 
     async def act(self) -> bool:
-        """One attempt, a call at a time, up to its first error. Whether the planner chose to stop."""
+        """Run one attempt a call at a time, up to its first error.
+
+        Return whether the planner chose to stop.
+        """
         state, episode = self._state, self._state.episode
         if state.is_native:
             return await self.execute(await (self.replan() if state.attempts else self.plan()))
@@ -246,7 +257,7 @@ class FullAgent(Agent):
         return False
 
     async def gather(self) -> bool:
-        """One attempt: a whole plan, whose failing calls are each retried. Answering is left to `solve`."""
+        """Run a whole plan as one attempt, retrying each failing call. Answering is left to `solve`."""
         state = self._state
         if (written := self._written_plan()) is not None:
             ending = [call for call in written[1:] if call.tool in ENDINGS]
@@ -260,15 +271,15 @@ class FullAgent(Agent):
             state.executor.retries = 0
 
     async def solve(self) -> None:
-        """The solver ends the attempt from its results, unless the plan has."""
+        """Let the solver end the attempt from its results, unless the plan has."""
         state, episode = self._state, self._state.episode
         if any(step.ok and step.tool in ENDINGS for step in episode.steps_of(episode.attempts[-1])):
             return
         forms = prompts.solver_prompts(state.log, episode)
         limit = state.settings.max_plan_tokens
         turn = await state.ask(Question(SOLVER, forms, limit, _has_step, stepwise=True, continues=True))
-        said = replies.step_in(turn.text, state.executor.next_number, turn.cut)
-        await state.run([call for call in said if call.tool in ENDINGS], len(episode.turns) - 1)
+        calls = replies.step_in(turn.text, state.executor.next_number, turn.cut)
+        await state.run([call for call in calls if call.tool in ENDINGS], len(episode.turns) - 1)
 
 
 def _has_step(text: str) -> bool:

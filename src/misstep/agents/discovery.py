@@ -10,9 +10,9 @@ from misstep.core.extras import require
 from misstep.types.tools import Tool
 
 NAME_WEIGHT = 2
-"""How often a tool's name counts beside its descriptions."""
+"""A tool's name counts this many times beside its descriptions."""
 WORD = re.compile(r"[A-Z]+(?![^\W\d_A-Z])|[A-Z]?[^\W\d_A-Z]+")
-"""It splits snake_case and camelCase, and leaves out numbers, which are values and say nothing of a tool."""
+"""This splits snake_case and camelCase, and skips numbers, which are values and say nothing of a tool."""
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Shelf:
     tools: Mapping[str, Tool]
     size: int | None
     wanted: tuple[str, ...]
-    """What is searched for."""
+    """These texts make up the search query."""
     kept: frozenset[str] = field(default_factory=frozenset)
-    """Shown whatever their rank."""
+    """These tools are shown whatever their rank."""
 
     def shown(self) -> list[Tool]:
-        """The best match first, or all in their own order if there is room."""
+        """Return the tools to show: the best match first, or all in their own order if there is room."""
         if not self.size or len(self.tools) <= self.size:
             return list(self.tools.values())
         order = ranked(self.tools, " ".join(self.wanted))
@@ -40,7 +40,7 @@ class Shelf:
 
 
 def ranked(tools: Mapping[str, Tool], query: str) -> list[str]:
-    """Every tool's name, by BM25."""
+    """Rank every tool's name by BM25."""
     require("search")
     index = _index(tuple(map(_text, tools.values())))
     known = [word for word in dict.fromkeys(_words(query)) if index and word in index.vocab_dict]

@@ -23,11 +23,11 @@ from misstep.types.routing import DIRECT, LARGE_ROUTE, ROUTES, SMALL, Routing, c
 from misstep.types.task import Cannot
 
 LOW_VALUE = "low_value"
-"""The tag of tasks that are worth neither a reflection nor the large model."""
+"""Tasks with this tag are worth neither a reflection nor the large model."""
 UNSURE = Reflection(cause=Cause.MISSING_STEP, advice="do whatever is still missing, if anything is")
 ROUTE_TOKENS = 16
 SHOWN_CHARS = 400
-"""Of each result, a person who is asked for advice sees this much."""
+"""A person who is asked for advice sees this much of each result."""
 
 
 class Loop:
@@ -93,12 +93,12 @@ class Loop:
             await _play(agent, strategy, Round(len(episode.attempts), advice, cast=state.round.cast))
 
     def _strategy_of(self, episode: Episode) -> Strategy:
-        """Code is never loaded from a path that a stored episode names."""
+        """Return the episode's strategy. Code is never loaded from a path that a stored episode names."""
         by_route = self.executors | {DIRECT: CONTROLS["first_attempt"]}
         return by_route.get(episode.route) or (CONTROLS | STRATEGIES).get(episode.strategy, self.strategy)
 
     async def _route(self, state: EpisodeState, routing: Routing) -> str:
-        routes = ROUTES | {name: own.run.__doc__ or name for name, own in self.executors.items()}
+        routes = ROUTES | {name: executor.run.__doc__ or name for name, executor in self.executors.items()}
         if not state.transcript.has(LARGE[PLANNER]):
             del routes[LARGE_ROUTE]
         question = Question(ROUTER, prompts.router_prompts(state.goal, routes), ROUTE_TOKENS)
@@ -120,7 +120,10 @@ async def _play(agent: FullAgent, strategy: Strategy, new: Round) -> None:
 
 
 async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -> None:
-    """Training takes a goal whole: a milestone is planned like a hinted plan, and checked like any other."""
+    """Run the strategy on the goal, or on each milestone if it is split.
+
+    Training takes a goal whole: a milestone is planned like a hinted plan, and checked like any other.
+    """
     state, episode = agent.state, agent.state.episode
     listed = await state.checklist(CRITIC if CRITIC in strategy.roles else PLANNER) if is_split else ""
     items = list(dict.fromkeys(filter(None, map(one_line, listed.split(";")))))
@@ -130,27 +133,33 @@ async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -
     for count, item in enumerate(items, 1):
         state.shelf = replace(state.shelf, size=state.settings.max_tools, wanted=(item,), kept=frozenset())
         advice = Reflection(cause=Cause.MISSING_STEP, advice=item)
-        own = Round(len(episode.attempts), advice, tuple(items[:count]), is_partial=count < len(items))
-        await _play(agent, strategy, own)
+        milestone_round = Round(
+            len(episode.attempts), advice, tuple(items[:count]), is_partial=count < len(items)
+        )
+        await _play(agent, strategy, milestone_round)
         if episode.stop is not Stop.FINISHED or isinstance(episode.answer, Cannot):
             break
     state.shelf = replace(state.shelf, wanted=(state.goal,))
 
 
 async def _escalate(agent: FullAgent) -> Strategy:
-    """The large model goes on from the log and the last reflection. Returns the strategy that it follows."""
+    """Let the large model go on from the log and the last reflection, and return its strategy."""
     state, episode = agent.state, agent.state.episode
     # The record of an attempt that passed the screen has only the small critic's review.
     has_critic = state.transcript.has(LARGE[CRITIC]) or state.transcript.is_to_come(CRITIC)
     strategy = STRATEGIES["reflect" if has_critic else "plan_solve"]
     state.round = Round(len(episode.attempts), cast=LARGE)
-    said = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
+    reflection = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
     if has_critic and episode.attempts and episode.stop in (Stop.FINISHED, Stop.GAVE_UP):
-        said = await agent.critique()  # What is in doubt is the verdict, and it may have been right.
-        if STOPS.get(said.next) in (Stop.FINISHED, Stop.GAVE_UP):
-            episode.stop, episode.reason = STOPS[said.next], said.advice
+        reflection = await agent.critique()  # What is in doubt is the verdict, and it may have been right.
+        if STOPS.get(reflection.next) in (Stop.FINISHED, Stop.GAVE_UP):
+            episode.stop, episode.reason = STOPS[reflection.next], reflection.advice
             return strategy
-    await _play(agent, strategy, replace(state.round, advice=UNSURE if said and said.is_solved else said))
+    await _play(
+        agent,
+        strategy,
+        replace(state.round, advice=UNSURE if reflection and reflection.is_solved else reflection),
+    )
     return strategy
 
 
@@ -165,6 +174,6 @@ async def _ask_person(state: EpisodeState) -> str:
 
 
 def _promise(episode: Episode, attempt: Attempt) -> tuple[bool, float, bool, int]:
-    """How good an attempt looks without a grade: by its scope, its review, its errors, then the later one."""
-    said, ran = episode.reflection_on(attempt), all(step.ok for step in episode.steps_of(attempt))
-    return not attempt.milestone, said.score if said else 0.0, ran, attempt.index
+    """Rank an attempt without a grade: by its scope, its review, its errors, and then its lateness."""
+    reflection, ran = episode.reflection_on(attempt), all(step.ok for step in episode.steps_of(attempt))
+    return not attempt.milestone, reflection.score if reflection else 0.0, ran, attempt.index

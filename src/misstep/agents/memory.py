@@ -16,13 +16,13 @@ from misstep.types.task import Task
 
 VERSION = 1
 APPLICATION = 0x6D737470
-"""Marks the file as ours, so that no other database is ever written to."""
+"""This marks the file as ours, so that no other database is ever written to."""
 GOAL_CHARS, QUERY_WORDS = 160, 200
 
 
 class Memory:
     def __init__(self, path: Path | None = None) -> None:
-        """Without a path it lasts only as long as the process."""
+        """Open the memory. Without a path it lasts only as long as the process."""
         self._place = path or ":memory:"
         with _explained(self._place):
             if path:
@@ -41,26 +41,29 @@ class Memory:
         return self._database.execute("SELECT count(*) FROM lessons").fetchone()[0]
 
     def recall(self, task: Task, count: int, window: int, own: bool = False) -> list[str]:
-        """Of the newest `window`. Those of the task itself would give its answer away, so only with `own`."""
+        """Return the best-matching lessons among the newest `window`.
+
+        The task's own lessons would give its answer away, so they are included only with `own`.
+        """
         query = " OR ".join(f'"{word}"' for word in words_of(task.goal)[:QUERY_WORDS])
         with _explained(self._place):
-            found = self._database.execute(
+            rows = self._database.execute(
                 "SELECT goal, lesson FROM lessons WHERE lessons MATCH ? AND task != ? "
                 "AND rowid > (SELECT coalesce(max(rowid), 0) FROM lessons) - ? "
                 "ORDER BY rank, rowid DESC LIMIT ?",
                 (query or '""', "" if own else task.fingerprint, window, count),
             )
-            return [f"{shorten(one_line(goal), GOAL_CHARS)} -> {lesson}" for goal, lesson in found]
+            return [f"{shorten(one_line(goal), GOAL_CHARS)} -> {lesson}" for goal, lesson in rows]
 
     def remember(self, episodes: Iterable[Episode]) -> None:
-        """What their critics said of mistakes. It reads no grade."""
-        self.add((e.task, said) for e in episodes if not e.excluded for said in e.reflections)
+        """Store what the episodes' critics said of mistakes. No grade is read."""
+        self.add((e.task, reflection) for e in episodes if not e.excluded for reflection in e.reflections)
 
     def add(self, reflections: Iterable[tuple[Task, Reflection]]) -> None:
         rows = [
-            (task.goal, one_line(advice_line(said.model_copy(update={"step": None}))), task.fingerprint)
-            for task, said in reflections
-            if said.advice and not said.problem and said.next in (Next.REPLAN, Next.GIVE_UP)
+            (task.goal, one_line(advice_line(reflection.model_copy(update={"step": None}))), task.fingerprint)
+            for task, reflection in reflections
+            if reflection.advice and not reflection.problem and reflection.next in (Next.REPLAN, Next.GIVE_UP)
         ]
         with _explained(self._place), self._database:
             known = set(self._database.execute("SELECT lesson, task FROM lessons"))
@@ -72,7 +75,7 @@ class Memory:
             self._database.backup(target)
 
     def load(self, path: Path) -> None:
-        """In place of what it holds. The file is only read."""
+        """Replace the lessons with those in the file, which is only read."""
         uri = f"{path.resolve().as_uri()}?mode=ro"
         with _explained(path), closing(sqlite3.connect(uri, uri=True)) as source:
             _check(source, path)

@@ -73,7 +73,10 @@ async def run_attempt(state: EpisodeState, plan: Plan, turn: int | None) -> tupl
 
 
 def _only_asks(episode: Episode) -> bool:
-    """Whether the agent has changed nothing and asks a question. A critic could only push it into a guess."""
+    """Return whether the agent only asks, having changed nothing.
+
+    A critic could only push it into a guess.
+    """
     *calls, reply = episode.steps
     has_changed = any(step.ok and not step.read_only and step.tool not in ENDINGS for step in calls)
     return is_question(answer_in([reply])) and not has_changed

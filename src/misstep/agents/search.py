@@ -19,17 +19,17 @@ class Node:
     agent: FullAgent
     parent: "Node | None" = None
     reflection: Reflection | None = None
-    """On the attempt that led here."""
+    """This is the reflection on the attempt that led here."""
     children: list["Node"] = field(default_factory=list)
     draws: int = 0
-    """Plans drawn from here, those that repeated a sibling's included."""
+    """This counts the plans drawn from here, those that repeated a sibling's included."""
     visits: int = 0
     total: float = 0.0
     is_end: bool = False
 
 
 async def search(agent: FullAgent) -> list[Turn]:
-    """The turns of the best line. Nothing has been run on the environment itself."""
+    """Search, and return the turns of the best line. Nothing has been run on the environment itself."""
     settings, root, solved = agent.state.settings, Node(agent), []
     if settings.checklist_first:
         await agent.state.checklist(agent.state.playing(CRITIC))
@@ -52,7 +52,7 @@ async def search(agent: FullAgent) -> list[Turn]:
 
 
 def _select(node: Node, width: int) -> Node | None:
-    """By UCT, in which a node's next plan competes with its children, at the node's own mean value."""
+    """Select a node by UCT. A node's next plan competes with its children, at the node's own mean value."""
     if node.is_end:
         return None
 
@@ -66,7 +66,7 @@ def _select(node: Node, width: int) -> Node | None:
 
 
 async def _expand(node: Node, key: str, copies: AsyncExitStack) -> Node | None:
-    """A node's first plan is greedy, and the rest are sampled."""
+    """Add a child by running one more plan. A node's first plan is greedy, and the rest are sampled."""
     agent = await copies.enter_async_context(node.agent.fork(key, 1.0 if node.draws else 0.0))
     state = agent.state
     node.draws += 1
@@ -91,7 +91,7 @@ async def _expand(node: Node, key: str, copies: AsyncExitStack) -> Node | None:
 
 
 def _value(reflection: Reflection) -> float:
-    """Failed attempts all score near 0, so the share of the checklist that they meet ranks them."""
+    """Value an attempt. Failed ones all score near 0, so the share of the checklist met ranks them."""
     met = [entry.step is not None for entry in reflection.evidence]
     return reflection.score if reflection.is_solved else max(reflection.score, sum(met) / (2 * len(met) or 1))
 

@@ -15,44 +15,44 @@ from misstep.types.task import Task
 
 @dataclass(frozen=True)
 class RolloutSpec:
-    """One episode to run."""
+    """A spec describes one episode to run."""
 
     task: Task
     key: str = ""
-    """Names the episode and decides its samples."""
+    """The key names the episode and decides its samples."""
     temperature: float = 0.0
     script: Sequence[Turn] = ()
-    """Turns to replay before any model is asked."""
+    """These turns are replayed before any model is asked."""
     max_turns: int | None = None
-    """Pause rather than take a turn past this many. The script's count, and an attempt's count as one."""
+    """The rollout pauses past this many turns, scripted ones included. An attempt's turns count as one."""
     checklist: Turn | None = None
-    """The recorded checklist that goes with the script."""
+    """This is the recorded checklist that goes with the script."""
     asides: Sequence[Turn] = ()
     is_split: bool = False
     """The script went milestone by milestone."""
     lessons: Sequence[str] | None = None
     hint: Reflection | None = None
-    """Advice for the first plan. Only training gives any."""
+    """The hint is advice for the first plan. Only training gives any."""
     faults: str = ""
-    """Decides where the config's faults strike. Empty for none."""
+    """This key decides where the config's faults strike. It is empty for none."""
     strategy: str = ""
-    """In place of the config's."""
+    """This strategy takes the place of the config's."""
     format: Format | None = None
-    """The format that the script was recorded in, which takes the place of the config's."""
+    """The script was recorded in this format, which takes the place of the config's."""
     calibration: Calibration = UNCALIBRATED
     routing: Routing | None = None
-    """Without it, the goal stays with the small model."""
+    """Without routing, the goal stays with the small model."""
     route: str = ""
-    """In place of the router's choice."""
+    """This route takes the place of the router's choice."""
 
     @property
     def is_whole(self) -> bool:
-        """It runs to its end, as in production. Training stops after a few turns."""
+        """Return whether the rollout runs to its end, as in production. Training stops after a few turns."""
         return self.max_turns is None
 
     @classmethod
     def after(cls, episode: Episode, **changes: Any) -> "RolloutSpec":
-        """Replays the episode, with the same faults, and goes on from there."""
+        """Return a spec that replays the episode, with the same faults, and goes on from there."""
         replay = cls(
             episode.task,
             episode.id,
@@ -73,6 +73,6 @@ Run = Callable[[Sequence[RolloutSpec]], list[Episode]]
 
 
 def scripted(task: Task, *texts: str, roles: Sequence[str] = (PLANNER, CRITIC)) -> RolloutSpec:
-    """A spec in which the roles say these texts in turn, and no model is asked."""
+    """Return a spec in which the roles say these texts in turn, and no model is asked."""
     script = [Turn(role=role, text=text) for role, text in zip(cycle(roles), texts)]
     return RolloutSpec(task, script=script, max_turns=len(script))

@@ -35,22 +35,22 @@ from misstep.types.settings import Format
 from misstep.types.task import Task
 
 IDLE_TURNS = 20
-"""Turns in a row with nothing run, after which a strategy is taken to be going round in circles."""
+"""After this many turns in a row with nothing run, a strategy is taken to be going round in circles."""
 
 
 @dataclass(frozen=True)
 class Round:
-    """One run of a strategy, with its own attempts: the task, a milestone, or what follows a hand-over."""
+    """A round is one run of a strategy, with its own attempts: on the task, a milestone, or a hand-over."""
 
     start: int = 0
-    """The index of its first attempt."""
+    """This is the index of the round's first attempt."""
     advice: Reflection | None = None
-    """For its first plan."""
+    """This advice is for the round's first plan."""
     milestones: tuple[str, ...] = ()
-    """Those up to its own, if the goal was split."""
+    """These are the milestones up to its own, if the goal was split."""
     is_partial: bool = False
     cast: Mapping[str, str] = field(default_factory=dict)
-    """Who stands in for a role."""
+    """The cast says who stands in for a role."""
 
 
 class EpisodeState:
@@ -84,14 +84,14 @@ class EpisodeState:
 
     @asynccontextmanager
     async def fork(self, key: str, temperature: float) -> AsyncIterator["EpisodeState"]:
-        """On a copy of the environment. What it spends is charged to this one."""
+        """Fork the state onto a copy of the environment. What the fork spends is charged to this one."""
         async with self.executor.env.copy() as env:
             twin, episode = copy.copy(self), self.episode
-            own = {
+            copies = {
                 name: list(getattr(episode, name))
                 for name in ("messages", "turns", "steps", "attempts", "reflections")
             }
-            twin.episode = episode.model_copy(update=own)
+            twin.episode = episode.model_copy(update=copies)
             twin.transcript = self.transcript.fork(twin.episode, key, temperature)
             twin.executor, twin._is_open = Executor(env, twin.episode.steps), False
             twin.plan_threshold = 0.0
@@ -103,17 +103,17 @@ class EpisodeState:
 
     @property
     def attempts(self) -> list[Attempt]:
-        """Of this round."""
+        """Return the attempts of this round."""
         return self.episode.attempts[self.round.start :]
 
     @property
     def may_search(self) -> bool:
-        """Training needs samples of the policy itself, and a replay has its turns already."""
+        """Return whether to search. Training needs the policy's own samples, and a replay has its turns."""
         return self._is_whole and self.transcript.is_live and self.transcript.has(CRITIC)
 
     @property
     def screens(self) -> bool:
-        """The small critic is to read the large planner's last attempt before the large critic does."""
+        """Return whether the small critic reads the large planner's last attempt before the large one."""
         is_unread = bool(self.round.cast and self.attempts) and self.attempts[-1].critic_turn is None
         speaks = self.transcript.offers if self.may_screen else self.transcript.is_scripted
         return is_unread and speaks(CRITIC)
@@ -128,7 +128,7 @@ class EpisodeState:
         return await self.transcript.ask(question)
 
     async def checklist(self, role: str = CRITIC) -> str:
-        """What the role reads off the goal alone. Each critic writes its own, once."""
+        """Return what the role reads off the goal alone. Each critic writes its own, once."""
         episode = self.episode
         known = [turn for turn in [episode.checklist, *episode.asides] if turn and turn.role == role]
         if known:
@@ -181,7 +181,10 @@ class EpisodeState:
         self._idle_since = len(self.episode.turns)
 
     async def end_attempt(self) -> None:
-        """It stays open until the next begins or the episode ends, since a later turn may add to it."""
+        """Close the open attempt.
+
+        That waits for the next or the episode's end, as later turns may add to it.
+        """
         if self._is_open:
             self._is_open = False
             await self.executor.end()
@@ -191,7 +194,7 @@ class EpisodeState:
             raise Halt(Stop.OUT_OF_ATTEMPTS, f"not solved in {made} attempts")
 
     def _check_first_plan(self) -> None:
-        """Once a wrong plan has run, its side effects must be undone, and some cannot be."""
+        """Escalate an unlikely first plan before it runs, since some side effects cannot be undone."""
         episode, least, self.plan_threshold = self.episode, self.plan_threshold, 0.0
         if plan_probability(episode) < least and self.transcript.offers(LARGE[PLANNER]):
             # As a record, this is the large route with a call on the side, and it replays as that.
@@ -199,7 +202,7 @@ class EpisodeState:
             raise Halt(Stop.ESCALATED, "the planner was unsure of its first plan")
 
     def check_progress(self) -> None:
-        """Before another attempt is planned."""
+        """Halt before another attempt is planned, if none is left or the last one repeated an earlier one."""
         self.check_attempts()
         made = [_calls(self.episode.steps_of(attempt)) for attempt in self.attempts]
         # A retry is meant to repeat itself; a new plan is not.

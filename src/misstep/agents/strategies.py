@@ -14,13 +14,13 @@ from misstep.types.reflection import Next
 
 STOPS = {Next.FINISH: Stop.FINISHED, Next.GIVE_UP: Stop.GAVE_UP, Next.ESCALATE: Stop.ESCALATED}
 OWN_STOPS = (*STOPS.values(), Stop.OUT_OF_ATTEMPTS)
-"""What a user's strategy may return."""
+"""A user's strategy may return these stops."""
 
 
 class Strategy(NamedTuple):
     run: Callable[[FullAgent], Awaitable[Stop]]
     roles: tuple[str, ...]
-    """In the order in which they take turns. Each gets an adapter, unless it is remote."""
+    """The roles are in the order in which they take turns. Each gets an adapter, unless it is remote."""
     whole_plans: bool = True
     """An attempt takes one turn."""
     searches: bool = False
@@ -82,7 +82,7 @@ async def first_attempt(agent: FullAgent) -> Stop:
 
 
 CONTROLS = {run.__name__: Strategy(run, (PLANNER,)) for run in (first_attempt, blind_retry)}
-"""For evaluation to compare with. They are not trained, so a config cannot name them."""
+"""Evaluation compares with these controls. They are not trained, so a config cannot name them."""
 STRATEGIES = {
     "react": Strategy(react, (PLANNER,), whole_plans=False),
     "plan_solve": Strategy(plan_solve, (PLANNER,)),
@@ -94,7 +94,7 @@ STRATEGIES = {
 
 
 def find_strategy(name: str, key: str = "strategy") -> Strategy:
-    """`key` is the setting that names it."""
+    """Return the strategy with this name. `key` is the setting that names it."""
     if ":" in name:
         return _users(name, key)
     if name not in STRATEGIES:

@@ -19,14 +19,14 @@ from misstep.types.protocols import Halt, Paused, Policy, Request
 from misstep.types.settings import AgentSettings
 
 REDRAWS = (1.0, 1.0, 1.0, 1.2, 1.2, 1.4, 1.4, 1.6)
-"""The temperatures at which a plan that has not been tried is looked for."""
+"""A plan that has not been tried is looked for at these temperatures."""
 
 
 @dataclass(frozen=True)
 class Question:
     role: str
     forms: Iterable[Prompt]
-    """Its prompt in full, then ever more compact."""
+    """These are the prompt in full, then ever more compact."""
     max_tokens: int
     enough: Callable[[str], bool] | None = bool
     pattern: str = ""
@@ -34,7 +34,7 @@ class Question:
     stepwise: bool = False
     continues: bool = False
     accept: Callable[[Turn], bool] | None = None
-    """Sample until a reply passes this."""
+    """Sampling goes on until a reply passes this."""
 
 
 class Transcript:
@@ -54,22 +54,22 @@ class Transcript:
 
     @property
     def is_live(self) -> bool:
-        """A model would write the next turn."""
+        """Return whether a model would write the next turn."""
         return not self._script and not self._is_over
 
     def has(self, role: str) -> bool:
         return role in self._policies or self.is_to_come(role)
 
     def is_to_come(self, role: str) -> bool:
-        """In what is left of the script."""
+        """Return whether the role has a turn in what is left of the script."""
         return any(turn.role == role for turn in self._script)
 
     def offers(self, role: str) -> bool:
-        """Whether a role that need not speak would speak now. In training, none does."""
+        """Return whether a role that need not speak would speak now. In training, none does."""
         return self.is_scripted(role) or (self.is_live and self._spec.is_whole and role in self._policies)
 
     def joins(self, role: str) -> bool:
-        """Whether a role would speak now within an attempt, in training too."""
+        """Return whether a role would speak now within an attempt, in training too."""
         return self.is_scripted(role) if self._script else role in self._policies
 
     def is_scripted(self, *roles: str) -> bool:
@@ -92,7 +92,10 @@ class Transcript:
             self._script.insert(place, Turn(role=role, text=text, continues=True))
 
     def foresee(self, turns: Sequence[Turn]) -> None:
-        """Replies that are paid for already. Each stands only if it is asked the same question again."""
+        """Queue replies that are paid for already.
+
+        Each stands only if it is asked the same question again.
+        """
         self._foreseen = deque(turns)
 
     async def ask(self, question: Question) -> Turn:
@@ -123,7 +126,10 @@ class Transcript:
         return turn
 
     async def ask_aside(self, question: Question, key: str) -> Turn | None:
-        """A greedy reply that is no turn of the episode, so that its forks agree. A replay needs none."""
+        """Ask for a greedy reply outside the episode's turns, so that its forks agree.
+
+        A replay needs none.
+        """
         policy = self._policies.get(question.role)
         prompt = self._fitted(question, policy) if policy and self.is_live else None
         return await self._sample(policy, question, prompt, 0.0, key) if policy and prompt else None
@@ -142,7 +148,7 @@ class Transcript:
         return turn
 
     def check_time(self) -> None:
-        """Not in training or a replay, which must not depend on the clock."""
+        """Halt at the time limit, except in training or a replay, which must not depend on the clock."""
         limit = self._settings.max_seconds
         if limit and self._spec.is_whole and not self._script and time.monotonic() - self._started >= limit:
             raise Halt(Stop.OUT_OF_BUDGET, f"not solved in {limit:g} seconds")
@@ -166,7 +172,7 @@ class Transcript:
             self._script.popleft()
 
     def _fitted(self, question: Question, policy: Policy | None) -> Prompt | None:
-        """The fullest form within the budget, or else the shortest that the model can read at all."""
+        """Return the fullest form within the budget, or else the shortest that the model can read at all."""
         budget, readable = self._settings.max_prompt_tokens, None
         for form in question.forms:
             if not policy or policy.fits(form, question.max_tokens):
@@ -178,7 +184,7 @@ class Transcript:
     async def _sample(
         self, policy: Policy, asked: Question, prompt: Prompt, temperature: float, key: int | str
     ) -> Turn:
-        """Replies that are not accepted still count in the cost."""
+        """Sample a turn. Replies that are not accepted still count in the cost."""
         key, role = digest(self._spec.key, key), asked.role
         first = Request(role, prompt, asked.max_tokens, temperature, key, asked.enough, asked.pattern)
         redraws = (replace(first, temperature=t, key=digest(key, draw)) for draw, t in enumerate(REDRAWS))
