@@ -27,7 +27,7 @@ class Manifest(BaseModel):
     revision: str | None
     prompt_format: int = PROMPT_FORMAT
     format: Format = Format.PLAN_V1
-    """Version 1 had no other, and did not name it."""
+    """Version 1 had no other format, and did not name it."""
     system: str = ""
     strategy: str
     agent: AgentSettings
@@ -36,9 +36,9 @@ class Manifest(BaseModel):
     thresholds: dict[str, float] = {}
     routing: Routing | None = None
     probes: dict[str, Probe] = {}
-    """By role. Only an export has them."""
+    """Probes are keyed by role. Only an export has them."""
     step: int
-    """The RL step that the adapters come from."""
+    """The adapters come from this RL step."""
     untrained: bool = False
     """No checkpoint did as well as the base model on dev tasks, so the planner's adapter changes nothing."""
 
@@ -47,13 +47,13 @@ class Manifest(BaseModel):
         return Calibration(self.thresholds.get(SLOPE, 1.0), self.thresholds.get(BIAS, 0.0))
 
     def as_config(self) -> Config:
-        """The settings that it holds, as a config that overrides can be applied to."""
+        """Return the manifest's settings, as a config that overrides can be applied to."""
         held = {key: getattr(self, key) for key in ("model", "revision", "format", "system", "agent")}
         return Config(env="", tasks="", **held)
 
 
 def fill_bundle(folder: Path, manifest: Manifest, source: Path) -> None:
-    """`source` is a checkpoint or another bundle."""
+    """Copy the adapters and memory, and write the manifest. `source` is a checkpoint or another bundle."""
     for role in manifest.roles:
         shutil.copytree(source / role, folder / role)
     if (source / MEMORY).exists():
@@ -66,7 +66,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def find_bundle(path: Path) -> Path:
-    """`path` itself, or the bundle inside it if it is a run."""
+    """Return `path` itself, or the bundle inside it if it is a run."""
     for folder in (path, path / "bundle"):
         if (folder / MANIFEST).is_file():
             return folder

@@ -13,7 +13,7 @@ from misstep.core.keys import digest
 
 
 def load(spec: str, key: str) -> Any:
-    """The callable that `spec` names. `key` is the setting that it came from, for error messages."""
+    """Return the callable that `spec` names. `key` is the setting that it came from, for error messages."""
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
         raise UserError(f"`{key}` is `{spec}`, which names no class or function. Write it as path.py:name.")
@@ -25,7 +25,7 @@ def load(spec: str, key: str) -> Any:
 
 
 def is_module(spec: str) -> bool:
-    """It names a whole file or module, and nothing in it."""
+    """Return whether `spec` names a whole file or module, and nothing in it."""
     return spec.endswith(".py") or all(part.isidentifier() for part in spec.split("."))
 
 
@@ -42,7 +42,7 @@ def load_module(source: str, key: str) -> ModuleType:
 
 
 def place_of(error: BaseException, source: str) -> str:
-    """The last line of `source` that the error passed through, as `file:line`."""
+    """Return the last line of `source` that the error passed through, as `file:line`."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}"
     frames = [
@@ -62,8 +62,8 @@ def _import_file(path: Path) -> ModuleType:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             return sys.modules[name]
     if path.stem.isidentifier() and path.stem not in sys.modules:
-        found = importlib.util.find_spec(path.stem)
-        name = path.stem if found and found.origin == str(path) else name
+        importable = importlib.util.find_spec(path.stem)
+        name = path.stem if importable and importable.origin == str(path) else name
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

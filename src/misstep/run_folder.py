@@ -14,7 +14,7 @@ from misstep.core.files import read_text, read_versioned
 from misstep.types.settings import Format
 
 VERSION = 2
-"""Of the folder's layout, config.yaml and metrics.jsonl (in run.json), and of eval.json."""
+"""This versions the layout, config.yaml and metrics.jsonl (in run.json), and eval.json."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class RunFolder:
         return self.path / f"checkpoint-{step}"
 
     def control(self, name: str, step: int) -> "RunFolder":
-        """Where a control is trained, to match this run as far as `step`."""
+        """Return the folder where a control is trained, to match this run as far as `step`."""
         return RunFolder(self.path / "controls" / f"{name}-{step}")
 
     def saved_steps(self) -> list[int]:
@@ -76,7 +76,7 @@ class RunFolder:
         return config
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Without a last line that a kill cut short."""
+        """Read the metrics, without a last line that a kill cut short."""
         lines = read_text(self.metrics_file).split("\n")[:-1] if self.metrics_file.exists() else []
         try:
             return [json.loads(line) for line in lines]
