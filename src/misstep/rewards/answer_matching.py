@@ -1,4 +1,4 @@
-"""Whether the agent's answer is the expected one."""
+"""Matching the agent's answer against the expected one."""
 
 import re
 from typing import Any
@@ -26,7 +26,7 @@ def same_answer(given: Any, expected: Any, goal: str = "") -> bool:
 
 
 def _states(reply: str, expected: Any, goal: str) -> bool:
-    """Whether a reply in words gives the value, and does not deny it, hedge or offer other numbers."""
+    """Return whether a reply in words gives the value, without denying it, hedging or other numbers."""
     if isinstance(expected, bool):
         return bool(re.match(r"\W*(yes|true)\b" if expected else r"\W*(no|false)\b", reply, re.IGNORECASE))
     values = [str(value) for value in leaves(expected).values() if not isinstance(value, type)]

@@ -9,10 +9,10 @@ from misstep.types.reflection import Cause, Next, Reflection
 from misstep.types.tools import ANSWER, CANNOT
 
 NOT_DERIVABLE = Score(0.0, "the truth cannot be derived")
-"""Returned, as this very object, for a part that is left out of the total."""
+"""A reward returns this very object for a part that is left out of the total."""
 STEPS = "steps"
 QUITTING = -0.25
-"""Below a wrong step's 0, so that trying and failing always beats stopping short."""
+"""Quitting scores below a wrong step's 0, so that trying and failing always beats stopping short."""
 
 
 def success(episode: Episode, attempt: Attempt) -> Score:
@@ -23,7 +23,10 @@ def success(episode: Episode, attempt: Attempt) -> Score:
 
 
 def plan_format(episode: Episode, attempt: Attempt) -> Score:
-    """Only for text that is no plan at all: a charge for every error would teach the planner to quit."""
+    """Penalise only text that is no plan at all.
+
+    A penalty for every error would teach the planner to quit.
+    """
     steps = episode.steps_of(attempt)
     if not steps:
         return Score(0.0, "no steps")
@@ -34,7 +37,10 @@ def plan_format(episode: Episode, attempt: Attempt) -> Score:
 
 
 def step_scores(episode: Episode, attempt: Attempt) -> list[float | None]:
-    """A score for each step, then one for the decision to stop. None where the agent is not to blame."""
+    """Return a score for each step, then one for the decision to stop.
+
+    A score is None where the agent is not to blame.
+    """
     scores: list[float | None] = []
     for step in episode.steps_of(attempt):
         if step.outcome is Outcome.FAULTED:
@@ -49,59 +55,64 @@ def step_scores(episode: Episode, attempt: Attempt) -> list[float | None]:
 
 
 def steps(episode: Episode, attempt: Attempt) -> Score:
-    """Shown for tracking only. Its weight scales same-state step credit, and it is never in the total."""
+    """Return the mean step score, for tracking only.
+
+    Its weight scales the same-state step advantage, and it is never in the total.
+    """
     scores = [score for score in step_scores(episode, attempt) if score is not None]
     outcomes = ", ".join(str(step.outcome) for step in episode.steps_of(attempt))
     return Score(sum(scores) / max(1, len(scores)), outcomes or "no steps")
 
 
 def _both(episode: Episode, attempt: Attempt) -> tuple[Reflection, Reflection]:
-    said = episode.reflection_on(attempt)
-    assert said and attempt.truth
-    return said, attempt.truth
+    reflection = episode.reflection_on(attempt)
+    assert reflection and attempt.truth
+    return reflection, attempt.truth
 
 
-def _compare(said: object, true: object) -> Score:
-    return Score(float(said == true), f"said {said or 'none'}, truly {true or 'none'}")
+def _compare(predicted: object, true: object) -> Score:
+    return Score(float(predicted == true), f"said {predicted or 'none'}, truly {true or 'none'}")
 
 
 def verdict(episode: Episode, attempt: Attempt) -> Score:
-    said, truth = _both(episode, attempt)
-    return _compare(said.verdict, truth.verdict)
+    reflection, truth = _both(episode, attempt)
+    return _compare(reflection.verdict, truth.verdict)
 
 
 def step(episode: Episode, attempt: Attempt) -> Score:
-    said, truth = _both(episode, attempt)
+    reflection, truth = _both(episode, attempt)
     if truth.step is None and truth.cause is not Cause.MISSING_STEP:
         return NOT_DERIVABLE
-    return Score(0.0, "said solved") if said.is_solved else _compare(said.step, truth.step)
+    return Score(0.0, "said solved") if reflection.is_solved else _compare(reflection.step, truth.step)
 
 
 def cause(episode: Episode, attempt: Attempt) -> Score:
-    said, truth = _both(episode, attempt)
-    return NOT_DERIVABLE if truth.cause is None else _compare(said.cause, truth.cause)
+    reflection, truth = _both(episode, attempt)
+    return NOT_DERIVABLE if truth.cause is None else _compare(reflection.cause, truth.cause)
 
 
 def next_move(episode: Episode, attempt: Attempt) -> Score:
-    said, truth = _both(episode, attempt)
-    return _compare(said.next, truth.next)
+    reflection, truth = _both(episode, attempt)
+    return _compare(reflection.next, truth.next)
 
 
 def evidence(episode: Episode, attempt: Attempt) -> Score:
-    """The overlap (F1) of the checklist with the true one."""
-    said, true = ({str(entry).casefold() for entry in r.evidence} for r in _both(episode, attempt))
-    return Score(2 * len(said & true) / (len(said) + len(true)), f"{len(said & true)} of {len(true)} right")
+    """Score the overlap (F1) of the critic's checklist with the oracle's."""
+    listed, true = ({str(entry).casefold() for entry in r.evidence} for r in _both(episode, attempt))
+    return Score(
+        2 * len(listed & true) / (len(listed) + len(true)), f"{len(listed & true)} of {len(true)} right"
+    )
 
 
 def reflection_format(episode: Episode, attempt: Attempt) -> Score:
-    said, _ = _both(episode, attempt)
-    return Score(float(not said.problem), said.problem or "well formed")
+    reflection, _ = _both(episode, attempt)
+    return Score(float(not reflection.problem), reflection.problem or "well formed")
 
 
 def repair(episode: Episode, attempt: Attempt) -> Score:
-    said, truth = _both(episode, attempt)
+    reflection, truth = _both(episode, attempt)
     following = episode.attempts[attempt.index + 1 : attempt.index + 2]
-    if truth.next not in (Next.REPLAN, Next.RETRY) or (said.next is truth.next and not following):
+    if truth.next not in (Next.REPLAN, Next.RETRY) or (reflection.next is truth.next and not following):
         return NOT_DERIVABLE
     repaired = bool(following and following[0].success)
     return Score(float(repaired), "the next attempt succeeded" if repaired else "not repaired")
@@ -119,4 +130,4 @@ BUILT_IN: dict[str, tuple[str, float, Callable[[Episode, Attempt], Any]]] = {
     "repair": (CRITIC, 0.25, repair),
     "reflection_format": (CRITIC, 0.1, reflection_format),
 }
-"""By name: the role that it trains, its default weight, and the function."""
+"""Each reward's name maps to the role that it trains, its default weight, and its function."""

@@ -21,23 +21,23 @@ GOAL, ANSWERED, DECLINED = "goal", "answer", "decline"
 
 @dataclass
 class Grader:
-    """A `Watcher`. Its grades stay here, out of the agent's sight, until the episode is over."""
+    """A `Watcher` that keeps its grades out of the agent's sight until the episode is over."""
 
     task: Task
     env: Inspectable
     checker: Checker | None
     solution: Solution | None
     judge: Judge | None = None
-    """For a task that nothing else grades. It is asked only when an attempt ends."""
+    """The judge grades a task that nothing else does. It is asked only when an attempt ends."""
     pass_score: float = 1.0
     judged: bool = False
     starts: list[Grade] = field(default_factory=list)
-    """By attempt."""
+    """This holds the grade at the start of each attempt."""
     after: dict[int, Grade] = field(default_factory=dict)
-    """By step number."""
+    """This holds the grade after each step, by step number."""
     ends: list[Grade] = field(default_factory=list)
     declinable: list[bool] = field(default_factory=list)
-    """By attempt: whether declining at its end would have been right."""
+    """For each attempt, this says whether declining at its end would have been right."""
     _steps: list[Step] = field(default_factory=list)
     _verdicts: dict[str, bool] = field(default_factory=dict)
 

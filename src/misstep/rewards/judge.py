@@ -52,7 +52,7 @@ class Judge:
         )
 
     async def compare(self, task: Task, *logs: tuple[Sequence[Step], Any]) -> str:
-        """Of two logs, each with its answer: `first`, `second` or `tie`."""
+        """Return `first`, `second` or `tie` for the better of two logs, each given with its answer."""
         shown = (_log(f"The {name} log", *log) for name, log in zip(("first", "second"), logs, strict=True))
         return await self._choose(COMPARE, [_goal(task), *shown], "first", "second", "tie")
 
@@ -65,12 +65,12 @@ class Judge:
         reply = Reply(*known[0]) if known else await self._remote.ask(prompt)
         # Cached replies too, so that a cost does not depend on the cache.
         record_usage(reply.prompt_tokens, reply.completion_tokens)
-        found = re.findall(rf"verdict\W*({'|'.join(options)})\b", reply.text, re.IGNORECASE)
-        if not found:
+        verdicts = re.findall(rf"verdict\W*({'|'.join(options)})\b", reply.text, re.IGNORECASE)
+        if not verdicts:
             raise Unavailable(f"the judge gave no verdict: {shorten(one_line(reply.text), 80)!r}")
         if not known:
             self._query("INSERT OR IGNORE INTO replies_v1 VALUES (?, ?, ?, ?)", key, *reply[:3])
-        return found[-1].lower()
+        return verdicts[-1].lower()
 
     def _query(self, statement: str, *values: object) -> list[Any]:
         try:

@@ -11,7 +11,7 @@ from misstep.types.task import Prose
 from misstep.types.tools import ENDINGS
 
 
-def true_reflection(episode: Episode, attempt: Attempt, grader: Grader) -> Reflection:
+def oracle_reflection(episode: Episode, attempt: Attempt, grader: Grader) -> Reflection:
     log = [step for step in episode.steps if step.attempt <= attempt.index]
     evidence = _checklist(log, attempt, grader)
     if attempt.success:
@@ -34,13 +34,13 @@ def true_reflection(episode: Episode, attempt: Attempt, grader: Grader) -> Refle
 
 
 def _is_lost(wrong: Step, grader: Grader) -> bool:
-    """A tool is gone for good, and no known solution does without it."""
+    """Return whether the step's tool is gone for good, and no known solution does without it."""
     needed = grader.solution is None or any(step.tool == wrong.tool for step in grader.solution.steps)
     return wrong.fault is Fault.LASTING and needed
 
 
 def _may_pass(wrong: Step, log: list[Step]) -> bool:
-    """Whether running it again is safe, and may be all that is needed."""
+    """Return whether running the step again is safe, and may be all that is needed."""
     if wrong.ok and wrong.fault:
         users = [step for step in log if wrong.number in step.uses]
         return bool(users) and not any(step.ok for step in users)
@@ -48,7 +48,10 @@ def _may_pass(wrong: Step, log: list[Step]) -> bool:
 
 
 def _checklist(log: list[Step], attempt: Attempt, grader: Grader) -> list[Evidence]:
-    """Milestones that hold from the start, such as "no other change", are listed only once broken."""
+    """List each milestone with the step that met it.
+
+    Milestones that hold from the start, such as "no other change", are listed only once broken.
+    """
     checklist = []
     for name, met in attempt.milestones.items():
         if not met:
@@ -59,7 +62,7 @@ def _checklist(log: list[Step], attempt: Attempt, grader: Grader) -> list[Eviden
 
 
 def _last_change(milestone: str, log: list[Step], grader: Grader) -> int | None:
-    """The step since which a milestone has stood as it does now."""
+    """Return the number of the step since which a milestone has stood as it does now."""
     value, since = grader.starts[0].milestones.get(milestone), None
     for step in log:
         now = grader.after[step.number].milestones.get(milestone)
@@ -69,7 +72,10 @@ def _last_change(milestone: str, log: list[Step], grader: Grader) -> int | None:
 
 
 def _first_wrong(log: list[Step], attempt: Attempt, grader: Grader) -> Step | None:
-    """Harm that still stands, from any attempt, or else this attempt's first error or misleading result."""
+    """Return the step to blame for a failed attempt.
+
+    That is harm that still stands, from any attempt, or else this attempt's first error or misleading result.
+    """
     unrepaired = {_last_change(name, log, grader) for name, met in attempt.milestones.items() if not met}
     for step in log:
         if step.outcome is Outcome.HARMFUL:
@@ -85,12 +91,12 @@ def _first_wrong(log: list[Step], attempt: Attempt, grader: Grader) -> Step | No
 
 
 def _only_signs_off(step: Step, attempt: Attempt) -> bool:
-    """Whether the step is a reply in words, where no answer was asked for. It is then just the end."""
+    """Return whether the step is a reply in words where no answer was asked for, and so just the end."""
     return isinstance(answer_in([step]), Prose) and ANSWERED not in attempt.milestones
 
 
 def _stand_in(wrong: Step | None, log: list[Step], attempt: Attempt, grader: Grader) -> Step | None:
-    """Where a step of the solution is missing, the useless step that was taken in its place."""
+    """Return the useless step that was taken in place of a missing step of the solution."""
     useless = (
         step
         for step in log

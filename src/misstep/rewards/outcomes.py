@@ -10,7 +10,7 @@ from misstep.types.messages import Status
 from misstep.types.tools import ENDINGS
 
 Replay = Callable[[list[Step]], Awaitable[Grade | None]]
-"""Runs these steps alone on fresh state. None if one of them fails."""
+"""A replay runs the given steps alone on fresh state, and returns None if one of them fails."""
 
 
 async def assign_outcomes(episode: Episode, grader: Grader, replay: Replay) -> None:
@@ -76,7 +76,7 @@ def _judge(
 async def _find_enablers(
     episode: Episode, attempt: Attempt, changed: set[int], grader: Grader, replay: Replay
 ) -> None:
-    """Credit steps like an unlock, which meet no milestone but without which later progress fails."""
+    """Mark as progress the steps, like an unlock, that meet no milestone but that later progress needs."""
     steps = episode.steps_of(attempt)
     goal = next((step for step in reversed(steps) if step.outcome is Outcome.PROGRESS), None)
     if goal is None:
@@ -109,7 +109,10 @@ def _before(step: Step, grader: Grader) -> str:
 
 
 def _follow_references(steps: list[Step]) -> None:
-    """Within one attempt only: a repair's success never flows back."""
+    """Mark as progress the steps whose results feed progress.
+
+    This stays within one attempt, so a repair's success never flows back.
+    """
     by_number = {step.number: step for step in steps}
     for step in reversed(steps):
         for number in step.uses if step.outcome is Outcome.PROGRESS else ():

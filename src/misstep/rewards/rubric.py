@@ -60,7 +60,10 @@ class Rubric:
                     return
 
     def total(self, scores: Mapping[str, Score]) -> float:
-        """Step scores stay out: summed into the return, they pay for long plans instead of right ones."""
+        """Return the weighted sum of the scores, without the step scores.
+
+        Summed into the return, those would pay for long plans instead of right ones.
+        """
         return sum(self.parts[name].weight * s.score for name, s in scores.items() if name != STEPS)
 
 

@@ -23,11 +23,11 @@ ABSENT = object()
 class Solution:
     steps: list[Step]
     states: list[Leaves]
-    """Before the first step, and after each one."""
+    """This holds the state before the first step, and after each one."""
 
     @cached_property
     def effects(self) -> dict[str, Leaves]:
-        """The changes of each step that last to the end, named as the critic should name them."""
+        """Return each step's changes that last to the end, named as the critic should name them."""
         effects: dict[str, Leaves] = {}
         for step, before, after in zip(self.steps, self.states, self.states[1:], strict=False):
             lasting = {
@@ -56,7 +56,7 @@ class Solution:
 
     @property
     def only_reads(self) -> bool:
-        """It leaves neither a change nor an answer, so that its calls are all there is to grade."""
+        """Return whether the solution leaves no change and no answer, so only its calls can be graded."""
         return not self.effects and answer_in(self.steps) is None
 
 

@@ -1,4 +1,4 @@
-"""A config brought to life: its tools, tasks, checker and rewards, ready to run graded episodes."""
+"""Running graded episodes with a config's tools, tasks, checker and rewards."""
 
 import asyncio
 import copy
@@ -20,7 +20,7 @@ from misstep.envs.faults import Faulty
 from misstep.envs.loading import load_environments
 from misstep.rewards.grader import Grader
 from misstep.rewards.judge import Judge
-from misstep.rewards.oracle import true_reflection
+from misstep.rewards.oracle import oracle_reflection
 from misstep.rewards.outcomes import assign_outcomes
 from misstep.rewards.rubric import Rubric
 from misstep.rewards.solution import Solution, replay
@@ -46,14 +46,14 @@ class RolloutRunner:
         self.rubric = Rubric(config.rewards)
         self._solutions: dict[str, Solution] = {}
         self.guessing: dict[str, str] = {}
-        """By fingerprint, the tasks whose solution holds an id that nothing shows, each with that id."""
+        """This maps the fingerprint of a task whose solution uses an id that nothing shows to that id."""
         settle_format(config)
 
     def _follow(self, config: Config) -> None:
         self.config, self.loop = config, Loop(config)
         self.roles = self.loop.strategy.roles
         self.local = tuple(role for role in self.roles if role not in config.roles)
-        """The roles that have adapters."""
+        """The local roles are those that have adapters."""
         self.memory = Memory() if self.loop.strategy.remembers else None
 
     def with_agent(self, config: Config) -> "RolloutRunner":
@@ -72,7 +72,7 @@ class RolloutRunner:
         return remote_policies(self.config)
 
     def test_specs(self, calibration: Calibration = UNCALIBRATED) -> list[RolloutSpec]:
-        """The same tasks and faults for whoever is tested."""
+        """Return the test specs, which give every arm the same tasks and faults."""
         tasks = first_few(self.splits.test, self.config.eval.max_tasks)
         return [
             RolloutSpec(task, f"test/{task.id}", faults="test", calibration=calibration) for task in tasks
@@ -84,7 +84,7 @@ class RolloutRunner:
         policies: Mapping[str, Policy],
         on_done: Callable[[], None] = lambda: None,
     ) -> list[Episode]:
-        """A graded and scored episode for each spec. Jobs that are all script need no policies."""
+        """Return a graded and scored episode for each spec. Fully scripted specs need no policies."""
         return asyncio.run(collect(specs, self.play, policies, self.config.runtime.concurrency, on_done))
 
     async def play(self, spec: RolloutSpec, policies: Mapping[str, Policy]) -> Episode:
@@ -111,7 +111,7 @@ class RolloutRunner:
             episode.stop, episode.excluded, episode.success = Stop.BROKEN, str(error), None
             return episode
         for attempt in episode.attempts:
-            attempt.truth = true_reflection(episode, attempt, grader)
+            attempt.truth = oracle_reflection(episode, attempt, grader)
         down = next((step for step in episode.steps if step.status is Status.DOWN), None)
         if down and not episode.success:
             episode.excluded = f"`{down.tool}` is down: {down.error}"
