@@ -18,7 +18,7 @@ async def collect(
     concurrency: int,
     on_done: Callable[[], None] = lambda: None,
 ) -> list[Episode]:
-    """One episode for each spec, in order."""
+    """Play one episode for each spec, and return them in order."""
     waiting = iter(enumerate(specs))
     episodes: dict[int, Episode] = {}
     barrier = _Barrier(running=min(concurrency, len(specs)))
@@ -53,7 +53,7 @@ class _Waiter:
 
 
 class _Barrier:
-    """Sends a batch only when every running episode waits for a model.
+    """A barrier that sends a batch only when every running episode waits for a model.
 
     A batch's make-up then never depends on how long tools took, so the arithmetic is repeatable.
     """

@@ -17,9 +17,9 @@ KINDS = {
     Cause.REDUNDANT_STEP: 1,
     Cause.WRONG_ORDER: 1,
 }
-"""How often each kind of break is made."""
+"""Each kind of break is made in proportion to its weight here."""
 INSERTED = 0
-"""The number of a call that nothing refers to."""
+"""An inserted call has this number, which nothing refers to."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Break:
     plan: Plan
     kind: Cause
     steps: set[int | None]
-    """What a critic may name. A missing step is None, or the step that fails for want of it."""
+    """A critic may name any of these steps. A missing step is None, or the one that fails without it."""
 
 
 class Breaker:
-    """Wrong values and wrong calls are borrowed from other solutions, so that they look plausible."""
+    """A breaker borrows wrong values and calls from other solutions, so that they look plausible."""
 
     def __init__(self, solutions: Sequence[Plan]) -> None:
         self._calls = [call for plan in solutions for call in plan if call.tool not in ENDINGS]
@@ -41,7 +41,7 @@ class Breaker:
                 self._values[call.tool, slot].append(value)
 
     def broken(self, plan: Plan, tools: Mapping[str, Tool], rng: random.Random) -> Break:
-        """The plan with one mistake. Whether that makes it fail is for the checker to say."""
+        """Return the plan with one mistake. Whether that makes it fail is for the checker to say."""
         [kind] = rng.choices(list(KINDS), list(KINDS.values()))
         # Later steps are favoured: a broken first step only raises an error, which is easy to judge.
         [at] = rng.choices(range(len(plan)), range(1, len(plan) + 1))
@@ -76,16 +76,16 @@ class Breaker:
         )
 
     def _other_call(self, call: Call, tools: Mapping[str, Tool], rng: random.Random) -> Call:
-        """A call of another tool, on the same earlier result where there is one."""
+        """Return a call of another tool, on the same earlier result where there is one."""
         known = [other for other in self._calls if other.tool in tools and other.tool != call.tool]
-        own: list[Reference] = []
-        substitute([call.args, call.kwargs], own.append)
-        alike = [other for other in known if bool(other.uses) == bool(own)] or known
+        references: list[Reference] = []
+        substitute([call.args, call.kwargs], references.append)
+        alike = [other for other in known if bool(other.uses) == bool(references)] or known
         if not alike:
             return replace(call, tool=rng.choice(list(tools) or [call.tool]))
         name = rng.choice(sorted({other.tool for other in alike}))
         other = rng.choice([other for other in alike if other.tool == name])
-        return other.with_references(lambda reference: own[0] if own else reference)
+        return other.with_references(lambda reference: references[0] if references else reference)
 
 
 def _slots(call: Call) -> dict[int | str, Any]:

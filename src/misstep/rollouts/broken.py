@@ -14,7 +14,7 @@ from misstep.types.task import Task
 from misstep.types.tools import Tool
 
 TRIES = 6
-"""Breaks to try on a solution before giving up on finding one that fails."""
+"""This many breaks are tried on a solution before giving up on finding one that fails."""
 FAULT_TRIES = 12
 
 
@@ -36,7 +36,7 @@ def broken_attempt(runner: RolloutRunner, breaker: Breaker, task: Task, key: str
 
 
 def faulted_attempt(runner: RolloutRunner, task: Task, key: str) -> Episode | None:
-    """The solution, failing through no fault of its own."""
+    """Return an episode in which an injected fault makes the solution fail, if one is found."""
     spec = scripted(task, render_plan(solution_plan(task)))
     for number in range(FAULT_TRIES if runner.config.faults.enabled else 0):
         [episode] = runner.run([replace(spec, faults=f"{key}/{number}")], {})

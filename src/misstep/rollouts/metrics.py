@@ -33,7 +33,7 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 def _by_attempt(episodes: list[Episode]) -> dict[str, Any]:
     def after(episode: Episode, count: int) -> bool:
-        """How it would have ended with no more attempts than that."""
+        """Return whether the episode would have succeeded with at most `count` attempts."""
         return bool(
             episode.success if count >= len(episode.attempts) else episode.attempts[count - 1].success
         )
@@ -53,7 +53,7 @@ def _by_attempt(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def _costs(episodes: list[Episode]) -> dict[str, float | None]:
-    """All that was spent, on failures too."""
+    """Return the costs per task and per solved task, counting what was spent on failures too."""
     solved = sum(bool(episode.success) for episode in episodes)
     spent = {
         "tokens": sum(e.cost.tokens for e in episodes),
@@ -76,7 +76,7 @@ def large_calls(episode: Episode) -> int:
 
 
 def mean_rewards(episodes: Sequence[Episode]) -> dict[str, float]:
-    """By `role/name`, over every scored attempt."""
+    """Return each reward's mean over every scored attempt, keyed by `role/name`."""
     scores: dict[str, list[float]] = {}
     for attempt in (a for episode in episodes if not episode.excluded for a in episode.attempts):
         for role, parts in attempt.rewards.items():

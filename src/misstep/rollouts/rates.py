@@ -11,7 +11,7 @@ Z = NormalDist().inv_cdf(0.975)
 
 
 def share(hits: Iterable[object]) -> float | None:
-    """None when there is nothing to count, which is not the same as 0."""
+    """Return the share of true values, or None if there is nothing to count, which differs from 0."""
     values = [bool(hit) for hit in hits]
     return fmean(values) if values else None
 
@@ -30,7 +30,7 @@ def rate(hits: Sequence[object]) -> dict[str, Any]:
 
 
 def paired(after: Sequence[Episode], before: Sequence[Episode]) -> dict[str, Any]:
-    """The gain in success on the same tasks, with Agresti and Min's interval for paired proportions."""
+    """Return the gain in success on the same tasks, with Agresti and Min's paired interval."""
     pairs = [
         (a.success, b.success) for a, b in zip(after, before, strict=True) if not (a.excluded or b.excluded)
     ]

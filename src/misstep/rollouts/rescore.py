@@ -12,8 +12,11 @@ from misstep.types.tools import Tool
 
 
 def rescore(episodes: Sequence[Episode], config: Config, replay: bool) -> list[Episode]:
-    """With `replay`, the stored turns are run on fresh environments and graded again. Otherwise the
-    stored grades stand, and only the rewards are computed again."""
+    """Return the episodes with their rewards computed again.
+
+    With `replay`, the stored turns are also run on fresh environments and graded again. Otherwise the
+    stored grades stand.
+    """
     if not replay:
         return asyncio.run(_score(episodes, Rubric(config.rewards)))
     specs = [RolloutSpec.after(episode) for episode in episodes]

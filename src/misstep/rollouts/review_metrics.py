@@ -16,38 +16,46 @@ BINS = 10
 class Review(NamedTuple):
     episode: Episode
     attempt: Attempt
-    said: Reflection
+    reflection: Reflection
 
 
 def reviews_in(episodes: Sequence[Episode]) -> list[Review]:
-    """Not those of a milestone, since the grade is of the whole goal."""
+    """Return the reviews of whole goals. A milestone's is left out, since the grade is of the goal."""
     attempts = ((e, a) for e in episodes if not e.excluded for a in e.attempts if not a.milestone)
-    return [Review(e, a, said) for e, a in attempts if (said := e.reflection_on(a))]
+    return [Review(e, a, reflection) for e, a in attempts if (reflection := e.reflection_on(a))]
 
 
 def scores_in(reviews: Sequence[Review]) -> list[tuple[float, bool]]:
-    """Each verdict's probability of being solved, with the truth."""
+    """Return each verdict's probability that the task is solved, paired with whether it was."""
     return [(r.score, bool(a.success)) for _, a, r in reviews if r.verdict and r.confidence is not None]
 
 
 def measure_reviews(reviews: Sequence[Review]) -> dict[str, Any]:
-    silent = [said for e, a, said in reviews if not a.success and all(step.ok for step in e.steps_of(a))]
-    failed = [(said, a.truth) for _, a, said in reviews if a.truth and not a.success]
+    silent = [
+        reflection for e, a, reflection in reviews if not a.success and all(step.ok for step in e.steps_of(a))
+    ]
+    failed = [(reflection, a.truth) for _, a, reflection in reviews if a.truth and not a.success]
     scores = scores_in(reviews)
     return {
         "silent_mistakes": len(silent),
-        "silent_mistakes_caught": share(said.verdict is Verdict.FAILED for said in silent),
-        "solved_recall": share(said.is_solved for _, a, said in reviews if a.success),
-        "verdict_accuracy": share(said.verdict is a.truth.verdict for _, a, said in reviews if a.truth),
+        "silent_mistakes_caught": share(reflection.verdict is Verdict.FAILED for reflection in silent),
+        "solved_recall": share(reflection.is_solved for _, a, reflection in reviews if a.success),
+        "verdict_accuracy": share(
+            reflection.verdict is a.truth.verdict for _, a, reflection in reviews if a.truth
+        ),
         "step_accuracy": share(
-            said.verdict is Verdict.FAILED and said.step == truth.step
-            for said, truth in failed
+            reflection.verdict is Verdict.FAILED and reflection.step == truth.step
+            for reflection, truth in failed
             if truth.step or truth.cause is Cause.MISSING_STEP
         ),
-        "cause_accuracy": share(said.cause is truth.cause for said, truth in failed if truth.cause),
+        "cause_accuracy": share(
+            reflection.cause is truth.cause for reflection, truth in failed if truth.cause
+        ),
         "brier": fmean((score - truth) ** 2 for score, truth in scores) if scores else None,
         "calibration_error": _calibration_error(scores) if scores else None,
-        "groundedness": share(_is_grounded(e, review) for review in reviews for e in review.said.evidence),
+        "groundedness": share(
+            _is_grounded(e, review) for review in reviews for e in review.reflection.evidence
+        ),
     }
 
 
@@ -59,7 +67,10 @@ def _calibration_error(scores: list[tuple[float, bool]]) -> float:
 
 
 def _is_grounded(entry: Evidence, review: Review) -> bool:
-    """It cites a step that ran, if any, and names a milestone or uses only words of the goal and the log."""
+    """Return whether a checklist entry is grounded in the episode.
+
+    It must cite a step that ran, if any, and name a milestone or use only words of the goal and the log.
+    """
     episode, attempt, _ = review
     log = [step for step in episode.steps if step.attempt <= attempt.index]
     if entry.step and not any(step.number == entry.step and step.ok for step in log):
