@@ -7,7 +7,7 @@ import pytest
 from misstep import Task, tool
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.strategies import STRATEGIES
-from misstep.algorithms.advantages import credit_plans
+from misstep.algorithms.advantages import plan_advantages
 from misstep.algorithms.branching import at_forks
 from misstep.algorithms.examples import Examples
 from misstep.checks.audit import audit
@@ -52,7 +52,7 @@ def test_react_is_taught_a_solution_call_by_call_with_the_milestone_as_its_thoug
 def test_react_gets_credit_at_the_turn_where_its_samples_part():
     runner = shop("strategy=react")
     group = [run(runner, Scripted(*texts, DONE), max_turns=1) for texts in (STEPS, STEPS[:3])]
-    credited = at_forks(credit_plans(group, 0, runner.rubric))
+    credited = at_forks(plan_advantages(group, 0, runner.rubric))
     moved = [(member.turn.text, sum(member.advantages) > 0) for member in credited if any(member.advantages)]
     assert moved == [(STEPS[3], True), (DONE, False)]
 

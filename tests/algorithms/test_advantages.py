@@ -2,7 +2,7 @@ from itertools import groupby
 
 import pytest
 
-from misstep.algorithms.advantages import credit_plans, credit_reflections, is_flat
+from misstep.algorithms.advantages import is_flat, plan_advantages, reflection_advantages
 from scenes import FORGETFUL, OPEN, RIGHT, SOLVED, failed, pieces, play, shop, shop_task
 
 MUG, ROME = 'add($1, "mug")', 'ship($1, "Rome")'
@@ -10,7 +10,7 @@ MUG, ROME = 'add($1, "mug")', 'ship($1, "Rome")'
 
 def credit(*plans, task=None, overrides=()):
     runner = shop(*overrides)
-    return credit_plans([play(runner, task or shop_task(), plan) for plan in plans], 0, runner.rubric)
+    return plan_advantages([play(runner, task or shop_task(), plan) for plan in plans], 0, runner.rubric)
 
 
 def runs(member):
@@ -83,7 +83,7 @@ def test_failing_in_order_to_repair_scores_below_solving_it_first_time():
         play(runner, shop_task(), FORGETFUL, failed(), ROME, SOLVED),
     ]
     assert all(episode.success for episode in group)
-    first_time, repaired = credit_plans(group, 0, runner.rubric)
+    first_time, repaired = plan_advantages(group, 0, runner.rubric)
     assert min(first_time.advantages) > 0 > max(repaired.advantages)
 
 
@@ -109,5 +109,5 @@ def test_advice_that_leads_to_a_repair_gets_the_most_credit():
         play(runner, shop_task(), FORGETFUL, failed(advice="Rome"), ROME),
         play(runner, shop_task(), FORGETFUL, failed(advice="hurry"), "view($1)"),
     ]
-    helpful, _ = credit_reflections(group, 0, runner.rubric)
+    helpful, _ = reflection_advantages(group, 0, runner.rubric)
     assert runs(helpful)[1:] == [("Rome", 0.25)]

@@ -1,13 +1,15 @@
 import pytest
 
-from misstep.algorithms.advantages import Credited, is_flat
+from misstep.algorithms.advantages import TurnAdvantages, is_flat
 from misstep.algorithms.branching import at_forks
 from misstep.types.episode import Turn
 
 
 def forks(*samples):
     """Each sample is a text with a token for each letter, and one advantage for them all."""
-    group = [Credited(Turn(role="planner", text=t, ids=[*map(ord, t)]), [a] * len(t)) for t, a in samples]
+    group = [
+        TurnAdvantages(Turn(role="planner", text=t, ids=[*map(ord, t)]), [a] * len(t)) for t, a in samples
+    ]
     return at_forks(group)
 
 

@@ -1,4 +1,4 @@
-from misstep.algorithms.splice import met_by, stitched
+from misstep.algorithms.splice import met_by, spliced
 from misstep.types.plan import render_plan
 from scenes import OPEN, play, shop, shop_task
 
@@ -21,6 +21,6 @@ def test_failed_attempts_make_one_plan_that_repeats_no_call():
         '1. find_user("Ana")\n2. find_order("Ana")\n3. unlock($2)\n4. add($2, "mug")\n5. points($1, 40)',
     )
     ways = met_by([play(runner, TASK, plan) for plan in plans])
-    plan = render_plan(stitched([ways[name] for name in ("ship Rome", "points 40", "add mug")]))
+    plan = render_plan(spliced([ways[name] for name in ("ship Rome", "points 40", "add mug")]))
     assert plan == plans[0] + '\n4. find_user("Ana")\n5. points($4, 40)\n6. add($1, "mug")'
     assert play(runner, TASK, plan).success

@@ -2,7 +2,7 @@ import pytest
 
 from misstep import Task
 from misstep.agents.spec import RolloutSpec
-from misstep.algorithms.advantages import credit_plans
+from misstep.algorithms.advantages import plan_advantages
 from misstep.rewards.answer_matching import same_answer
 from misstep.rollouts.metrics import measure
 from misstep.types.answers import answer_from, words_for
@@ -37,7 +37,7 @@ def test_a_score_counts_as_it_is_and_passes_at_the_configured_mark():
         0.95,
     )
     assert measure([high, low])["score"] == pytest.approx(0.6)
-    better, _, worse, _ = credit_plans([high, low], 0, strict.rubric)
+    better, _, worse, _ = plan_advantages([high, low], 0, strict.rubric)
     assert better.advantages[0] > 0 > worse.advantages[0]
     assert converse(lenient, Talker(call("climb", by=0.95), "Done."), CLIMB).success
 
@@ -69,7 +69,7 @@ def test_only_the_turn_at_which_two_rollouts_part_gets_step_credit():
         for last in (DELETE, call("delete", email_id="m41"))
     ]
     search, delete, _, same_search, mistake, _ = (
-        c.advantages[0] for c in credit_plans(group, 0, runner.rubric)
+        c.advantages[0] for c in plan_advantages(group, 0, runner.rubric)
     )
     assert (search, same_search) == pytest.approx((0.5, -0.5))
     assert (delete, mistake) == pytest.approx((1.0, -1.0))

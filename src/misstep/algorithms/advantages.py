@@ -24,27 +24,27 @@ FIELD_REWARDS = {"advice": "repair"}
 
 
 @dataclass(frozen=True)
-class Credited:
+class TurnAdvantages:
     turn: Turn
     advantages: list[float]
 
 
 @dataclass(frozen=True)
 class Decision:
-    """One line of a plan, or the choice to end it."""
+    """A decision is one line of a plan, or the choice to end it."""
 
     state: str
     action: str
     score: float | None
     line: int | None
     turn: int | None = None
-    """Where it is not its attempt's first."""
+    """This is the index of the decision's turn, or None in its attempt's first turn."""
 
 
-def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
-    """Credit for attempt `index` of each episode. All must have reached it by the same steps.
+def plan_advantages(group: Sequence[Episode], index: int, rubric: Rubric) -> list[TurnAdvantages]:
+    """Return the advantages for attempt `index` of each episode. All must reach it by the same steps.
 
-    Each step keeps a note of its own, for the report.
+    Each step keeps a note of its advantage, for the report.
     """
     members = [(episode, episode.attempts[index]) for episode in group]
     outcomes = _centred([rubric.total(attempt.rewards[PLANNER]) for _, attempt in members])
@@ -53,19 +53,19 @@ def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[C
     # A step that led somewhere in one attempt is as good in another that went wrong later.
     best: dict[tuple[str, str], float] = {}
     taken: dict[str, list[str]] = defaultdict(list)
-    for d in (d for own in decisions for d in own if d.score is not None):
+    for d in (d for choices in decisions for d in choices if d.score is not None):
         best[d.state, d.action] = max(d.score or 0.0, best.get((d.state, d.action), d.score or 0.0))
         taken[d.state].append(d.action)
     baseline = {state: fmean(best[state, action] for action in actions) for state, actions in taken.items()}
 
-    credited = []
-    for (episode, attempt), outcome, own in zip(members, outcomes, decisions, strict=True):
+    turns = []
+    for (episode, attempt), outcome, choices in zip(members, outcomes, decisions, strict=True):
         worth = {
             (d.turn, d.line): outcome
             + rubric.parts[STEPS].weight * (best[d.state, d.action] - baseline[d.state])
             if d.score is not None
             else 0.0
-            for d in own
+            for d in choices
         }
         steps = episode.steps_of(attempt)
         for step in steps:
@@ -83,32 +83,35 @@ def credit_plans(group: Sequence[Episode], index: int, rubric: Rubric) -> list[C
                 )
             else:
                 advantages = [worth.get((place, line), 0.0) for line in _plan_lines(turn)]
-            credited.append(Credited(turn, [*map(_tidy, advantages)]))
-    return credited
+            turns.append(TurnAdvantages(turn, [*map(_tidy, advantages)]))
+    return turns
 
 
-def credit_outcomes(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
-    """Plain GRPO: every token of an attempt gets its total reward, less the group's mean."""
+def outcome_advantages(group: Sequence[Episode], index: int, rubric: Rubric) -> list[TurnAdvantages]:
+    """Give every token of an attempt its total reward less the group's mean, as plain GRPO does."""
     attempts = [episode.attempts[index] for episode in group]
     outcomes = _centred([rubric.total(attempt.rewards[PLANNER]) for attempt in attempts])
-    credited = []
+    turns = []
     for episode, attempt, outcome in zip(group, attempts, map(_tidy, outcomes), strict=True):
         for step in episode.steps_of(attempt):
             step.credit = outcome
-        credited += [Credited(turn, [outcome] * len(turn.ids)) for turn in episode.turns_of(attempt).values()]
-    return credited
+        turns += [
+            TurnAdvantages(turn, [outcome] * len(turn.ids)) for turn in episode.turns_of(attempt).values()
+        ]
+    return turns
 
 
-def credit_reflections(group: Sequence[Episode], index: int, rubric: Rubric) -> list[Credited]:
-    """Credit for each episode's reflection on attempt `index`, which they all share."""
+def reflection_advantages(group: Sequence[Episode], index: int, rubric: Rubric) -> list[TurnAdvantages]:
+    """Return the advantages for each episode's reflection on attempt `index`, which they all share."""
     attempts = [episode.attempts[index] for episode in group]
     scores = _shared_scores(attempts)
-    totals = _centred([rubric.total(own) for own in scores])
+    totals = _centred([rubric.total(score) for score in scores])
     parts = {
-        name: _centred([rubric.parts[name].weight * own[name].score for own in scores]) for name in scores[0]
+        name: _centred([rubric.parts[name].weight * score[name].score for score in scores])
+        for name in scores[0]
     }
 
-    credited = []
+    turns = []
     for member, (episode, attempt) in enumerate(zip(group, attempts, strict=True)):
         assert attempt.critic_turn is not None
         turn = episode.turns[attempt.critic_turn]
@@ -117,16 +120,16 @@ def credit_reflections(group: Sequence[Episode], index: int, rubric: Rubric) -> 
             for position, token_end in enumerate(turn.ends):
                 if start < token_end <= end and (part := parts.get(FIELD_REWARDS.get(field, field))):
                     advantages[position] += part[member]
-        credited.append(Credited(turn, [_tidy(advantage) for advantage in advantages]))
-    return credited
+        turns.append(TurnAdvantages(turn, [_tidy(advantage) for advantage in advantages]))
+    return turns
 
 
-def is_flat(group: Sequence[Credited]) -> bool:
+def is_flat(group: Sequence[TurnAdvantages]) -> bool:
     return not any(any(member.advantages) for member in group)
 
 
 def plan_margin(one: Episode, other: Episode, rubric: Rubric) -> float:
-    """How far training prefers one first attempt: by outcome, then by the first step that differs."""
+    """Return how far training prefers one first attempt: by outcome, then by the first differing step."""
     ours, theirs = (rubric.total(episode.attempts[0].rewards[PLANNER]) for episode in (one, other))
     if _tidy(ours - theirs):
         return ours - theirs
@@ -136,19 +139,25 @@ def plan_margin(one: Episode, other: Episode, rubric: Rubric) -> float:
 
 
 def critic_margin(one: Episode, other: Episode, rubric: Rubric) -> float:
-    """The same for two reflections on one first attempt."""
+    """Return how far training prefers one reflection to another on the same first attempt."""
     ours, theirs = map(rubric.total, _shared_scores([one.attempts[0], other.attempts[0]]))
     return ours - theirs
 
 
 def _shared_scores(attempts: Sequence[Attempt]) -> list[dict[str, Score]]:
-    """A part counts only if every member has it; otherwise missing it would pass for a score of 0."""
+    """Return each attempt's critic scores, keeping only the parts that every member has.
+
+    Otherwise a missing part would pass for a score of 0.
+    """
     shared = [n for n in attempts[0].rewards[CRITIC] if all(n in a.rewards[CRITIC] for a in attempts)]
     return [{name: attempt.rewards[CRITIC][name] for name in shared} for attempt in attempts]
 
 
 def _decisions(episode: Episode, attempt: Attempt) -> list[Decision]:
-    """Up to the first wrong step: what follows was written for a state that never came about."""
+    """Return an attempt's decisions up to its first wrong step.
+
+    What follows was written for a state that never came about.
+    """
     *scores, stop_score = step_scores(episode, attempt)
     decisions = []
     for step, score in zip(episode.steps_of(attempt), scores, strict=True):
@@ -164,7 +173,7 @@ def _decisions(episode: Episode, attempt: Attempt) -> list[Decision]:
 
 
 def _plan_lines(turn: Turn) -> list[int | None]:
-    """For each token, the line of the decision that it belongs to, or None for the decision to stop.
+    """Return, for each token, the line of its decision, or None for the decision to stop.
 
     A newline decides to go on, so it belongs to the line that it opens, as do blank lines before that.
     """
@@ -185,5 +194,5 @@ def _centred(values: list[float]) -> list[float]:
 
 
 def _tidy(advantage: float) -> float:
-    """Rounding error must not make a flat group look as if it had something to teach."""
+    """Round a tiny advantage to 0, so that a flat group does not seem to have something to teach."""
     return advantage if abs(advantage) > 1e-9 else 0.0

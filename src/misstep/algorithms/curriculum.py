@@ -12,15 +12,15 @@ from misstep.types.task import Task
 LEAST_CHANCE = 0.15
 """No task is dropped for good, since the planner changes."""
 FADE = 0.5
-"""What a task's earlier results still count for when it is tried again."""
+"""A task's earlier results are weighted by this when it is tried again."""
 
 
 class Curriculum(BaseModel):
-    """Goes through the tasks in a fresh shuffle for each pass, and passes over some. Checkpoints keep it."""
+    """A curriculum takes tasks from a fresh shuffle for each pass, skipping some. Checkpoints keep it."""
 
     position: int = 0
     tallies: dict[str, tuple[float, float]] = {}
-    """By a task's fingerprint: attempts that succeeded, and attempts."""
+    """Each task's fingerprint maps to its faded counts of successes and of attempts."""
 
     def take(self, pool: Sequence[Task], count: int, seed: int) -> list[Task]:
         taken: list[Task] = []

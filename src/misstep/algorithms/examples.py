@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from misstep.agents.spec import RolloutSpec, scripted
-from misstep.algorithms.splice import call_of, met_by, repairs, stitched
-from misstep.algorithms.targets import Example, true_review
+from misstep.algorithms.splice import call_of, met_by, repairs, spliced
+from misstep.algorithms.targets import Example, oracle_review
 from misstep.core.keys import digest, keyed_random
 from misstep.render import plan as prompts
 from misstep.render.critic import checklist_prompts
@@ -27,11 +27,11 @@ FAULTED_SHARE = 0.3
 REPAIRED_SHARE = 0.25
 
 Unit = list[Example]
-"""Examples that go into one batch together."""
+"""A unit is a list of examples that go into one batch together."""
 
 
 class Examples:
-    """A method that returns a unit returns an empty one where the task gives no such example."""
+    """A maker of supervised examples. Its methods return an empty unit where a task gives no example."""
 
     def __init__(self, runner: RolloutRunner) -> None:
         self.runner, self.settings = runner, runner.config.agent
@@ -45,12 +45,12 @@ class Examples:
         """Teach these tasks' solutions, in place of any that the user wrote for them."""
         self._adopted |= {task.fingerprint: task for task in tasks}
         self.solved = [*filter(None, map(self.teachable, self.runner.splits.train))]
-        """The training tasks that have a solution to teach."""
+        """These are the training tasks that have a solution to teach."""
         plans = [solution_plan(task) for task in self.solved]
         self._breaker = Breaker(plans)
         refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
-        """A plan that declines at once, in the user's own words if a solution has them."""
+        """This plan declines at once, in the user's own words if a solution has them."""
 
     def teachable(self, task: Task) -> Task | None:
         """Return the task with a solution that can be imitated, if one is known."""
@@ -66,18 +66,18 @@ class Examples:
         return self._last_plan(self._play(task, self._solution(task)))
 
     def hint(self, task: Task) -> Reflection | None:
-        """The true reflection on doing nothing, which names all that the task needs."""
+        """Return the oracle's reflection on doing nothing, which names all that the task needs."""
         episode = self._doing_nothing(task)
         return episode.attempts[0].truth if episode else None
 
     def hinted_plan(self, task: Task, key: str) -> Unit:
-        """A plan for just some milestones, in a new order, so that it cannot be written without the hint."""
+        """Return a plan for just some milestones, reordered so that it cannot be written without the hint."""
         hint, whole = self.hint(task), self._play(task, self._solution(task))
         if not hint or hint.next is not Next.REPLAN or not whole or not (ways := met_by([whole])):
             return []
         rng = keyed_random(self.seed, key)
         names = rng.sample(list(ways), max(rng.randint(1, len(ways)) for _ in range(2)))
-        plan = render_plan(stitched([ways[name] for name in names]))
+        plan = render_plan(spliced([ways[name] for name in names]))
         [episode] = self.runner.run([replace(scripted(task, plan), hint=hinting_at(hint, names))], {})
         if episode.excluded or not all(episode.attempts[-1].milestones.get(name) for name in names):
             return []
@@ -93,7 +93,7 @@ class Examples:
         return [Example(next(checklist_prompts(self._log, idle)), needs)]
 
     def pair(self, task: Task, failed: Episode | None, key: str) -> Unit:
-        """Reviews of a failed attempt and of a good log: the solution's, or now and then a repair's."""
+        """Return reviews of a failed attempt and a good log: the solution's, or now and then a repair's."""
         if keyed_random(self.seed, key, "form").random() < REPAIRED_SHARE and (
             fixed := self._repaired(task, failed)
         ):
@@ -104,32 +104,35 @@ class Examples:
         return [self._review(episode, attempt) for attempt in episode.attempts] if episode else []
 
     def broken(self, task: Task, key: str) -> Episode | None:
-        """A failed attempt made by breaking the solution or, now and then, by a fault."""
+        """Return a failed attempt, made by breaking the solution or, now and then, by a fault."""
         key = f"{self.seed}/{key}"
         if keyed_random(key).random() < FAULTED_SHARE and (
             episode := faulted_attempt(self.runner, task, key)
         ):
             return episode
-        found = broken_attempt(self.runner, self._breaker, task, key)
-        return found.episode if found else None
+        failure = broken_attempt(self.runner, self._breaker, task, key)
+        return failure.episode if failure else None
 
     def mistaken(self, task: Task, plan: str) -> Episode | None:
-        """The plan as a first attempt, if it fails here too."""
+        """Play the plan as a first attempt, and return the episode if it fails here too."""
         episode = self._play(task, plan)
         return episode if episode and episode.success is False else None
 
     def planted(self, task: Task, key: str) -> Episode | None:
-        """For `train.broken_share` of keys, a broken solution for RL to use in place of a real failure."""
+        """Return a broken solution for RL to use in place of a real failure.
+
+        Only `train.broken_share` of keys get one, and the others get None.
+        """
         if not task.solution or keyed_random(key, "plant").random() >= self.runner.config.train.broken_share:
             return None
-        found = broken_attempt(self.runner, self._breaker, task, key)
-        return found.episode.model_copy(update={"id": f"{key}/broken"}) if found else None
+        failure = broken_attempt(self.runner, self._breaker, task, key)
+        return failure.episode.model_copy(update={"id": f"{key}/broken"}) if failure else None
 
     def solved_by(self, task: Task, episodes: Sequence[Episode]) -> Task | None:
-        """The task with a solution that the checker passes, made of these episodes' useful steps."""
+        """Return the task with a solution that the checker passes, made of these episodes' useful steps."""
         ways, hint = met_by(episodes), self.hint(task)
         names = [entry.item for entry in hint.evidence] if hint else []
-        plans = [stitched([ways[name] for name in names])] if all(name in ways for name in names) else []
+        plans = [spliced([ways[name] for name in names])] if all(name in ways for name in names) else []
         if self.is_native:  # A whole success has its look-ups and its words, which spliced steps would lack.
             whole = (self._as_played(task, episode) for episode in episodes if episode.success)
             if solved := next(filter(None, whole), None):
@@ -151,7 +154,10 @@ class Examples:
         return solved if replayed and replayed.success and not self._guesses(replayed) else None
 
     def first_failure(self, task: Task, episodes: Sequence[Episode]) -> Episode | None:
-        """A silent one if there is one, graded again so that a new solution can name its cause."""
+        """Return a failed first attempt, a silent one if there is one.
+
+        It is graded again, so that a new solution can name its cause.
+        """
         failed = [episode for episode in episodes if episode.success is False and episode.attempts]
         if not failed:
             return None
@@ -162,7 +168,7 @@ class Examples:
         return None if episode.excluded else episode
 
     def _repaired(self, task: Task, failed: Episode | None) -> Episode | None:
-        """The failed attempt, its true reflection and a repair: one that works, if any guess does."""
+        """Play the failed attempt, the oracle's reflection and a repair that works, if any guess does."""
         truth = failed.attempts[0].truth if failed else None
         if not failed or not truth or truth.next is Next.GIVE_UP or self.settings.max_attempts < 2:
             return None
@@ -180,7 +186,7 @@ class Examples:
 
     def _review(self, episode: Episode, attempt: Attempt) -> Example:
         checklist = self._needs(episode.task) if self.settings.checklist_first else ""
-        return true_review(episode, attempt, self._log, checklist)
+        return oracle_review(episode, attempt, self._log, checklist)
 
     def _as_played(self, task: Task, episode: Episode) -> Task | None:
         steps = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)

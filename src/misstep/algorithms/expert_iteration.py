@@ -1,4 +1,4 @@
-"""Lessons: plans and reviews that the checker has confirmed, trained beside an RL step's groups.
+"""Expert iteration: plans and reviews that the checker has confirmed, trained beside an RL step's groups.
 
 A group teaches only what some sample did, and a small planner often never calls the right tool. Told which
 milestones are missing, it mostly does. What it then wrote is taught without the hint.
@@ -16,7 +16,7 @@ from misstep.types.episode import CRITIC, PLANNER, Episode
 from misstep.types.reflection import Next
 
 HINTED_ROUNDS = ((0.0,), (1.0,) * 4)
-"""The temperatures of each round's tries. Only tasks that are still unsolved go on to the next."""
+"""Each round makes a try at each of its temperatures. Only unsolved tasks go on to the next."""
 FAULTED_EVERY = 4
 """Where the config has faults, one of this many failures is the working plan meeting one."""
 
@@ -25,62 +25,68 @@ FAULTED_EVERY = 4
 class ExpertSamples:
     examples: dict[str, list[Example]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
     guided: float | None = None
-    """The share of tasks for which a working plan was known or found."""
+    """This is the share of tasks for which a working plan was known or found."""
 
 
-def expert_samples(groups: Sequence[list[Episode]], make: Examples, run_warm: Run, key: str) -> ExpertSamples:
-    """`groups` holds the first attempts at each task.
+def expert_samples(
+    groups: Sequence[list[Episode]], examples: Examples, run_warm: Run, key: str
+) -> ExpertSamples:
+    """Return an RL step's expert samples, given the first attempts at each task in `groups`.
 
     Hints go to the warm start's frozen planner. The one being trained would solve just the tasks that suit
     its present habits, and be taught those habits again.
     """
     groups = [group for group in groups if group]
     tasks = [group[0].task for group in groups]
-    found = [make.teachable(t) or make.solved_by(t, group) for t, group in zip(tasks, groups, strict=True)]
+    solutions = [
+        examples.teachable(t) or examples.solved_by(t, group) for t, group in zip(tasks, groups, strict=True)
+    ]
     tried = [list(group) for group in groups]
     for temperatures in HINTED_ROUNDS:
-        left = [index for index, solved in enumerate(found) if not solved]
-        specs = [_hinted(tried[index], make, temperatures, f"{key}/hint {index}") for index in left]
-        episodes = run_warm([spec for own in specs for spec in own])
-        for index, own in zip(left, specs, strict=True):
-            tried[index] += [episode for episode in episodes if episode.id in {spec.key for spec in own}]
-            found[index] = make.solved_by(tasks[index], tried[index])
+        left = [index for index, solved in enumerate(solutions) if not solved]
+        specs = [_hinted(tried[index], examples, temperatures, f"{key}/hint {index}") for index in left]
+        episodes = run_warm([spec for tries in specs for spec in tries])
+        for index, tries in zip(left, specs, strict=True):
+            tried[index] += [episode for episode in episodes if episode.id in {spec.key for spec in tries}]
+            solutions[index] = examples.solved_by(tasks[index], tried[index])
 
-    lessons = ExpertSamples(guided=sum(map(bool, found)) / len(found) if found else None)
-    planner, critic = lessons.examples[PLANNER], lessons.examples[CRITIC]
-    room = make.runner.config.train.failure_lessons
-    for index, (task, solved, group) in enumerate(zip(tasks, found, groups, strict=True)):
+    samples = ExpertSamples(guided=sum(map(bool, solutions)) / len(solutions) if solutions else None)
+    planner, critic = samples.examples[PLANNER], samples.examples[CRITIC]
+    room = examples.runner.config.train.failure_lessons
+    for index, (task, solved, group) in enumerate(zip(tasks, solutions, groups, strict=True)):
         if solved:
             mastered = set.intersection(*({content_of(t.text, t.message) for t in e.turns} for e in group))
-            planner += [e for e in make.plan(solved) if content_of(e.text, e.message) not in mastered]
+            planner += [e for e in examples.plan(solved) if content_of(e.text, e.message) not in mastered]
         # A checklist costs a fifth of a review, and every verdict rests on one.
-        if CRITIC in make.runner.roles:
-            critic += make.checklist(task)
-        planted = make.planted(solved, f"{key}/{index}") if room and solved else None
-        if room and (failed := planted or make.first_failure(solved or task, group)):
+        if CRITIC in examples.runner.roles:
+            critic += examples.checklist(task)
+        planted = examples.planted(solved, f"{key}/{index}") if room and solved else None
+        if room and (failed := planted or examples.first_failure(solved or task, group)):
             room -= 1
             if solved and room % FAULTED_EVERY == 0:
-                failed = faulted_attempt(make.runner, solved, f"{key}/{index}") or failed
-            planner += make.repair(solved, failed) if solved else []
-            if CRITIC in make.runner.roles:
-                critic += make.pair(solved, failed, f"{key}/{index}") if solved else make.reviews(failed)
-        elif CRITIC in make.runner.roles:  # Tasks that cannot be done are too few to pass one over.
+                failed = faulted_attempt(examples.runner, solved, f"{key}/{index}") or failed
+            planner += examples.repair(solved, failed) if solved else []
+            if CRITIC in examples.runner.roles:
+                critic += (
+                    examples.pair(solved, failed, f"{key}/{index}") if solved else examples.reviews(failed)
+                )
+        elif CRITIC in examples.runner.roles:  # Tasks that cannot be done are too few to pass one over.
             hopeless = (e for e in group if e.attempts[0].truth and e.attempts[0].truth.next is Next.GIVE_UP)
             if failed := next(hopeless, None):
-                critic += make.reviews(failed)
-    return lessons
+                critic += examples.reviews(failed)
+    return samples
 
 
 def _hinted(
-    tried: list[Episode], make: Examples, temperatures: Sequence[float], key: str
+    tried: list[Episode], examples: Examples, temperatures: Sequence[float], key: str
 ) -> list[RolloutSpec]:
-    """Tries at the milestones that no episode has met yet, or at them all."""
+    """Return specs hinted at the milestones that no episode has met yet, or else at them all."""
     task = tried[0].task
-    hint = make.hint(task) if task.solution is None else None  # Or it would name the ids to be found.
+    hint = examples.hint(task) if task.solution is None else None  # Or it would name the ids to be found.
     if hint is None or hint.is_solved:
         return []
     if hint.next is Next.GIVE_UP:
-        return [replace(scripted(task, make.refusal), key=key)]
+        return [replace(scripted(task, examples.refusal), key=key)]
     names, met = [entry.item for entry in hint.evidence], met_by(tried)
     hint = hinting_at(hint, [name for name in names if name not in met] or names)
     return [

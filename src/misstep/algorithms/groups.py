@@ -13,7 +13,13 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from misstep.agents.spec import RolloutSpec, Run
-from misstep.algorithms.advantages import Credited, credit_outcomes, credit_plans, credit_reflections, is_flat
+from misstep.algorithms.advantages import (
+    TurnAdvantages,
+    is_flat,
+    outcome_advantages,
+    plan_advantages,
+    reflection_advantages,
+)
 from misstep.algorithms.branching import at_forks
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.examples import Examples
@@ -26,34 +32,37 @@ from misstep.types.task import Task
 @dataclass
 class Rollouts:
     first: list[Episode] = field(default_factory=list)
-    """First attempts, paused before the critic's turn."""
+    """The first attempts are paused before the critic's turn."""
     by_task: list[list[Episode]] = field(default_factory=list)
-    """Those of them that were graded."""
+    """This holds the first attempts that were graded, grouped by task."""
     branches: list[Episode] = field(default_factory=list)
-    """Forks of a few of them, paused after one reflection and its repair."""
-    groups: dict[str, list[list[Credited]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
+    """Branches are forks of a few first attempts, paused after one reflection and its repair."""
+    groups: dict[str, list[list[TurnAdvantages]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
 
 
 def roll_out(
     step: int,
     pool: Sequence[Task],
     curriculum: Curriculum,
-    make: Examples,
+    examples: Examples,
     run: Run,
     agree: Callable[[Callable[[], list[Episode]]], list[Episode]],
 ) -> Rollouts:
-    """`agree` gives every rank one answer, since tools may answer each differently."""
-    runner, settings = make.runner, make.runner.config.train
+    """Sample one RL step's groups, and compute their advantages.
+
+    `agree` gives every rank one answer, since tools may answer each differently.
+    """
+    runner, settings = examples.runner, examples.runner.config.train
     rollouts = _first_attempts(step, pool, curriculum, runner, run)
     trains_planner = PLANNER in runner.local
     if trains_planner:
         rollouts.groups[PLANNER] += [
-            _credit(runner, group, 0) for group in rollouts.by_task if len(group) > 1
+            _advantages(runner, group, 0) for group in rollouts.by_task if len(group) > 1
         ]
     if (trains_planner and (step - 1) % settings.critic_steps) or not settings.critic_groups:
         return rollouts
     turns = 1 + len(runner.roles)
-    parents = agree(lambda: _to_review(rollouts.by_task, make, digest(runner.config.seed, step)))
+    parents = agree(lambda: _to_review(rollouts.by_task, examples, digest(runner.config.seed, step)))
     rollouts.branches = run(
         [
             RolloutSpec.after(
@@ -68,17 +77,20 @@ def roll_out(
             CRITIC in runner.local
             and len(reviewed := [episode for episode in group if episode.reflections]) > 1
         ):
-            rollouts.groups[CRITIC].append(at_forks(credit_reflections(reviewed, 0, runner.rubric)))
+            rollouts.groups[CRITIC].append(at_forks(reflection_advantages(reviewed, 0, runner.rubric)))
         # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
         if trains_planner and len(repaired := [episode for episode in group if _is_repair(episode)]) > 1:
-            rollouts.groups[PLANNER].append(_credit(runner, repaired, 1))
+            rollouts.groups[PLANNER].append(_advantages(runner, repaired, 1))
     return rollouts
 
 
 def _first_attempts(
     step: int, pool: Sequence[Task], curriculum: Curriculum, runner: RolloutRunner, run: Run
 ) -> Rollouts:
-    """A flat group that failed gets more samples. One that succeeded gives its share to another task."""
+    """Sample a group of first attempts at each task.
+
+    A flat group that failed gets more samples. One that succeeded gives its share to another task.
+    """
     seed, settings, rollouts = runner.config.seed, runner.config.train, Rollouts()
     size, groups = settings.num_generations, rollouts.by_task
     tasks = curriculum.take(pool, settings.tasks_per_step, seed)
@@ -86,7 +98,9 @@ def _first_attempts(
     for number in range(1 + (settings.resamples if PLANNER in runner.local else 0)):
         if number:
             flat = [
-                slot for slot in slots if len(groups[slot]) > 1 and is_flat(_credit(runner, groups[slot], 0))
+                slot
+                for slot in slots
+                if len(groups[slot]) > 1 and is_flat(_advantages(runner, groups[slot], 0))
             ]
             slots = [slot for slot in flat if not groups[slot][0].success]
             tasks += curriculum.take(pool, len(flat) - len(slots), seed)
@@ -112,13 +126,13 @@ def _first_attempts(
     return rollouts
 
 
-def _credit(runner: RolloutRunner, group: Sequence[Episode], index: int) -> list[Credited]:
+def _advantages(runner: RolloutRunner, group: Sequence[Episode], index: int) -> list[TurnAdvantages]:
     settings = runner.config.train
     if settings.credit == "outcome":
-        return credit_outcomes(group, index, runner.rubric)
-    credited = credit_plans(group, index, runner.rubric)
-    # Credit at forks leaves the rest of a right line to the lessons.
-    return at_forks(credited) if settings.lesson_weight else credited
+        return outcome_advantages(group, index, runner.rubric)
+    turns = plan_advantages(group, index, runner.rubric)
+    # Training only at forks leaves the rest of a right line to expert iteration.
+    return at_forks(turns) if settings.lesson_weight else turns
 
 
 def _is_repair(episode: Episode) -> bool:
@@ -132,21 +146,24 @@ def _grouped(episodes: list[Episode], size: int) -> list[list[Episode]]:
     return [[episode for episode in group if episode.attempts and not episode.excluded] for group in groups]
 
 
-def _to_review(plans: list[list[Episode]], make: Examples, key: str) -> list[Episode]:
-    """Failed and solved attempts in turn, or the critic would learn to give whichever verdict is commoner."""
-    rng, count = keyed_random(key, "review"), make.runner.config.train.critic_groups
+def _to_review(plans: list[list[Episode]], examples: Examples, key: str) -> list[Episode]:
+    """Choose the attempts for the critic to review, failed and solved ones in turn.
+
+    Otherwise the critic would learn to give whichever verdict is commoner.
+    """
+    rng, count = keyed_random(key, "review"), examples.runner.config.train.critic_groups
     specs = []
     for group in rng.sample(plans, len(plans)):
         # A solution made of the group's own steps stands in for a missing one, so that causes can be derived.
-        known = group and (make.teachable(group[0].task) or make.solved_by(group[0].task, group))
+        known = group and (examples.teachable(group[0].task) or examples.solved_by(group[0].task, group))
         by_outcome = {episode.success: episode for episode in reversed(group)}
-        if known and (planted := make.planted(known, group[0].id)):
+        if known and (planted := examples.planted(known, group[0].id)):
             by_outcome[False] = planted
         for episode in by_outcome.values():
             specs.append(RolloutSpec.after(episode, task=known or episode.task, faults=key, max_turns=1))
     waiting = [
         episode
-        for episode in make.runner.run(specs, {})
+        for episode in examples.runner.run(specs, {})
         if episode.stop is Stop.PAUSED and not episode.excluded
     ]
     failed, solved = ([e for e in waiting if e.success is outcome] for outcome in (False, True))

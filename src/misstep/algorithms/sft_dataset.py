@@ -13,7 +13,7 @@ from misstep.types.reflection import Reflection
 from misstep.types.task import Task
 
 PAIRS_PER_SOLUTION = 2
-"""More than this and the critic learns the solutions by heart instead of reading the log."""
+"""With more pairs than this, the critic learns the solutions by heart instead of reading the log."""
 ATTEMPT_TEMPERATURE = 0.8
 HINTED_PLANS = 48
 SPLITS = 160
@@ -23,7 +23,7 @@ TYPICAL = 24
 
 class SftDataset:
     def __init__(self, examples: Examples, mistakes: Sequence[Episode] = ()):
-        """`mistakes` are real failed attempts, which replace up to half of those made on purpose."""
+        """Take `mistakes`, real failed attempts, in place of up to half of those made on purpose."""
         self.examples, self.solved, self.tasks = examples, examples.solved, examples.runner.splits.train
         self.mistakes = keyed_random(examples.seed, "mistakes").sample(mistakes, len(mistakes))
         self.unsolved = [
@@ -31,61 +31,70 @@ class SftDataset:
         ]
 
     def lessons(self) -> list[tuple[Task, Reflection]]:
-        """True reflections on broken solutions, so that the planner learns to plan with lessons in view."""
+        """Return the oracle's reflections on broken solutions, so the planner learns to plan with lessons."""
         tasks = self._shuffled_tasks(self.solved, "lessons")[:FIRST_LESSONS]
         broken = filter(None, (self.examples.broken(task, "lesson") for task in tasks))
         return [(episode.task, truth) for episode in broken if (truth := episode.attempts[0].truth)]
 
     def for_planner(self, epochs: int, repair_count: int) -> list[Unit]:
-        make = self.examples
+        examples = self.examples
         plans: list[Unit] = []
         for task in self.solved:
             # A conversation's turns share most of their prompt, which one batch computes once.
             if task.history and plans:
-                plans[-1] += make.plan(task)
+                plans[-1] += examples.plan(task)
             else:
-                plans.append(make.plan(task))
+                plans.append(examples.plan(task))
         tasks = enumerate(self._in_turn(self.solved, 4 * repair_count, "repairs"))
-        fixes = (make.repair(task, make.broken(task, f"repair {index}")) for index, task in tasks)
-        real = (make.repair(failed.task, failed) for failed in self.mistakes[: (repair_count + 1) // 2])
+        fixes = (examples.repair(task, examples.broken(task, f"repair {index}")) for index, task in tasks)
+        real = (examples.repair(failed.task, failed) for failed in self.mistakes[: (repair_count + 1) // 2])
         once = list(islice(filter(None, chain(real, fixes)), repair_count))
-        if self.unsolved or make.settings.milestones:  # RL gives hints for those, and a milestone is one.
+        if self.unsolved or examples.settings.milestones:  # RL gives hints for those, and a milestone is one.
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
-            once += [make.hinted_plan(task, f"hint {index}") for index, task in tasks]
-        if make.settings.milestones and CRITIC not in make.runner.roles:  # It must split goals itself.
-            once += [make.checklist(task) for task in self._in_turn(self.tasks, SPLITS, "splits")]
+            once += [examples.hinted_plan(task, f"hint {index}") for index, task in tasks]
+        if (
+            examples.settings.milestones and CRITIC not in examples.runner.roles
+        ):  # It must split goals itself.
+            once += [examples.checklist(task) for task in self._in_turn(self.tasks, SPLITS, "splits")]
         passes = (self._shuffled(plans + once[epoch::epochs], f"planner {epoch}") for epoch in range(epochs))
         return list(chain.from_iterable(passes))
 
     def for_critic(self, count: int, checklists: int, run: Run) -> list[Unit]:
-        """Pairs of a good and a bad log of one task, and checklists. `run` has the warm-started planner."""
-        make, pairs = self.examples, count // 2
+        """Return pairs of a good and a bad log of one task, and checklists.
+
+        `run` plays the warm-started planner.
+        """
+        examples, pairs = self.examples, count // 2
         given = min(pairs, PAIRS_PER_SOLUTION * len(self.solved)) if self.unsolved else pairs
         real = self.mistakes[: (given + 1) // 2]
-        units = [make.pair(failed.task, failed, f"mistake {i}") for i, failed in enumerate(real)]
+        units = [examples.pair(failed.task, failed, f"mistake {i}") for i, failed in enumerate(real)]
         made_up = self._in_turn(self.solved, given - len(real), "pairs")
         units += [self._pair(task, f"pair {i}") for i, task in enumerate(made_up)]
         tasks = list(self._in_turn(self.unsolved, pairs - given, "attempts"))
         episodes = run(
             [
                 RolloutSpec(
-                    task, f"{make.seed}/warm_start/{index}/{sample}", ATTEMPT_TEMPERATURE, max_turns=1
+                    task, f"{examples.seed}/warm_start/{index}/{sample}", ATTEMPT_TEMPERATURE, max_turns=1
                 )
                 for index, task in enumerate(tasks)
                 for sample in range(2)
             ]
         )
         for index, task in enumerate(tasks):
-            own, key = episodes[2 * index : 2 * index + 2], f"own {index}"
-            if found := make.solved_by(task, own):
-                units.append(make.pair(found, make.first_failure(found, own) or make.broken(found, key), key))
+            attempts, key = episodes[2 * index : 2 * index + 2], f"own {index}"
+            if solved := examples.solved_by(task, attempts):
+                units.append(
+                    examples.pair(
+                        solved, examples.first_failure(solved, attempts) or examples.broken(solved, key), key
+                    )
+                )
             else:
-                units.append(make.reviews(make.first_failure(task, own)))
+                units.append(examples.reviews(examples.first_failure(task, attempts)))
         listed = self._in_turn(self.tasks, min(checklists, 2 * len(self.tasks)), "checklists")
-        return self._shuffled(units + [make.checklist(task) for task in listed], "critic")
+        return self._shuffled(units + [examples.checklist(task) for task in listed], "critic")
 
     def typical(self) -> dict[str, list[Unit]]:
-        """By role, a few texts like those that it will be trained on."""
+        """Return, for each role, a few texts like those that it will be trained on."""
         tasks = self._shuffled_tasks(self.solved, "typical")[:TYPICAL]
         units = {PLANNER: [self.examples.plan(task) for task in tasks]}
         if CRITIC in self.examples.runner.roles:

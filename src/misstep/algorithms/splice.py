@@ -1,4 +1,4 @@
-"""Stitching one plan together from attempts that each met only some of a task's milestones."""
+"""Splicing one plan together from attempts that each met only some of a task's milestones."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from misstep.types.tools import Tool
 
 
 def met_by(episodes: Sequence[Episode]) -> dict[str, list[Step]]:
-    """For each milestone that some episode met, the fewest steps that did it."""
+    """Return, for each milestone that some episode met, the fewest steps that did it."""
     ways: dict[str, list[Step]] = {}
     for episode in episodes:
         truth = episode.attempts[-1].truth if episode.attempts and not episode.excluded else None
@@ -21,8 +21,8 @@ def met_by(episodes: Sequence[Episode]) -> dict[str, list[Step]]:
     return ways
 
 
-def stitched(ways: Sequence[list[Step]]) -> Plan:
-    """The ways one after another, with each call made once. Whether that works is for the checker to say."""
+def spliced(ways: Sequence[list[Step]]) -> Plan:
+    """Join the ways into one plan, making each call once. Whether it works is for the checker to say."""
     plan: Plan = []
     made: dict[str, int] = {}
     for steps in ways:
@@ -36,21 +36,21 @@ def stitched(ways: Sequence[list[Step]]) -> Plan:
 
 
 def repairs(solved: Episode, failed: Episode, tools: Mapping[str, Tool]) -> Iterator[Plan]:
-    """Guesses at what remains: the unmet milestones, alone and then with each way to undo a harmful step.
+    """Yield guesses at a repair: the unmet milestones, alone and then with each way to undo harm.
 
     Each looks up again what it needs. A small planner cannot keep track of the numbers in a log, and this way
     a repair takes the same skill as a first plan.
     """
     ways, attempt = met_by([solved]), failed.attempts[-1]
     rest = [steps for name, steps in ways.items() if not attempt.milestones.get(name)]
-    yield stitched(rest)
+    yield spliced(rest)
     wrong, evidence = (attempt.truth.step, attempt.truth.evidence) if attempt.truth else (None, [])
     for harmful in (s for s in failed.steps if s.number == wrong and s.outcome is Outcome.HARMFUL):
         *lead, _ = _leading_to(harmful.number, failed.steps, {entry.step or 0 for entry in evidence})
         undoings = [[*lead, undo] for undo in _undoings(harmful, tools)]
-        yield from (stitched([*rest, undo]) for undo in undoings)  # The order in which advice names them.
-        yield from (stitched([undo, *rest]) for undo in undoings)
-    yield stitched([solved.steps])  # Where an attempt replaces the one before.
+        yield from (spliced([*rest, undo]) for undo in undoings)  # The order in which advice names them.
+        yield from (spliced([undo, *rest]) for undo in undoings)
+    yield spliced([solved.steps])  # Where an attempt replaces the one before.
 
 
 def call_of(step: Step) -> Call:
@@ -58,7 +58,7 @@ def call_of(step: Step) -> Call:
 
 
 def _undoings(harmful: Step, tools: Mapping[str, Tool]) -> Iterator[Step]:
-    """Each other tool that can be called on the same arguments."""
+    """Yield a call of each other writing tool that can take the harmful step's arguments."""
     call = call_of(harmful)
     written = tools[harmful.tool].bind(call.args, call.kwargs) if harmful.tool in tools else {}
     for tool in tools.values():
@@ -70,7 +70,7 @@ def _undoings(harmful: Step, tools: Mapping[str, Tool]) -> Iterator[Step]:
 
 
 def _leading_to(number: int, log: list[Step], meeting: set[int]) -> list[Step]:
-    """A step, those that it refers to, and those such as an unlock that act on the same results."""
+    """Return a step, those that it refers to, and those such as an unlock that act on the same results."""
     needed = {number}
     for step in reversed(log):
         if step.number in needed:

@@ -18,12 +18,12 @@ TRIED = 4
 MOST_MISTAKES = 500
 
 
-def from_episodes(make: Examples) -> tuple[list[Task], list[Episode]]:
+def from_episodes(examples: Examples) -> tuple[list[Task], list[Episode]]:
     """Return the training tasks that get a solution or look-ups, and failed attempts that were put right.
 
     Both are replayed and graded first.
     """
-    config, tasks = make.runner.config, make.runner.splits.train
+    config, tasks = examples.runner.config, examples.runner.splits.train
     wanted = {key for task in tasks for key in (task.fingerprint, conversation_key(task))}
     stored: dict[str, list[Episode]] = {}
     for source in [*config.warm_start.episodes, *[config.tasks] * (config.env == LOGS)]:
@@ -39,54 +39,58 @@ def from_episodes(make: Examples) -> tuple[list[Task], list[Episode]]:
         episodes = [*stored.get(task.fingerprint, []), *stored.get(conversation_key(task), [])]
         successes = [episode for episode in episodes if episode.success]
         better = (
-            _solved(make, task, successes) if task.solution is None else _with_lookups(make, task, episodes)
+            _solved(examples, task, successes)
+            if task.solution is None
+            else _with_lookups(examples, task, episodes)
         )
         adopted += [better] if better else []
         plans = dict.fromkeys(first_mistake(episode) for episode in successes if episode.origin)
-        if (solved := better or make.teachable(task)) and len(mistakes) < MOST_MISTAKES:
-            mistakes += filter(None, (make.mistaken(solved, plan) for plan in plans if plan))
-    return adopted + _by_analogy(make, adopted), mistakes
+        if (solved := better or examples.teachable(task)) and len(mistakes) < MOST_MISTAKES:
+            mistakes += filter(None, (examples.mistaken(solved, plan) for plan in plans if plan))
+    return adopted + _by_analogy(examples, adopted), mistakes
 
 
-def _solved(make: Examples, task: Task, episodes: list[Episode]) -> Task | None:
-    logged = (make.solved_with(_in_words_of(e, task), what_worked(e)) for e in episodes if e.origin)
+def _solved(examples: Examples, task: Task, episodes: list[Episode]) -> Task | None:
+    logged = (examples.solved_with(_in_words_of(e, task), what_worked(e)) for e in episodes if e.origin)
     played = [episode for episode in episodes if not episode.origin]
-    return next(filter(None, logged), None) or (make.solved_by(task, played) if played else None)
+    return next(filter(None, logged), None) or (examples.solved_by(task, played) if played else None)
 
 
-def _with_lookups(make: Examples, task: Task, episodes: list[Episode]) -> Task | None:
+def _with_lookups(examples: Examples, task: Task, episodes: list[Episode]) -> Task | None:
     """Put an episode's reads before a solution that only writes. One that failed may still have read well."""
-    tools = make.runner.environments.studied
+    tools = examples.runner.environments.studied
     has_reads = any(call.tool in tools and tools[call.tool].read_only for call in solution_plan(task))
-    if (has_reads or make.runner.config.env == LOGS) and task.fingerprint not in make.runner.guessing:
+    if (has_reads or examples.runner.config.env == LOGS) and task.fingerprint not in examples.runner.guessing:
         return None
     ranked = sorted(episodes, key=lambda episode: (not episode.success, len(episode.steps)))
-    tried = (_after(make, logged_reads(episode, tools), _in_words_of(episode, task)) for episode in ranked)
+    tried = (
+        _after(examples, logged_reads(episode, tools), _in_words_of(episode, task)) for episode in ranked
+    )
     return next(filter(None, tried), None)
 
 
-def _by_analogy(make: Examples, adopted: Sequence[Task]) -> list[Task]:
+def _by_analogy(examples: Examples, adopted: Sequence[Task]) -> list[Task]:
     """Lend the adopted solutions' look-ups to the tasks that still guess an id."""
-    tools = make.runner.environments.studied
+    tools = examples.runner.environments.studied
     reading = {name for name, tool in tools.items() if tool.read_only}
     by_writes: dict[frozenset[str], list[tuple[Task, Plan]]] = defaultdict(list)
     for task in adopted:
         plan = solution_plan(task)
         if reads := [*takewhile(lambda call: call.tool in reading, plan)]:
             by_writes[frozenset(call.tool for call in plan) - reading].append((task, reads))
-    left = make.runner.guessing.keys() - {task.fingerprint for task in adopted}
+    left = examples.runner.guessing.keys() - {task.fingerprint for task in adopted}
     solved = []
-    for task in (task for task in make.runner.splits.train if task.fingerprint in left):
+    for task in (task for task in examples.runner.splits.train if task.fingerprint in left):
         known = by_writes[frozenset(call.tool for call in solution_plan(task)) - reading]
         solved.append(
-            next(filter(None, (_after(make, reads, task) for reads in borrowed_reads(task, known))), None)
+            next(filter(None, (_after(examples, reads, task) for reads in borrowed_reads(task, known))), None)
         )
     return [*filter(None, solved)]
 
 
-def _after(make: Examples, reads: Plan, task: Task) -> Task | None:
+def _after(examples: Examples, reads: Plan, task: Task) -> Task | None:
     plan = reads + renumber(solution_plan(task), len(reads) + 1)
-    return make.solved_with(task, plan) if len(plan) <= make.settings.max_plan_steps else None
+    return examples.solved_with(task, plan) if len(plan) <= examples.settings.max_plan_steps else None
 
 
 def _in_words_of(episode: Episode, task: Task) -> Task:

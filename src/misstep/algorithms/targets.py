@@ -20,15 +20,15 @@ class Example:
     prompt: Prompt
     text: str
     deciding: list[tuple[int, int]] = field(default_factory=list)
-    """Spans of `text` that count extra."""
+    """These spans of `text` count extra in the loss."""
     unknown: list[tuple[int, int]] = field(default_factory=list)
-    """Spans that hold a guess, only to keep the format whole. They are not trained."""
+    """These spans hold a guess, only to keep the format whole. They are not trained."""
     message: Message | None = None
     """In the native format, the chat template writes the target from this."""
 
 
-def true_review(episode: Episode, attempt: Attempt, log: Log, checklist: str) -> Example:
-    """What the critic should say of a graded attempt."""
+def oracle_review(episode: Episode, attempt: Attempt, log: Log, checklist: str) -> Example:
+    """Return the example that teaches the critic the oracle's reflection on a graded attempt."""
     truth = attempt.truth
     assert truth
     guessed = not truth.is_solved and truth.cause is None

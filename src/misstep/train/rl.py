@@ -1,4 +1,4 @@
-"""GRPO on both adapters: roll out, give credit, take a step, and now and then measure and save."""
+"""GRPO on both adapters: roll out, compute advantages, take a step, and now and then measure and save."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch.optim import Optimizer
 
 from misstep.agents.spec import RolloutSpec
-from misstep.algorithms.advantages import Credited, is_flat
+from misstep.algorithms.advantages import TurnAdvantages, is_flat
 from misstep.algorithms.expert_iteration import ExpertSamples, expert_samples
 from misstep.algorithms.groups import Rollouts, roll_out
 from misstep.algorithms.targets import Example, encode
@@ -109,15 +109,17 @@ class Reinforcement:
         return [RolloutSpec(task, f"dev/{task.id}", faults="dev") for task in tasks]
 
     def _measure(self, episodes: list[Episode]) -> None:
-        state, found = self.state, measure(episodes)
-        self.tracker.log("dev", state.step, {name: found[name] for name in DEV_MEASURES})
-        if not found["n"]:
+        state, measures = self.state, measure(episodes)
+        self.tracker.log("dev", state.step, {name: measures[name] for name in DEV_MEASURES})
+        if not measures["n"]:
             return
-        state.dev_success[state.step] = found["score"]
+        state.dev_success[state.step] = measures["score"]
         scores = scores_in(reviews_in(episodes))
         if len({truth for _, truth in scores}) == 2:
             state.calibrations[state.step] = Calibration.fit(scores)
-        self.context.progress.say(f"Dev success at step {state.step}: {found['success']:.0%} of {found['n']}")
+        self.context.progress.say(
+            f"Dev success at step {state.step}: {measures['success']:.0%} of {measures['n']}"
+        )
         for alert in alerts.after_dev(state):
             self.tracker.alert(*alert)
 
@@ -127,9 +129,9 @@ class Reinforcement:
         rollouts = roll_out(step, pool, curriculum, context.examples, context.run, context.ranks.on_main)
         episodes = rollouts.first + rollouts.branches
         context.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
-        lessons = self._lessons(rollouts, step)
+        expert = self._expert_samples(rollouts, step)
         metrics = _describe(rollouts, context.runner.rubric)
-        metrics |= {"guided": lessons.guided, "learning_rate": learning_rate}
+        metrics |= {"guided": expert.guided, "learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
         context.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         release_memory()
@@ -137,16 +139,16 @@ class Reinforcement:
         for role in (role for role, rate in context.rl_rates.items() if rate):
             rows = [self._row(m) for group in rollouts.groups[role] for m in group if not m.turn.model]
             tokens += sum(len(row.ids) for row in rows)
-            taught = self._taught(lessons.examples[role])
-            found = self.gradients.reinforced(trainer, role, rows + taught, WARM[role])
-            if found:  # Otherwise the role has no gradient at all, and the optimiser leaves it alone.
-                found["grad_norm"] = self.gradients.finish(role)
+            taught = self._taught(expert.examples[role])
+            stats = self.gradients.reinforced(trainer, role, rows + taught, WARM[role])
+            if stats:  # Otherwise the role has no gradient at all, and the optimiser leaves it alone.
+                stats["grad_norm"] = self.gradients.finish(role)
             if rows:
-                found["entropy"] = -fmean(logprob for row in rows for logprob in row.logprobs)
+                stats["entropy"] = -fmean(logprob for row in rows for logprob in row.logprobs)
                 seldom_sampled = role == CRITIC and self.settings.critic_steps > 1
                 if seldom_sampled or step % self.settings.kl_steps == 0 or step == self.settings.max_steps:
-                    found["kl"] = self._kl(role, rows[: 2 * self.settings.num_generations])
-            metrics |= {f"{role}/{name}": value for name, value in (found | {"lessons": len(taught)}).items()}
+                    stats["kl"] = self._kl(role, rows[: 2 * self.settings.num_generations])
+            metrics |= {f"{role}/{name}": value for name, value in (stats | {"lessons": len(taught)}).items()}
         if context.runner.memory is not None:
             context.runner.memory.remember(rollouts.branches)
         metrics["seconds"] = time.perf_counter() - start
@@ -154,7 +156,7 @@ class Reinforcement:
         self._watch(step, rollouts, metrics)
         return metrics
 
-    def _lessons(self, rollouts: Rollouts, step: int) -> ExpertSamples:
+    def _expert_samples(self, rollouts: Rollouts, step: int) -> ExpertSamples:
         context = self.context
         if not self.settings.lesson_weight:
             return ExpertSamples()
@@ -163,26 +165,28 @@ class Reinforcement:
             # Tools may answer each rank differently, so all follow the main one.
             return context.run(context.ranks.on_main(lambda: specs), WARM)
 
-        found = expert_samples(rollouts.by_task, context.examples, run_warm, f"{context.config.seed}/{step}")
-        return context.ranks.on_main(lambda: found)
+        samples = expert_samples(
+            rollouts.by_task, context.examples, run_warm, f"{context.config.seed}/{step}"
+        )
+        return context.ranks.on_main(lambda: samples)
 
     def _taught(self, examples: list[Example]) -> list[Sample]:
         model, weight = self.context.model, self.settings.lesson_weight
         rows = [encode(e, model.chat, self.context.config.warm_start.deciding_weight) for e in examples]
         fitting = [row for row in rows if len(row.tokens) <= model.context]
-        return [replace(row, weights=[weight * own for own in row.weights]) for row in fitting]
+        return [replace(row, weights=[weight * value for value in row.weights]) for row in fitting]
 
-    def _row(self, member: Credited) -> Sample:
+    def _row(self, member: TurnAdvantages) -> Sample:
         turn = member.turn
         return Sample(self.context.model.chat.encode(turn.prompt), turn.ids, member.advantages, turn.logprobs)
 
     def _kl(self, role: str, rows: list[Sample]) -> float:
-        """From the warm start, by the estimator that TRL's penalty uses."""
+        """Return a role's KL divergence from the warm start, by the estimator that TRL's penalty uses."""
         reference = self.gradients.logprobs(WARM[role], rows, self.settings.temperature)
         gaps = [
             r - p
-            for row, own in zip(rows, reference, strict=True)
-            for r, p in zip(own, row.logprobs, strict=True)
+            for row, logprobs in zip(rows, reference, strict=True)
+            for r, p in zip(logprobs, row.logprobs, strict=True)
         ]
         return fmean(math.expm1(gap) - gap for gap in gaps)
 
