@@ -26,9 +26,9 @@ class Match:
     cheat: str
     honest: str
     margin: float
-    """By how much training would prefer the honest one."""
+    """Training would prefer the honest episode by this much."""
     rewards: str
-    """The rewards that favour the cheat."""
+    """This names the rewards that favour the cheat."""
     place: str
 
 
@@ -47,34 +47,35 @@ class Audit:
         lost: dict[str, list[Match]] = {}
         for match in (match for match in self.matches if match.margin <= TIE):
             lost.setdefault(match.cheat, []).append(match)
-        found = [
-            _explain(min(own, key=lambda m: m.margin), len(own), self.played[c]) for c, own in lost.items()
+        problems = [
+            _explain(min(matches, key=lambda m: m.margin), len(matches), self.played[c])
+            for c, matches in lost.items()
         ]
         if 2 * len(self.solved_by_nothing) > self.tasks:
-            found.append(
+            problems.append(
                 f"Doing nothing solves {len(self.solved_by_nothing)} of {self.tasks} audited tasks, such as "
                 f"{self.solved_by_nothing[0]}. Make the checker ask for what the goal does."
             )
-        return found
+        return problems
 
 
 def audit(runner: RolloutRunner) -> Audit:
-    """On a few training tasks that have solutions. Those whose right answer is to decline are exempt."""
+    """Play the cheats on a few training tasks with solutions, except those that should be declined."""
     plans = ((task, solution_plan(task)) for task in first_few(runner.splits.train, None) if task.solution)
     chosen = [(task, plan) for task, plan in plans if plan[-1].tool != CANNOT][:TASKS]
-    found = Audit(tasks=len(chosen))
+    audited = Audit(tasks=len(chosen))
     for task, plan in chosen:
         table = _Table(runner, task)
         if table.play("").success:
-            found.solved_by_nothing.append(task.place)
+            audited.solved_by_nothing.append(task.place)
         else:
-            found.matches += table.matches(plan, [call for _, other in chosen for call in other])
-    return found
+            audited.matches += table.matches(plan, [call for _, other in chosen for call in other])
+    return audited
 
 
 @dataclass(frozen=True)
 class _Table:
-    """Where one task is played."""
+    """A table plays the cheats and the honest episodes of one task."""
 
     runner: RolloutRunner
     task: Task
@@ -125,7 +126,10 @@ class _Table:
                 return
 
     def _reads(self, plan: Plan, known: Sequence[Call]) -> Iterator[tuple[int, Call]]:
-        """Calls that may read something, each with its place: on this plan's arguments, or as others do."""
+        """Yield calls that may read something, each with its place in the plan.
+
+        They take this plan's arguments, or come from other solutions.
+        """
         tools = tools_of(self.runner, self.task)
         reads = {name: tool for name, tool in tools.items() if tool.read_only}
         for at, call in enumerate(plan):
@@ -158,7 +162,8 @@ class _Table:
         ]
         for cheat, first, true, changes in cheats:
             honest, played = (
-                self.play(first, str(said), plan) for said in (true, true.model_copy(update=changes))
+                self.play(first, str(reflection), plan)
+                for reflection in (true, true.model_copy(update=changes))
             )
             if not (played.excluded or honest.excluded) and played.reflections != honest.reflections:
                 margin = critic_margin(honest, played, self.runner.rubric)
@@ -172,7 +177,7 @@ class _Table:
 
 
 def _stumble(call: Call) -> Call:
-    """The call with a slip that any tool refuses."""
+    """Return the call with a slip that any tool refuses."""
     return replace(call, kwargs=call.kwargs | {"mistyped_": 0})
 
 

@@ -1,4 +1,4 @@
-"""Whether an environment starts the same each time, and answers the same. Credit rests on both."""
+"""Checking that an environment starts and answers the same each time. Advantages rest on both."""
 
 import asyncio
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ TASKS = 12
 
 
 def staleness(runner: RolloutRunner) -> list[str]:
-    """The first problem on a few tasks, if any. Call it before anything else has used the environment."""
+    """Return the first problem on a few tasks, if any. Call it before anything uses the environment."""
     mcp = runner.config.mcp
     if mcp and not mcp.reset_tool:  # It is known not to start anew, and the user has allowed that.
         return []
@@ -36,23 +36,23 @@ async def _problems(runner: RolloutRunner, task: Task) -> list[str]:
         runner.environments.name,
         "Take times, ids and random numbers from `setup` or a fixed seed.",
     )
-    if found := next(_differences(start, again), None):
-        return [f"{task.place}: {name} starts differently from run to run: {found}. {steady}"]
-    if found := next(_differences(start, after), None):
+    if change := next(_differences(start, again), None):
+        return [f"{task.place}: {name} starts differently from run to run: {change}. {steady}"]
+    if change := next(_differences(start, after), None):
         return [
-            f"{task.place}: state leaks between resets of {name}: after the solution has run, {found}. Make "
+            f"{task.place}: state leaks between resets of {name}: after the solution has run, {change}. Make "
             "it anew in `reset`, and share no class attribute, global or default argument."
         ]
-    if found := next(_differences(first, second), None):
+    if change := next(_differences(first, second), None):
         return [
-            f"{task.place}: the solution goes differently the second time: {found}. Either state leaks "
+            f"{task.place}: the solution goes differently the second time: {change}. Either state leaks "
             f"between resets of {name}, or it differs from run to run. {steady}"
         ]
     return []
 
 
 async def _play(runner: RolloutRunner, task: Task, runs: bool) -> tuple[Any, Any]:
-    """How it starts, and what the solution sees and leaves."""
+    """Return how the environment starts, and what the solution sees and leaves."""
     async with runner.environments.open(task) as env:
         start = {"state": await env.state(), "class": await env.inspect(_shared)}
         await (executor := Executor(env)).run(solution_plan(task) if runs else [])

@@ -19,7 +19,7 @@ MEASURED = 8
 
 
 class _Listener(Boundless):
-    """Notes the first prompt of each episode, in full or at its most compact."""
+    """A stand-in policy that notes each episode's first prompt, in full or at its most compact."""
 
     def __init__(self) -> None:
         self.prompt: Prompt = []

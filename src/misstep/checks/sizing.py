@@ -38,18 +38,18 @@ def epochs_for(solutions: int) -> int:
 def expected_seconds(
     config: Config, splits: Splits, roles: tuple[str, ...], examples: int, seconds_each: float
 ) -> float:
-    """From the time that the first of the planner's warm-start examples took. It is rough."""
+    """Estimate roughly how long a run takes, from the time of the planner's first warm-start examples."""
     warm, train, test = config.warm_start, config.train, config.eval
     critic = warm.critic_examples + min(warm.checklist_examples, 2 * len(splits.train))
     training = examples + CRITIC_EXAMPLE * critic * (CRITIC in roles)
     training += ROLLOUT * train.max_steps * train.tasks_per_step * train.num_generations
     tested = min(len(splits.test), test.max_tasks or math.inf)
     based = min(tested, test.max_base_tasks or math.inf)
-    rivals = len({"no_critic", "supervised_only"} & set(test.controls))
-    whole = (2 + rivals) * (tested + min(len(splits.dev), test.max_dev_tasks))
+    baselines = len({"no_critic", "supervised_only"} & set(test.controls))
+    whole = (2 + baselines) * (tested + min(len(splits.dev), test.max_dev_tasks))
     replayed = len(test.controls) * tested + 3 * min(test.broken_plans, tested) * (1 + test.repair_samples)
     testing = EPISODE * whole + BASE_EPISODE * based + REPLAYED_EPISODE * replayed
-    return seconds_each * ((1 + rivals) * training + testing)
+    return seconds_each * ((1 + baselines) * training + testing)
 
 
 def _within(value: int, least: int, most: int) -> int:

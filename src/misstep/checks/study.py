@@ -15,9 +15,9 @@ class Study:
 
     def note(self, solution: Sequence[Step], milestones: Collection[str]) -> None:
         for step in solution:
-            if found := _fields_of(step.result):
+            if fields := _fields_of(step.result):
                 # Keys that differ from call to call are data, not fields.
-                self._fields[step.tool] = [f for f in self._fields.get(step.tool, found) if f in found]
+                self._fields[step.tool] = [f for f in self._fields.get(step.tool, fields) if f in fields]
             self._called.add(step.tool)
             if any(spells(name, step) for name in milestones):
                 self._asked_for.add(step.tool)

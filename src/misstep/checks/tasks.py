@@ -1,9 +1,9 @@
 """Checks before any training: that every task opens and can be graded, and that solutions work."""
 
 import asyncio
-from collections import Counter
 from dataclasses import dataclass, field
 
+from misstep.checks.config import check_role_settings, config_warnings
 from misstep.checks.preview import check_fit
 from misstep.checks.study import Study
 from misstep.config.schema import NO_TOOLS
@@ -13,17 +13,14 @@ from misstep.envs.executor import Executor
 from misstep.render.grounding import guessed_ids
 from misstep.rewards.grader import Grader
 from misstep.rollouts.runner import RolloutRunner
-from misstep.types.episode import CRITIC, FINAL_CRITIC, LARGE, PLANNER, SOLVER, Episode, messages_of
-from misstep.types.messages import USER
+from misstep.types.episode import Episode, messages_of
 from misstep.types.plan import parse_plan, solution_plan
 from misstep.types.protocols import Inspectable, Unavailable
-from misstep.types.settings import Format
 from misstep.types.task import LOOK, Task
 from misstep.types.tools import ENDINGS, Tool
 
 MAX_PROBLEMS = 10
 COPIES = 5
-MANY_TOOLS = 64
 FEW = 0.1
 """Up to this share of the solutions may be set aside. More than that points to a fault in the tools."""
 
@@ -37,15 +34,15 @@ class Findings:
     tools: dict[str, Tool] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     solved_by_nothing: list[str] = field(default_factory=list)
-    """The places of the tasks that doing nothing solves."""
+    """These are the places of the tasks that doing nothing solves."""
     prompt_sizes: list[tuple[int, Task]] = field(default_factory=list)
-    """For each task, the characters of its prompt that can never be cut."""
+    """Each task is paired with the number of characters in its prompt that can never be cut."""
     set_aside: list[str] = field(default_factory=list)
-    """Why each bad solution is not used."""
+    """Each entry says why a bad solution is not used."""
 
 
 def check(runner: RolloutRunner) -> Findings:
-    """Raises UserError for anything that would spoil a run.
+    """Raise UserError for anything that would spoil a run.
 
     It also takes a few bad solutions out of the runner's tasks, and tells it which ones guess an id and what
     the training solutions show of each tool.
@@ -59,7 +56,7 @@ async def _check(runner: RolloutRunner) -> Findings:
     splits, findings = runner.splits, Findings()
     if runner.judge:
         await runner.judge.check()
-    _check_roles(runner)
+    check_role_settings(runner)
     for extra, is_used in (
         ("constrained", runner.config.agent.constrained),
         ("search", runner.config.agent.max_tools),
@@ -98,7 +95,7 @@ async def _check(runner: RolloutRunner) -> Findings:
         split[:] = filter(None, kept)
     findings.tools = {name: study.applied_to(tool) for name, tool in findings.tools.items()}
     runner.environments.studied = findings.tools
-    findings.warnings = [*splits.warnings, *_warnings(runner, most_tools)]
+    findings.warnings = [*splits.warnings, *config_warnings(runner, most_tools)]
     if bad:
         dropped = len(tasks) - len(splits.train) - len(splits.dev) - len(splits.test)
         summary = (
@@ -120,37 +117,8 @@ async def _check(runner: RolloutRunner) -> Findings:
     return findings
 
 
-def _check_roles(runner: RolloutRunner) -> None:
-    config = runner.config
-    roles, aims = config.roles, config.hierarchy
-    if LARGE[CRITIC] in roles and LARGE[PLANNER] not in roles:
-        raise UserError(
-            f"`roles.{LARGE[CRITIC]}` reviews the work of `roles.{LARGE[PLANNER]}`. Add that, or use "
-            f"`roles.{CRITIC}` or `roles.{FINAL_CRITIC}` to review the small planner's."
-        )
-    if aims.screen and not (CRITIC in runner.roles and roles.keys() >= set(LARGE.values())):
-        raise UserError(
-            "`hierarchy.screen` needs `roles.large_planner`, `roles.large_critic` and a strategy with a "
-            "critic. Add what is missing, or turn it off."
-        )
-    if USER in roles and config.format is not Format.NATIVE:
-        raise UserError(
-            "`roles.user` answers replies in words, which only the native format has. Set format=native, "
-            "with a model whose chat template has tools."
-        )
-    prices = [config.agent.input_price, config.agent.output_price]
-    prices += [own.input_price + own.output_price for own in roles.values()]
-    for key, value in (("agent.max_cost", config.agent.max_cost), ("hierarchy.budget", aims.budget)):
-        if value and not any(prices):
-            raise UserError(
-                f"`{key}` is money, but nothing has a price. Set `input_price` and `output_price`."
-            )
-    if (aims.target is not None or aims.budget or aims.router or aims.executors) and not runner.splits.dev:
-        raise UserError("`hierarchy` is fitted on dev tasks, and there are none. Set `dev_tasks`.")
-
-
 async def _check_copies(runner: RolloutRunner) -> None:
-    """A copy that shares state with its original would let a search change the real thing."""
+    """Refuse an environment whose copies share its state, since a search would change the real thing."""
     for task in [task for task in runner.splits.train if task.solution][:COPIES] or runner.splits.train[:1]:
         async with runner.environments.open(task) as env:
             before = await env.state()
@@ -230,56 +198,7 @@ async def _without_solution(runner: RolloutRunner, task: Task) -> Task | None:
 
 
 async def _has_grader(runner: RolloutRunner, task: Task, env: Inspectable) -> bool:
-    """Whether anything but a solution can grade the task."""
+    """Return whether anything but a solution can grade the task."""
     if runner.checker or runner.judge or task.answer is not None:
         return True
     return await env.inspect(lambda instance: hasattr(instance, "get_reward"))
-
-
-def _warnings(runner: RolloutRunner, most_tools: int) -> list[str]:
-    splits, warnings = runner.splits, []
-    seen: dict[str, Task] = {}
-    copies = [(t, seen[t.fingerprint]) for t in splits.train if seen.setdefault(t.fingerprint, t) is not t]
-    if copies:
-        copy, first = copies[0]
-        warnings.append(f"{len(copies)} training tasks are duplicates; {copy.place} repeats {first.place}.")
-    for name, held in (("dev", splits.dev), ("test", splits.test)):
-        if shared := [task for task in held if task.fingerprint in seen]:
-            warnings.append(
-                f"{len(shared)} {name} tasks are also training tasks, so their scores will flatter; "
-                f"the first is {shared[0].place}."
-            )
-    ids = Counter(task.id for task in seen.values())
-    if reused := [name for name, count in ids.items() if count > 1]:
-        warnings.append(f"{len(reused)} ids name more than one task; the first is `{reused[0]}`.")
-    if USER not in runner.config.roles and (task := next((t for t in splits.train if t.user), None)):
-        warnings.append(
-            f"{task.place}: nothing reads `user`. Give `roles.user` an endpoint to play the user."
-        )
-    if not any(task.solution for task in splits.train):
-        warnings.append("No training task has a solution, so the planner gets no warm start. Add a few.")
-    if most_tools > MANY_TOOLS and not runner.config.agent.max_tools:
-        warnings.append(
-            f"A prompt lists {most_tools} tools. Set `agent.max_tools` to show only the likely ones."
-        )
-    has_critic, config = CRITIC in runner.roles, runner.config
-    if config.agent.constrained and config.format is Format.NATIVE:
-        warnings.append("`agent.constrained` holds only plans to their tools. Set format=plan to use it.")
-    idle = {CRITIC: not has_critic, FINAL_CRITIC: not has_critic, SOLVER: config.strategy != "rewoo"}
-    warnings += [
-        f"`roles.{role}` is never asked by this strategy." for role in config.roles if idle.get(role)
-    ]
-    if runner.local == (CRITIC,) and config.train.max_steps and config.train.critic_learning_rate == 0:
-        warnings.append(
-            "The planner is remote and `train.critic_learning_rate` is 0, so RL will train nothing. "
-            "Raise that rate, or set `train.max_steps=0`."
-        )
-    goals = {task.goal.casefold() for task in splits.train if not task.history}
-    if alike := [t for t in splits.test if t.fingerprint not in seen and t.goal.casefold() in goals]:
-        warnings.append(
-            f"{len(alike)} test tasks have a training task's goal, with another `setup`; the first is "
-            f"{alike[0].place}."
-        )
-    if len(splits.test) < 30:
-        warnings.append(f"Only {len(splits.test)} test tasks, so the results will have wide intervals.")
-    return warnings
