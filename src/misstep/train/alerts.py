@@ -12,7 +12,7 @@ from misstep.types.episode import ROLES, Episode
 from misstep.types.tools import ENDINGS
 
 STREAK = 3
-"""Steps in a row that raise an alert."""
+"""A sign of collapse raises an alert once it has lasted this many steps in a row."""
 GAP = 0.1
 REWARD_RISE, DEV_FALL = 0.05, 0.05
 Alert = tuple[str, str]
@@ -42,7 +42,7 @@ COLLAPSES = {
 
 
 def after_step(state: State, rollouts: Rollouts, metrics: dict[str, Any], max_steps: int) -> Iterator[Alert]:
-    """`max_steps` is the limit on calls in a plan."""
+    """Yield the alerts that an RL step raises. `max_steps` is the limit on calls in a plan."""
     first = [episode for episode in rollouts.first if episode.attempts and not episode.excluded]
     signs = {
         "flat": metrics["flat_groups"] == 1,
@@ -88,8 +88,8 @@ def stop_if_broken(state: State, exclusions: Sequence[str]) -> None:
 
 
 def _most(hits: Sequence[object]) -> bool | None:
-    found = share(hits)
-    return None if found is None else found > 0.5
+    fraction = share(hits)
+    return None if fraction is None else fraction > 0.5
 
 
 def _is_endless(episode: Episode, max_steps: int) -> bool:

@@ -26,20 +26,20 @@ STATE, OPTIMISER = "state.json", "optimiser.pt"
 
 
 class State(BaseModel):
-    """All that a run carries from step to step, besides tensors. Randomness is keyed, so it has no state."""
+    """A run carries this from step to step, besides tensors. Randomness is keyed, so it has no state."""
 
     version: int = VERSION
     step: int = 0
     metric_lines: int = 0
     dev_success: dict[int, float] = {}
-    """The mean score on dev tasks, by step."""
+    """This holds the mean score on dev tasks, by step."""
     base_dev_success: float | None = None
     calibrations: dict[int, Calibration] = {}
-    """Of the critic's confidence, fitted wherever dev tasks were measured."""
+    """The critic's confidence is calibrated at each step where dev tasks were measured."""
     rewards: dict[int, float] = {}
-    """The mean reward of each step's first attempts."""
+    """This holds the mean reward of each step's first attempts."""
     streaks: dict[str, int] = {}
-    """For each sign of trouble, the steps in a row that have shown it."""
+    """For each sign of trouble, this counts the steps in a row that have shown it."""
     curriculum: Curriculum = Field(default_factory=Curriculum)
     warm_start_seconds: float = 0.0
     rl_seconds: float = 0.0
@@ -53,7 +53,7 @@ class State(BaseModel):
 
     @property
     def best_step(self) -> int:
-        """The step that did best on dev tasks, the later one on a tie."""
+        """Return the step that did best on dev tasks, the later one on a tie."""
         return max(self.dev_success, key=lambda step: (self.dev_success[step], step), default=self.step)
 
 

@@ -33,14 +33,14 @@ from misstep.types.sample import Sample
 from misstep.types.settings import Format
 
 CURRENT = {role: role for role in ROLES}
-"""The adapters that are being trained, by role."""
+"""This maps each role to the adapter that is being trained."""
 WARM = {role: f"warm_{role}" for role in ROLES}
-"""Frozen copies as the warm start left them: the reference for KL, and the `warm_start` arm."""
+"""These adapters are frozen as the warm start left them, for the KL reference and the `warm_start` arm."""
 
 
 class TrainContext:
     def __init__(self, runner: RolloutRunner, engine: Engine | None = None) -> None:
-        """With an engine, it shares that and its model with another context."""
+        """Load the model or, given an engine, share that and its model with another context."""
         self.runner, self.config = runner, runner.config
         self.ranks = Ranks(use_cpu=choose_hardware(self.config.runtime).device.type == "cpu")
         self.progress = Progress(silent=not self.ranks.is_main)
@@ -54,12 +54,12 @@ class TrainContext:
             engine.served = self.ranks.on_main(lambda: engine.publish(adapters))
 
     def load(self, folder: Path, names: Mapping[str, str] = CURRENT) -> None:
-        """The adapters of a checkpoint or a bundle, under these names."""
+        """Load the adapters of a checkpoint or a bundle, under these names."""
         for role in self.runner.local:
             self.model.load_adapter(names[role], folder / role)
 
     def recall(self, folder: Path) -> None:
-        """The lessons of a checkpoint or a bundle, for a strategy that remembers."""
+        """Load the lessons of a checkpoint or a bundle, for a strategy that remembers."""
         if self.runner.memory is not None and (folder / MEMORY).exists():
             self.runner.memory.load(folder / MEMORY)
 
@@ -74,7 +74,7 @@ class TrainContext:
 
     @cached_property
     def logged_mistakes(self) -> list[Episode]:
-        """Failed attempts in stored episodes. Reading them also gives `examples` their solutions."""
+        """Return the failed attempts in stored episodes, and give `examples` those episodes' solutions."""
         adopted, mistakes = self.ranks.on_main(lambda: from_episodes(self.examples))
         self.examples.adopt(adopted)
         if self.config.warm_start.episodes or mistakes:
@@ -87,7 +87,7 @@ class TrainContext:
 
     @cached_property
     def untrained(self) -> "TrainContext":
-        """The same tasks and model, set up for `run_untrained`."""
+        """Return a context with the same tasks and model, set up for `run_untrained`."""
         return TrainContext(self.runner.with_agent(untrained_config(self.config)), self.engine)
 
     def run_untrained(self, specs: Sequence[RolloutSpec], title: str) -> list[Episode]:
@@ -98,7 +98,7 @@ class TrainContext:
 
     @cached_property
     def _typical(self) -> dict[str, list[Sample]]:
-        """Without lessons, which change as the run goes."""
+        """Return typical samples for each role, without lessons, which change as the run goes."""
         memory, self.runner.memory = self.runner.memory, None
         try:
             units = SftDataset(self.examples).typical()
@@ -110,14 +110,17 @@ class TrainContext:
 
     @cached_property
     def whiten(self) -> dict[Tensor, Whitener]:
-        """For both roles' input matrices. It depends only on the config, so a resumed run finds the same."""
-        model, found, _ = self.model, {}, self.logged_mistakes
+        """Return a whitener for each of both roles' input matrices.
+
+        They depend only on the config, so a resumed run finds the same.
+        """
+        model, by_weight, _ = self.model, {}, self.logged_mistakes
         for role, rows in self._typical.items():
             texts = [row.tokens[: model.context] for row in rows]
-            own = self.ranks.on_main(partial(whiteners, model, role, texts))
-            for layer, whitener in zip(model.layers(role), own, strict=False):
-                found[layer.lora_A[role].weight] = whitener.to(model.hardware.device)
-        return found
+            fitted = self.ranks.on_main(partial(whiteners, model, role, texts))
+            for layer, whitener in zip(model.layers(role), fitted, strict=False):
+                by_weight[layer.lora_A[role].weight] = whitener.to(model.hardware.device)
+        return by_weight
 
     def run(
         self,
@@ -126,15 +129,17 @@ class TrainContext:
         title: str = "",
         untrained: str = "",
     ) -> list[Episode]:
-        """Every spec's episode, on every rank. With a title, it shows a progress bar.
+        """Play the specs, and return all the episodes on every rank. A title adds a progress bar.
 
         The `untrained` role is shown its format, and held to it.
         """
         mine = self.ranks.mine(specs)
         remote = {
-            role: own for role, own in self.runner.remote.items() if role in adapters or role not in ROLES
+            role: policy
+            for role, policy in self.runner.remote.items()
+            if role in adapters or role not in ROLES
         }
-        adapters = {role: own for role, own in adapters.items() if role in (*self.runner.local, untrained)}
+        adapters = {role: name for role, name in adapters.items() if role in (*self.runner.local, untrained)}
         self.serve(adapters.values())
         if isinstance(self.engine, Sampler):
             self.engine.typical = {

@@ -127,7 +127,7 @@ class Gradients:
         return Fork([], [indices[start : start + size] for start in indices[::size]])
 
     def finish(self, role: str) -> float:
-        """Average over ranks and clip. Returns the norm before clipping."""
+        """Average a role's gradient over ranks, clip it, and return its norm before clipping."""
         parameters = self.model.parameters(role)
         self.ranks.average_gradients(parameters)
         return torch.nn.utils.clip_grad_norm_(parameters, self.max_norm, error_if_nonfinite=True).item()

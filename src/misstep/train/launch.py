@@ -9,18 +9,24 @@ import psutil
 from misstep.core.errors import UserError
 
 
-def check_size(found: int) -> None:
-    """With `--cpu`, or over machines that do not divide the number, it starts fewer without a word."""
-    if found < (asked := _asked_for()):
+def check_size(started: int) -> None:
+    """Refuse to run with fewer processes than `accelerate launch` was asked for.
+
+    With `--cpu`, or over machines that do not divide the number, it starts fewer without a word.
+    """
+    if started < (asked := _asked_for()):
         raise UserError(
-            f"`accelerate launch` was asked for {asked} processes, but started {found}. Launch with "
+            f"`accelerate launch` was asked for {asked} processes, but started {started}. Launch with "
             "`--multi_gpu` and without `--cpu`, on a CPU too, as configs/accelerate/cpu-2.yaml does, and "
             "with a number that the machines divide."
         )
 
 
 def prefer_loopback() -> None:
-    """Ranks on one machine need no network, and gloo fails where the machine's own name does not resolve."""
+    """Point gloo at the loopback interface when all ranks are on one machine.
+
+    They need no network, and gloo fails where the machine's own name does not resolve.
+    """
     together = os.environ.get("WORLD_SIZE", "") == os.environ.get("LOCAL_WORLD_SIZE")
     if together or os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
         for name in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:

@@ -21,9 +21,9 @@ MOMENTUM = 0.7
 
 WARM_START_RATE, RL_RATES = 1.5e-3, {PLANNER: 1e-3, CRITIC: 2e-4}
 FULL_RATE_SIZE = 0.125
-"""Those rates suit base weights of this root mean square or more, such as SmolLM2's."""
+"""The usual rates suit base weights of this root mean square or more, such as SmolLM2's."""
 Whiten = Mapping[Tensor, Callable[[Tensor], Tensor]]
-"""For some weights, a change of basis for their rows."""
+"""This maps some weights to a change of basis for their rows."""
 
 
 class Muon(Optimizer):
@@ -58,7 +58,7 @@ class Muon(Optimizer):
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values brought near 1, by Muon's Newton-Schulz iteration."""
+    """Bring each matrix's singular values near 1, by Muon's Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonal(matrices.mT).mT
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
@@ -83,7 +83,10 @@ def learning_rate(given: float | None, usual: float, model: Model) -> float:
 def optimiser_for(
     model: Model, rates: Mapping[str, float], whiten: Whiten, schedule: Schedule, done: int = 0
 ) -> tuple[Muon, LambdaLR]:
-    """Thaws the adapters in `rates`, and no others. `done` steps of the schedule are already behind."""
+    """Unfreeze only the adapters in `rates`, and return their optimiser and scheduler.
+
+    The first `done` steps of the schedule are already behind.
+    """
     model.base.requires_grad_(False)
     groups = [
         {"params": [parameter.requires_grad_() for parameter in model.parameters(role)], "lr": rate}

@@ -20,7 +20,7 @@ class Progress:
 
     @contextmanager
     def bar(self, title: str, total: int) -> Iterator[Callable[..., None]]:
-        """Yields a function to call after each unit of work, with an optional note."""
+        """Show a bar, and yield a function to call, with an optional note, after each unit of work."""
         if not title or not total:
             yield lambda note="": None
         elif self._console.is_terminal:
@@ -38,17 +38,19 @@ class Progress:
             yield self._lines(title, total)
 
     def _lines(self, title: str, total: int) -> Callable[..., None]:
-        start = said = finished = time.monotonic()
+        start = printed = finished = time.monotonic()
         done = 0
 
         def advance(note: str = "") -> None:
-            nonlocal done, said, finished
+            nonlocal done, printed, finished
             done, before, finished = done + 1, finished, time.monotonic()
             if done == total:
                 self.say(f"{title} {done}/{total}, {_clock(finished - start)} taken  {note}".strip())
-            elif finished - said >= LOG_EVERY_SECONDS and done - 1 >= total / 10 and finished - before > 0.2:
+            elif (
+                finished - printed >= LOG_EVERY_SECONDS and done - 1 >= total / 10 and finished - before > 0.2
+            ):
                 # Episodes finish in bursts. This is the first of one, so the rate is that of those before it.
-                said, left = finished, (before - start) / (done - 1) * (total - done)
+                printed, left = finished, (before - start) / (done - 1) * (total - done)
                 self.say(f"{title} {done}/{total}, {_clock(left)} left  {note}".strip())
 
         return advance

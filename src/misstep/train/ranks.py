@@ -29,11 +29,11 @@ class Ranks:
         return self.index == 0
 
     def mine(self, items: Sequence[Item]) -> Sequence[Item]:
-        """This rank's share. Neighbours stay together, since they tend to share a prefix."""
+        """Return this rank's share of the items. Neighbours stay together, as they tend to share a prefix."""
         return items[len(items) * self.index // self.size : len(items) * (self.index + 1) // self.size]
 
     def gather(self, items: Sequence[Item]) -> list[Item]:
-        """Every rank's items, in rank order."""
+        """Return every rank's items, in rank order."""
         if self.size == 1:
             return list(items)
         parts: list[Any] = [None] * self.size
@@ -54,7 +54,7 @@ class Ranks:
         return result
 
     def average_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Done by hand, since DDP expects every rank to touch the same adapter equally often."""
+        """Average gradients by hand, since DDP expects every rank to touch an adapter equally often."""
         if self.size == 1:
             return
         flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])

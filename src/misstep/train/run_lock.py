@@ -48,7 +48,7 @@ def kept_settings(run: RunFolder) -> list[str]:
 
 
 def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:
-    """Where the run goes. It changes nothing, so it can refuse before the model is loaded."""
+    """Return the run's folder. This changes nothing, so it can refuse before the model is loaded."""
     if config.output_dir is None:
         if resume:
             return _latest_like(config, name)

@@ -13,17 +13,17 @@ MOST_STEPS = 100_000
 
 
 class Schedule:
-    """A fixed number, which is what lets a run resume exactly."""
+    """A schedule has a fixed number of steps, which is what lets a run resume exactly."""
 
     def __init__(self, steps: int) -> None:
         self.steps = self.at_most = steps
 
     def after(self, done: int) -> None:
-        """Told when each step has ended."""
+        """Note that `done` steps have ended."""
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Around work that is not training."""
+        """Keep the enclosed work, which is not training, from counting against the schedule."""
         yield
 
     def bar(self, progress: Progress, title: str, done: int) -> AbstractContextManager[Callable[..., None]]:
@@ -31,7 +31,10 @@ class Schedule:
 
 
 class Deadline(Schedule):
-    """As many as fit in a time, going by the last few. It is for controls that get as long as the run did."""
+    """A deadline allows as many steps as fit in a time, going by the pace of the last few.
+
+    It is for controls that get as long as the run did.
+    """
 
     def __init__(self, seconds: float, ranks: Ranks) -> None:
         super().__init__(MOST_STEPS)
@@ -55,7 +58,7 @@ class Deadline(Schedule):
 
     @contextmanager
     def bar(self, progress: Progress, title: str, done: int) -> Iterator[Callable[..., None]]:
-        """It counts hundredths of the time, since the number of steps is not known."""
+        """Show a bar that counts hundredths of the time, since the number of steps is not known."""
         start, shown = time.perf_counter(), 0
         with progress.bar(title, 100) as advance:
 

@@ -22,12 +22,12 @@ TABLE_ROWS = 8
 
 
 class Tracker:
-    """Only the main rank writes, but every rank counts lines."""
+    """A tracker writes metrics only on the main rank, but every rank counts lines."""
 
     def __init__(
         self, run: RunFolder, run_id: str, config: Config, ranks: Ranks, progress: Progress, keep: int
     ) -> None:
-        """`keep` is how many lines of metrics the checkpoint had seen. Later ones are made again."""
+        """Keep the `keep` lines of metrics that the checkpoint had seen. Later ones are made again."""
         self.lines = keep
         self._run, self._ranks, self._progress = run, ranks, progress
         self._wandb: Any = None

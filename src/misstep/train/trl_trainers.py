@@ -26,7 +26,7 @@ PRIVATE = {
     "_wrap_model": ["self", "model"],
     "_get_per_token_logps_and_entropies": ["self", "model", "input_ids", "attention_mask", "logits_to_keep"],
 }
-"""The private methods that are overridden, with their leading parameters."""
+"""These private methods are overridden, and each is listed with its leading parameters."""
 MOST_WEIGHT = 2.0
 
 
@@ -199,7 +199,10 @@ class Reinforced(_Stepwise, GRPOTrainer):
 
 @contextmanager
 def _alone(accelerator: Any) -> Iterator[None]:
-    """TRL's loss talks to the other ranks only for its metrics. Without that, each splits its rows freely."""
+    """Keep TRL's loss from talking to the other ranks, so that each can split its rows freely.
+
+    It talks to them only for its metrics.
+    """
     accelerator.gather = accelerator.reduce = lambda tensor, **_: tensor
     try:
         yield

@@ -22,12 +22,12 @@ DAMPING = 2.0
 
 @dataclass(frozen=True)
 class Whitener:
-    """Multiplies rows by the inverse square root of a damped covariance, kept at low rank."""
+    """A whitener multiplies rows by the inverse square root of a damped covariance, kept at low rank."""
 
     directions: Tensor
     shrink: Tensor
     gain: float
-    """Keeps the inputs' total variance, and with it the meaning of a learning rate."""
+    """The gain keeps the inputs' total variance, and with it the meaning of a learning rate."""
 
     @classmethod
     def of(cls, inputs: Tensor) -> "Whitener":
