@@ -32,11 +32,11 @@ ADAPTERS: dict[str, Mapping[str, str | None]] = {
 STAGES = ("base", "warm_start", "trained")
 BASELINES = (baselines.NO_CRITIC, baselines.SUPERVISED_ONLY)
 SHARED_AFTER = 16
-"""With `memory.share_test_lessons`, the tasks that are run at once, and so cannot learn from each other."""
+"""With `memory.share_test_lessons`, this many tasks run at once, and so cannot learn from each other."""
 
 
 def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
-    """Writes eval.json, each arm's episodes and the report, and returns what eval.json holds."""
+    """Write eval.json, each arm's episodes and the report, and return what eval.json holds."""
     # A bundle of the base model has no critic at work and no training to set against a control.
     is_trained = not read_manifest(run.bundle).untrained
     wanted = controls.applicable_controls(context.config, context.runner.loop.strategy) if is_trained else []
@@ -91,7 +91,7 @@ class _Arms:
         self.context, self.folder = context, run
         manifest = read_manifest(run.bundle)
         self.step, self._untrained = manifest.step, ("base", "trained")[: 1 + manifest.untrained]
-        """The arms that the base model plays."""
+        """The base model plays the arms in `_untrained`."""
         self.calibrations = {
             CURRENT[CRITIC]: manifest.calibration,
             WARM[CRITIC]: read_state(run.checkpoint(0)).calibration_at(0),
@@ -123,12 +123,12 @@ class _Arms:
         for arm, specs in hierarchy.specs(
             context.config, played["trained"], self.specs, fitted.routing
         ).items():
-            own = [replace(spec, calibration=calibration) for spec in specs]
-            self._keep(arm, self._player("trained", f"test: {arm}")(own))
+            calibrated = [replace(spec, calibration=calibration) for spec in specs]
+            self._keep(arm, self._player("trained", f"test: {arm}")(calibrated))
         self.extras["hierarchy"] = hierarchy.summarise(played, fitted)
 
     def play_control(self, name: str) -> None:
-        """It starts from the trained planner's own first plans, unless a search or a split chose those."""
+        """Play a control from the trained planner's first plans, unless a search or a split chose those."""
         context, title = self.context, f"test: {name}"
         context.recall(self.folder.bundle)
         plain = not (context.runner.loop.strategy.searches or context.config.agent.milestones)
@@ -158,25 +158,25 @@ class _Arms:
         self._keep(name, self.context.run(specs, title=f"test: {name}"))
 
     def probe(self) -> dict[str, dict[str, Any]]:
-        """By arm, the measures that need episodes of their own."""
+        """Return, for each arm, the measures that need episodes of their own."""
         runner = self.context.runner
-        found: dict[str, dict[str, Any]] = {}
+        measures: dict[str, dict[str, Any]] = {}
         broken = self.context.ranks.on_main(
             lambda: repairs.broken_plans(runner, [spec.task for spec in self.specs])
         )
         tried = {}
         for arm in STAGES:
             if twin := self._twin_of(arm):
-                found[arm] = dict(found[twin])
+                measures[arm] = dict(measures[twin])
             else:
                 play = self._player(arm, f"conversations: {arm}")
-                found[arm] = conversations.whole_tasks(self.played[arm], play)
+                measures[arm] = conversations.whole_tasks(self.played[arm], play)
             if broken and arm not in self._untrained:
                 tried[arm] = repairs.try_repairs(runner, broken, self._player(arm, f"broken plans: {arm}"))
-                found[arm]["broken_plans"] = repairs.summarise(tried[arm])
+                measures[arm]["broken_plans"] = repairs.summarise(tried[arm])
         if "trained" in tried and (gain := repairs.gain(tried["trained"], tried["warm_start"])):
             self.extras["repair_gain"] = gain
-        return found
+        return measures
 
     def _limit(self, arm: str) -> int | None:
         return self.context.config.eval.max_base_tasks if self._untrained == (arm,) else None

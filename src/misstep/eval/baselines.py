@@ -26,15 +26,15 @@ NO_CRITIC, SUPERVISED_ONLY = "no_critic", "supervised_only"
 
 
 def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFolder:
-    """The control's own folder, with a bundle. It is trained once, and from its start if that was cut short.
+    """Return a control's folder, with a bundle. It is trained once, and anew if that was cut short.
 
     Training it overwrites the model's adapters.
     """
     last = context.ranks.on_main(lambda: read_state(run.checkpoint(run.saved_steps()[-1])))
-    own = run.control(name, last.step)
-    if context.ranks.on_main(own.bundle.exists):
-        return own
-    context.ranks.on_main(lambda: shutil.rmtree(own.path, ignore_errors=True))
+    folder = run.control(name, last.step)
+    if context.ranks.on_main(folder.bundle.exists):
+        return folder
+    context.ranks.on_main(lambda: shutil.rmtree(folder.path, ignore_errors=True))
     config = context.config.model_copy(deep=True)
     config.wandb.mode, config.train.save_steps = "disabled", 10**9
     if name == NO_CRITIC:
@@ -46,8 +46,8 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
     context.progress.say(
         f"Training the control `{name}` for {seconds / 60:.1f} minutes, as long as the run took"
     )
-    state, tracker = State(), Tracker(own, name, config, context.ranks, context.progress, keep=0)
-    rl, start = Reinforcement(context, own, tracker, state), time.perf_counter()
+    state, tracker = State(), Tracker(folder, name, config, context.ranks, context.progress, keep=0)
+    rl, start = Reinforcement(context, folder, tracker, state), time.perf_counter()
     context.load(run.checkpoint(0))
     context.recall(run.checkpoint(0))
     if name == NO_CRITIC:
@@ -56,14 +56,14 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
         seconds -= time.perf_counter() - start
     rl.checkpoint(None, measured=True)
     if name == NO_CRITIC:
-        context.model.load_adapter(WARM[PLANNER], own.checkpoint(0) / PLANNER)
+        context.model.load_adapter(WARM[PLANNER], folder.checkpoint(0) / PLANNER)
         rl.train(Deadline(seconds, context.ranks))
     elif context.examples.solved:
         _drill(context, tracker, state, seconds)
         rl.checkpoint(None, measured=True)
     tracker.close(failed=False)
-    context.ranks.on_main(lambda: publish(context.model, runner, own, state, []))
-    return own
+    context.ranks.on_main(lambda: publish(context.model, runner, folder, state, []))
+    return folder
 
 
 def _drill(context: TrainContext, tracker: Tracker, state: State, seconds: float) -> None:
@@ -96,10 +96,10 @@ def _drill(context: TrainContext, tracker: Tracker, state: State, seconds: float
 
 
 def _examples(context: TrainContext, step: int) -> dict[str, list[Example]]:
-    make, settings = context.examples, context.config.train
-    tasks = keyed_random(make.seed, "drill", step).choices(make.solved, k=settings.tasks_per_step)
+    examples, settings = context.examples, context.config.train
+    tasks = keyed_random(examples.seed, "drill", step).choices(examples.solved, k=settings.tasks_per_step)
     keys = [f"drill {step}/{index}" for index in range(settings.failure_lessons)]
-    failures = [(task, make.broken(task, key), key) for task, key in zip(tasks, keys, strict=False)]
-    planner = [*map(make.plan, tasks), *(make.repair(task, failed) for task, failed, _ in failures)]
-    critic = [make.checklist(task) + make.pair(task, failed, key) for task, failed, key in failures]
+    failures = [(task, examples.broken(task, key), key) for task, key in zip(tasks, keys, strict=False)]
+    planner = [*map(examples.plan, tasks), *(examples.repair(task, failed) for task, failed, _ in failures)]
+    critic = [examples.checklist(task) + examples.pair(task, failed, key) for task, failed, key in failures]
     return {PLANNER: list(chain(*planner)), CRITIC: list(chain(*critic))}

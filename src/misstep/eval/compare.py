@@ -28,7 +28,10 @@ from misstep.types.tools import ENDINGS
 def compare_strategies(
     entrants: Mapping[str, tuple[RolloutRunner, Findings, RunFolder]], seconds: float, out: Path
 ) -> dict[str, Any] | None:
-    """Writes compare.json and report.html. Only the main rank returns the results."""
+    """Train and test each strategy, and write compare.json and report.html.
+
+    Only the main rank returns the results.
+    """
     played, rows, is_main = {}, {}, True
     for name, (runner, findings, run) in entrants.items():
         context = TrainContext(runner)
@@ -76,7 +79,7 @@ def _enter(
 
 
 def _plan_length(episodes: Sequence[Episode]) -> float | None:
-    """Steps taken for each step of the written solution, on tasks that were solved."""
+    """Return the mean number of steps taken for each step of the written solution, on solved tasks."""
     ratios = [
         sum(step.tool not in ENDINGS for step in episode.steps) / written
         for episode in episodes

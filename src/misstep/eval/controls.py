@@ -13,7 +13,7 @@ NEED_A_CRITIC = {"no_critic", "untrained_critic", "shuffled_advice"}
 
 
 def applicable_controls(config: Config, strategy: Strategy) -> list[str]:
-    """Those that the config asks for, less any that could not differ from the trained arm.
+    """Return the configured controls that can differ from the trained arm.
 
     A retry writes whole plans, which would be unfair to a planner that was trained for less at a time.
     """
@@ -29,17 +29,17 @@ def applicable_controls(config: Config, strategy: Strategy) -> list[str]:
 def shuffled_advice(
     specs: Sequence[RolloutSpec], trained: Sequence[Episode], run_planner: Run
 ) -> list[Episode]:
-    """The checker's own verdicts, each with the rest of what the trained critic said of another task.
+    """Play with the checker's verdicts, each with the rest of the critic's reflection on another task.
 
     `run_planner` has no critic, so it pauses at each of its turns. The grade is read only then, between runs.
     """
-    said = [(e.task.id, r) for e in trained for r in e.reflections if r.verdict and not r.problem]
+    reflections = [(e.task.id, r) for e in trained for r in e.reflections if r.verdict and not r.problem]
     episodes = run_planner(specs)
     while waiting := [i for i, e in enumerate(episodes) if e.stop is Stop.PAUSED and not e.excluded]:
         going = []
         for episode in (episodes[index] for index in waiting):
             solved = bool(episode.attempts[-1].success)
-            others = [r for task, r in said if task != episode.task.id and r.is_solved == solved]
+            others = [r for task, r in reflections if task != episode.task.id and r.is_solved == solved]
             bare = (
                 Reflection(verdict=Verdict.SOLVED, next=Next.FINISH)
                 if solved

@@ -14,7 +14,7 @@ from misstep.types.settings import Format
 
 
 def whole_tasks(episodes: Sequence[Episode], run: Run) -> dict[str, Any]:
-    """The share of conversations with every turn solved. One ends at its first failure."""
+    """Return the share of conversations with every turn solved. Each ends at its first failure."""
     going = [episode for episode in episodes if episode.task.followups and not episode.task.history]
     ended: list[bool] = []
     while going := [episode for episode in going if not episode.excluded]:
@@ -27,7 +27,7 @@ def whole_tasks(episodes: Sequence[Episode], run: Run) -> dict[str, Any]:
 
 
 def _calls_made(episode: Episode) -> list[str]:
-    """Those that reached a tool, each as a plan of its own so that an error stops no other."""
+    """Return the calls that reached a tool, each as a plan of its own so that an error stops no other."""
     return [
         str(Call(0, step.tool, kwargs=step.arguments))
         for step in episode.steps

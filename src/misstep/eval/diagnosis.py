@@ -18,9 +18,9 @@ KINDS = ("no error", "recovered", "did not recover")
 PARTICULARS = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|`[^`]*`|[\w.+-]+@[\w.-]+|[\w-]*\d[\w-]*""")
 MOST_REASONS, SHOWN = 50_000, 30
 SAME_RESULTS = 2
-"""Repeats of a call that worked, after which it counts as a loop."""
+"""A call that worked counts as a loop after this many repeats."""
 Tables = dict[str, tuple[Sequence[str], Sequence[Sequence[str]]]]
-"""By title, columns and rows."""
+"""Each table's title maps to its columns and rows."""
 
 
 def diagnose(episodes: Iterable[Episode], prices: AgentSettings) -> dict[str, Any]:
@@ -55,35 +55,37 @@ def diagnose(episodes: Iterable[Episode], prices: AgentSettings) -> dict[str, An
         )
     return {
         **totals,
-        "tools": {name: dict(own) for name, own in sorted(tools.items(), key=lambda t: -t[1]["failed"])},
+        "tools": {
+            name: dict(counts) for name, counts in sorted(tools.items(), key=lambda t: -t[1]["failed"])
+        },
         "errors": [{"error": why, "tool": tool, "times": n} for (why, tool), n in reasons.most_common(SHOWN)],
-        "costs": {kind: _means(own, prices) for kind, own in kinds.items() if own["count"]},
+        "costs": {kind: _means(counts, prices) for kind, counts in kinds.items() if counts["count"]},
     }
 
 
-def tables(found: dict[str, Any]) -> Tables:
+def tables(diagnosis: dict[str, Any]) -> Tables:
     tools = [
         (
             shorten(name or "(no call)", 40),
-            str(own["calls"]),
-            str(own["failed"]),
-            percent(own["failed"] / own["calls"]),
-            f"{own['recovered']} of {own['episodes_failed']}" if own["failed"] else "-",
-            str(own.get("looped", 0)),
+            str(row["calls"]),
+            str(row["failed"]),
+            percent(row["failed"] / row["calls"]),
+            f"{row['recovered']} of {row['episodes_failed']}" if row["failed"] else "-",
+            str(row.get("looped", 0)),
         )
-        for name, own in list(found["tools"].items())[:SHOWN]
+        for name, row in list(diagnosis["tools"].items())[:SHOWN]
     ]
-    errors = [(own["error"], shorten(own["tool"], 40), str(own["times"])) for own in found["errors"]]
+    errors = [(row["error"], shorten(row["tool"], 40), str(row["times"])) for row in diagnosis["errors"]]
     costs = [
         (
             kind,
-            str(own["count"]),
-            f"{own['model_calls']:.1f}",
-            f"{own['tool_calls']:.1f}",
-            f"{own['tokens']:.0f}",
-            f"{own['money']:.3g}" if own["money"] else "-",
+            str(row["count"]),
+            f"{row['model_calls']:.1f}",
+            f"{row['tool_calls']:.1f}",
+            f"{row['tokens']:.0f}",
+            f"{row['money']:.3g}" if row["money"] else "-",
         )
-        for kind, own in found["costs"].items()
+        for kind, row in diagnosis["costs"].items()
     ]
     every: Tables = {
         "Which tools fail": (TOOL_COLUMNS, tools),
@@ -93,34 +95,34 @@ def tables(found: dict[str, Any]) -> Tables:
     return {title: (columns, rows) for title, (columns, rows) in every.items() if rows}
 
 
-def sentences(found: dict[str, Any]) -> list[str]:
-    costs, count = found["costs"], found["episodes"]
+def sentences(diagnosis: dict[str, Any]) -> list[str]:
+    costs, count = diagnosis["costs"], diagnosis["episodes"]
     recovered, lost = (costs.get(kind, {}).get("count", 0) for kind in KINDS[1:])
-    calls = sum(own["calls"] for own in found["tools"].values())
-    said = [
+    calls = sum(row["calls"] for row in diagnosis["tools"].values())
+    lines = [
         f"{recovered + lost} of {count} episodes met an error, and the agent recovered in {recovered}. "
-        f"It looped in {found['looped']}.",
-        f"{found['wasted_calls']} of {calls} tool calls failed or only repeated an earlier one.",
+        f"It looped in {diagnosis['looped']}.",
+        f"{diagnosis['wasted_calls']} of {calls} tool calls failed or only repeated an earlier one.",
     ]
     if KINDS[0] in costs and recovered + lost:
-        total = sum(own["count"] * own["tokens"] for own in costs.values())
+        total = sum(row["count"] * row["tokens"] for row in costs.values())
         extra = total - count * costs[KINDS[0]]["tokens"]
-        said.append(
+        lines.append(
             f"Episodes with an error took {abs(extra):,.0f} {'more' if extra >= 0 else 'fewer'} tokens than "
             f"as many without, out of {total:,.0f} in all. They may also be the harder tasks."
         )
-    if found["unlabelled"]:
-        said.append(
-            f"{found['unlabelled']} episodes have no `success` in the log. Those count as recovered if every "
-            "tool that failed was later called with success, so silent mistakes go unseen."
+    if diagnosis["unlabelled"]:
+        lines.append(
+            f"{diagnosis['unlabelled']} episodes have no `success` in the log. Those count as recovered "
+            "if every tool that failed was later called with success, so silent mistakes go unseen."
         )
-    if found["estimated"]:
-        said.append(f"{found['estimated']} episodes lack some `usage`, which is reckoned from length.")
-    return said
+    if diagnosis["estimated"]:
+        lines.append(f"{diagnosis['estimated']} episodes lack some `usage`, which is reckoned from length.")
+    return lines
 
 
 def _looped(episode: Episode) -> set[str]:
-    """The tools of calls that failed in the same way twice, or gave the same result three times."""
+    """Return the tools of calls that failed in the same way twice, or gave the same result three times."""
     same = Counter(
         (step.tool, step.action, step.error)
         for step in episode.steps
@@ -130,7 +132,7 @@ def _looped(episode: Episode) -> set[str]:
 
 
 def _reason(step: Step) -> tuple[str, str]:
-    """Without its values, so that errors of one kind are counted together."""
+    """Return a step's error, without its values, and its tool, so that like errors count together."""
     text = step.error.strip().rpartition("\n")[2] if step.error.startswith("Traceback") else step.error
     return PARTICULARS.sub("…", one_line(text[:300]))[:80], step.tool
 
@@ -138,6 +140,6 @@ def _reason(step: Step) -> tuple[str, str]:
 def _means(sums: Counter[str], prices: AgentSettings) -> dict[str, float]:
     read, written = sums["prompt_tokens"], sums["completion_tokens"]
     money = price_of(read, written, prices.input_price, prices.output_price)
-    own = {name: float(sums[name]) for name in ("model_calls", "tool_calls")}
-    own |= {"tokens": read + written, "money": money}
-    return {"count": sums["count"]} | {name: total / sums["count"] for name, total in own.items()}
+    totals = {name: float(sums[name]) for name in ("model_calls", "tool_calls")}
+    totals |= {"tokens": read + written, "money": money}
+    return {"count": sums["count"]} | {name: total / sums["count"] for name, total in totals.items()}

@@ -31,7 +31,7 @@ PLAN_CUTS = 20
 RIDGE = 10.0
 """Dev tasks are few, so a word must be seen in about this many before it counts for much."""
 THRIFT = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0)
-"""The success that a router would give up to save the mean cost of the dearest route."""
+"""Each value is the success that a router would give up to save the mean cost of the dearest route."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class Fitted:
     routing: Routing
     success: float | None = None
     cost: float | None = None
-    """Like `success`, the mean on dev tasks, each routed by a router that had not seen it."""
+    """Cost and success are means over dev tasks, each routed by a router that had not seen it."""
     met: bool = True
     routes: dict[str, dict[str, float]] = field(default_factory=dict)
-    """The `success` and `cost` of each route that took every dev task. An aim is chosen between these."""
+    """This holds the `success` and `cost` of each route that took every dev task, to choose an aim by."""
 
 
 def fit(runner: RolloutRunner, run_for: Callable[[str], Run], calibration: Calibration) -> Fitted:
-    """`run_for` is told the route that it will play."""
+    """Play the dev tasks by each route, and fit a routing. `run_for` is told the route that it plays."""
     aims, has_large = runner.config.hierarchy, LARGE[PLANNER] in runner.config.roles
     specs = [
         RolloutSpec(task, f"dev/{task.id}", faults="dev", calibration=calibration)
@@ -63,12 +63,12 @@ def fit(runner: RolloutRunner, run_for: Callable[[str], Run], calibration: Calib
         played[LARGE_ROUTE] = run_for(LARGE_ROUTE)(handed)
     for route in (DIRECT, *aims.executors) if aims.router or aims.executors else ():
         played[route] = run_for(route)([replace(spec, route=route) for spec in specs])
-    kept = [i for i in range(len(specs)) if not any(own[i].excluded for own in played.values())]
-    return choose({route: [own[i] for i in kept] for route, own in played.items()}, aims)
+    kept = [i for i in range(len(specs)) if not any(episodes[i].excluded for episodes in played.values())]
+    return choose({route: [episodes[i] for i in kept] for route, episodes in played.items()}, aims)
 
 
 def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
-    """With no aim, the most success, as cheaply as that can be had."""
+    """Choose the routing that best meets the aims or, with none, solves the most at the least cost."""
     if not played[SMALL]:
         return Fitted(Routing(screen=aims.screen), met=aims.target is None and aims.budget is None)
     results, costs = _table(played)
@@ -101,7 +101,7 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
 def _options(
     played: Mapping[str, Sequence[Episode]], results: Mapping[str, Array], costs: Mapping[str, Array]
 ) -> Iterator[Fitted]:
-    """The simplest come first, so that they win a tie."""
+    """Yield the candidate routings, the simplest first so that they win a tie."""
     confidences = np.array([confidence_in(episode) for episode in played[SMALL]])
     plans = np.array([plan_probability(episode) for episode in played[SMALL]])
     thresholds = _cuts(confidences)
@@ -132,18 +132,21 @@ def _options(
 
 
 def _cuts(values: Array) -> list[float]:
-    """Thresholds that take none of the values, then one level more each, then all."""
+    """Return thresholds that take none of the values, then one level more each, then all."""
     levels = sorted({0.0, *values[values >= 0]})
     return [0.0, *((low + high) / 2 for low, high in pairwise(levels)), ALWAYS]
 
 
 def _table(played: Mapping[str, Sequence[Episode]]) -> tuple[dict[str, Array], dict[str, Array]]:
-    """By route, each task's success and cost. With no prices the cost is remote calls, or else tokens."""
-    everything = [episode.cost for own in played.values() for episode in own]
+    """Return each task's success and cost, by route. With no prices, cost is remote calls, or tokens."""
+    everything = [episode.cost for episodes in played.values() for episode in episodes]
     unit = next((u for u in ("money", "remote_calls") if any(getattr(c, u) for c in everything)), "tokens")
     return (
-        {route: np.array([float(bool(e.success)) for e in own]) for route, own in played.items()},
-        {route: np.array([float(getattr(e.cost, unit)) for e in own]) for route, own in played.items()},
+        {route: np.array([float(bool(e.success)) for e in episodes]) for route, episodes in played.items()},
+        {
+            route: np.array([float(getattr(e.cost, unit)) for e in episodes])
+            for route, episodes in played.items()
+        },
     )
 
 
@@ -160,7 +163,7 @@ class _Ridge:
         self._hat = centred @ self._solver + 1 / len(goals)
 
     def left_out(self, values: Array) -> Array:
-        """For each goal, what a fit to all the others predicts."""
+        """Return, for each goal, what a fit to all the others predicts."""
         leverage = np.minimum(self._hat.diagonal(), 1 - 1e-9)[:, None]
         return (self._hat @ values - leverage * values) / (1 - leverage)
 

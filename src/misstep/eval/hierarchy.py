@@ -18,7 +18,7 @@ from misstep.types.routing import LARGE_ROUTE, SMALL, Routing, plan_probability
 SMALL_ALONE, LARGE_ALONE, WHOLE = "small_alone", "large_alone", "hierarchy"
 SCREENED = "large_screened"
 MOST = 0.8
-"""The share of the large model's lead at which a sweep is set against random escalation."""
+"""A sweep is compared with random escalation at this share of the large model's lead."""
 CURVE_POINTS = 50
 
 
@@ -30,7 +30,7 @@ def applies(config: Config) -> bool:
 def specs(
     config: Config, small: Sequence[Episode], fresh: Sequence[RolloutSpec], routing: Routing
 ) -> dict[str, list[RolloutSpec]]:
-    """By arm. Where the hierarchy begins as the small model did, those turns are replayed."""
+    """Return each arm's specs. Where the hierarchy begins as the small model did, it replays those turns."""
     is_routed = routing.router or ROUTER in config.roles
     begun = [
         spec
@@ -46,55 +46,55 @@ def specs(
 
 
 def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[str, Any]:
-    found = {
+    summary = {
         "threshold": fitted.routing.threshold,
         "plan_threshold": fitted.routing.plan_threshold,
         "dev": {"success": fitted.success, "cost": fitted.cost, "met": fitted.met, "routes": fitted.routes},
         "routes": dict(Counter(map(_way, played[WHOLE]))),
     }
     if LARGE_ALONE not in played:
-        return found
+        return summary
     handed = SCREENED if SCREENED in played else LARGE_ALONE
     arms = (played[arm] for arm in (SMALL_ALONE, LARGE_ALONE, WHOLE, handed))
-    tasks = [own for own in zip(*arms, strict=True) if not any(episode.excluded for episode in own)]
+    tasks = [row for row in zip(*arms, strict=True) if not any(episode.excluded for episode in row)]
     if not tasks:
-        return found
-    small, large, whole = (fmean(bool(own[arm].success) for own in tasks) for arm in range(3))
-    alone, calls = (fmean(large_calls(own[arm]) for own in tasks) for arm in (1, 2))
+        return summary
+    small, large, whole = (fmean(bool(row[arm].success) for row in tasks) for arm in range(3))
+    alone, calls = (fmean(large_calls(row[arm]) for row in tasks) for arm in (1, 2))
     # Sending a share of the tasks to the large model at random recovers that share of the gap.
     recovered = (whole - small) / (large - small) if large > small else None
     random = None if recovered is None else alone * min(1.0, max(0.0, recovered))
-    return found | {
+    return summary | {
         "gap": large - small,
         "recovered": recovered,
         "large_calls": calls,
         "random_calls": random,
-        "sweep": _sweep([(own[0], own[3]) for own in tasks], small, large, alone),
+        "sweep": _sweep([(row[0], row[3]) for row in tasks], small, large, alone),
     }
 
 
 def _sweep(
     tasks: Sequence[tuple[Episode, Episode]], small: float, large: float, alone: float
 ) -> dict[str, Any] | None:
-    """What each threshold for the first plan would give, with no escalation after it.
+    """Return what each threshold for the first plan would give, with no escalation after it.
 
     A goal that is handed over untouched ends as it did on the large route, so nothing need be run.
     """
     free = [pair for pair in tasks if pair[0].turns and LOW_VALUE not in pair[0].task.tags]
     free.sort(key=lambda pair: plan_probability(pair[0]))
-    solved, calls = sum(bool(own.success) for own, _ in tasks), 0
-    money = sum(own.cost.money for own, _ in tasks)
+    solved, calls = sum(bool(kept.success) for kept, _ in tasks), 0
+    money = sum(kept.cost.money for kept, _ in tasks)
     totals = [(solved, calls, money)]
     for _, alike in groupby(free, lambda pair: plan_probability(pair[0])):
-        for own, other in alike:
-            solved += bool(other.success) - bool(own.success)
+        for kept, other in alike:
+            solved += bool(other.success) - bool(kept.success)
             calls += large_calls(other)
-            money += other.cost.money + own.turns[0].price - own.cost.money
+            money += other.cost.money + kept.turns[0].price - kept.cost.money
         totals.append((solved, calls, money))
     if len(totals) < 3:
         return None
     keys = ("success", "large_calls_per_task", "cost_per_task")
-    curve = [{key: total / len(tasks) for key, total in zip(keys, own, strict=True)} for own in totals]
+    curve = [{key: total / len(tasks) for key, total in zip(keys, point, strict=True)} for point in totals]
     # The first point to get there may owe that to luck, so all the later ones must be there too.
     needed = small + MOST * (large - small) - 1e-9
     held = list(takewhile(lambda point: point["success"] >= needed, reversed(curve))) if large > small else []

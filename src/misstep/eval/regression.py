@@ -14,16 +14,18 @@ from misstep.types.episode import Episode
 
 
 def against(runner: RolloutRunner, new: Path, old: Path, tolerance: float) -> dict[str, Any]:
-    """`tolerance` is the share of tasks by which the new one may fall short."""
+    """Compare two bundles. `tolerance` is the share of tasks by which the new one may fall short."""
     played = {name: _play(runner, name, bundle) for name, bundle in (("new", new), ("old", old))}
-    found = {"arm": "new", "baseline": "old", **paired(played["new"], played["old"])}
-    if not found["n"]:
-        why = next(episode.excluded for own in played.values() for episode in own if episode.excluded)
+    comparison = {"arm": "new", "baseline": "old", **paired(played["new"], played["old"])}
+    if not comparison["n"]:
+        why = next(
+            episode.excluded for episodes in played.values() for episode in episodes if episode.excluded
+        )
         raise UserError(f"Every test episode was left out ({why}). Fix that, and compare again.")
     return {
         "arms": {name: measure(episodes) for name, episodes in played.items()},
-        "comparisons": [found],
-        "regressed": found["difference"] < -tolerance - 1e-9,
+        "comparisons": [comparison],
+        "regressed": comparison["difference"] < -tolerance - 1e-9,
     }
 
 

@@ -23,16 +23,16 @@ KS = (1, 3, 5)
 class Tried:
     kind: str
     named: bool | None
-    """None where there is no critic."""
+    """This says whether the critic named the broken step, and is None where there is no critic."""
     repaired: list[bool]
-    """One for each sample of a reflection and its repair."""
+    """For each sample of a reflection and its repair, this says whether the repair worked."""
 
 
 def broken_plans(runner: RolloutRunner, tasks: Sequence[Task]) -> list[Broken]:
     solved = [task for task in tasks if task.solution]
     breaker = Breaker([solution_plan(task) for task in solved])
-    found = (broken_attempt(runner, breaker, task, f"broken/{task.id}") for task in solved)
-    return list(islice(filter(None, found), runner.config.eval.broken_plans))
+    broken = (broken_attempt(runner, breaker, task, f"broken/{task.id}") for task in solved)
+    return list(islice(filter(None, broken), runner.config.eval.broken_plans))
 
 
 def try_repairs(runner: RolloutRunner, broken: Sequence[Broken], run: Run) -> list[Tried]:
@@ -53,8 +53,8 @@ def try_repairs(runner: RolloutRunner, broken: Sequence[Broken], run: Run) -> li
     episodes, tried = iter(run(specs)), []
     for entry in broken:
         greedy, *sampled = islice(episodes, 1 + samples)
-        said = greedy.reflections[0] if greedy.reflections else None
-        named = said.verdict == "failed" and said.step in entry.made.steps if said else None
+        reflection = greedy.reflections[0] if greedy.reflections else None
+        named = reflection.verdict == "failed" and reflection.step in entry.made.steps if reflection else None
         tried.append(Tried(entry.made.kind, named, [_is_repaired(e) for e in sampled if not e.excluded]))
     return tried
 
@@ -71,12 +71,14 @@ def summarise(tried: Sequence[Tried]) -> dict[str, Any]:
         "n": len(tried),
         "step_named": named(tried),
         "repair_at": {str(k): fmean(values) for k, values in chances.items() if values},
-        "by_kind": {kind: {"n": len(own), "step_named": named(own)} for kind, own in by_kind.items()},
+        "by_kind": {
+            kind: {"n": len(entries), "step_named": named(entries)} for kind, entries in by_kind.items()
+        },
     }
 
 
 def gain(after: Sequence[Tried], before: Sequence[Tried]) -> dict[str, Any] | None:
-    """The paired difference in Repair@1, with a normal interval."""
+    """Return the paired difference in Repair@1, with a normal interval."""
     gaps = [
         fmean(a.repaired) - fmean(b.repaired)
         for a, b in zip(after, before, strict=True)
@@ -93,5 +95,5 @@ def _is_repaired(episode: Episode) -> bool:
 
 
 def _at_least_one(results: list[bool], k: int) -> float:
-    """The chance that k of these samples hold a success: the unbiased pass@k."""
+    """Return the chance that k of these samples hold a success, which is the unbiased pass@k."""
     return 1 - math.comb(results.count(False), k) / math.comb(len(results), k)

@@ -12,7 +12,7 @@ from misstep.types.episode import Episode, Step, answer_in
 
 
 def second_opinion(judge: Judge, episodes: Sequence[Episode]) -> dict[str, Any]:
-    """How often the judge agrees with the checker, and whether it prefers the end to the first attempt."""
+    """Return how often the judge agrees with the checker, and prefers the end to the first attempt."""
     kept = [episode for episode in episodes if not episode.excluded and episode.attempts]
     revised = [e for e in kept if len(e.attempts) > 1 or e.answer != _first(e)[1]]
 
@@ -21,11 +21,11 @@ def second_opinion(judge: Judge, episodes: Sequence[Episode]) -> dict[str, Any]:
             [partial(_agrees, judge, e) for e in kept if not e.judged],
             [partial(_prefers, judge, e) for e in revised],
         )
-        return [await asyncio.gather(*(one() for one in own), return_exceptions=True) for own in asked]
+        return [await asyncio.gather(*(one() for one in batch), return_exceptions=True) for batch in asked]
 
     answers = asyncio.run(ask())
-    agreed, preferred = ([one for one in own if not isinstance(one, BaseException)] for own in answers)
-    errors = [str(one) for own in answers for one in own if isinstance(one, BaseException)]
+    agreed, preferred = ([one for one in batch if not isinstance(one, BaseException)] for batch in answers)
+    errors = [str(one) for batch in answers for one in batch if isinstance(one, BaseException)]
     return {
         "agreement": share(agreed),
         "n": len(agreed),
@@ -42,7 +42,10 @@ async def _agrees(judge: Judge, episode: Episode) -> bool:
 
 
 async def _prefers(judge: Judge, episode: Episode) -> str:
-    """Judges favour a position, so a choice counts only if it survives a swap. Otherwise it is `order`."""
+    """Return whether the judge prefers the episode's end or its first attempt.
+
+    Judges favour a position, so a choice counts only if it survives a swap. Otherwise it is `order`.
+    """
     on, off = (episode.steps, episode.answer), _first(episode)
     choices = (await judge.compare(episode.task, on, off), await judge.compare(episode.task, off, on))
     agreed = {("first", "second"): "reflection", ("second", "first"): "first_attempt", ("tie", "tie"): "tie"}

@@ -42,7 +42,7 @@ NUMBERS = {
     "model_calls_per_solved": 1,
     "tool_calls_per_solved": 1,
 }
-"""With their decimal places."""
+"""These measures are shown as numbers, each with this many decimal places."""
 BETTER, WORSE, UNCLEAR = "better", "worse", "inconclusive"
 NOT_EXECUTED = (
     "Nothing was executed: calls were answered from the logs, and a task counts as solved only if its "
@@ -81,22 +81,22 @@ def strategy_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
     return [
         (
             name,
-            percent(own["success"]),
-            f"{own['ci95'][0]:.0%} to {own['ci95'][1]:.0%}",
-            f"{own['model_calls_per_task']:.1f}",
-            f"{own['prompt_tokens_per_task']:.0f}",
-            f"{own['tokens_per_task']:.0f}",
-            f"{own['seconds_per_task']:.2f}",
-            "-" if own["plan_length"] is None else f"{own['plan_length']:.2f}",
-            f"{own['training_seconds'] / 60:.1f}",
-            str(own["rl_steps"]),
+            percent(row["success"]),
+            f"{row['ci95'][0]:.0%} to {row['ci95'][1]:.0%}",
+            f"{row['model_calls_per_task']:.1f}",
+            f"{row['prompt_tokens_per_task']:.0f}",
+            f"{row['tokens_per_task']:.0f}",
+            f"{row['seconds_per_task']:.2f}",
+            "-" if row["plan_length"] is None else f"{row['plan_length']:.2f}",
+            f"{row['training_seconds'] / 60:.1f}",
+            str(row["rl_steps"]),
         )
-        for name, own in results["strategies"].items()
+        for name, row in results["strategies"].items()
     ]
 
 
 def details(results: dict[str, Any]) -> list[list[str]]:
-    """A row for each measure that some arm has."""
+    """Return a row for each measure that some arm has."""
     arms = [_details(arm) for arm in results["arms"].values()]
     names = dict.fromkeys(name for arm in sorted(arms, key=len, reverse=True) for name in arm)
     table = ([name, *(arm.get(name, "-") for arm in arms)] for name in names)
@@ -108,32 +108,34 @@ def answers(results: dict[str, Any]) -> list[Answer]:
     return [_did_training_help(results, against), _did_reflection_help(results, against)]
 
 
-def sentence(found: dict[str, Any]) -> str:
-    return f"{found['arm']} against {found['baseline']}: {_gap(found)}."
+def sentence(comparison: dict[str, Any]) -> str:
+    return f"{comparison['arm']} against {comparison['baseline']}: {_gap(comparison)}."
 
 
 def remarks(results: dict[str, Any]) -> list[str]:
-    said = []
+    lines = []
     if results.get("untrained"):
-        said.append("The bundle holds the base model: no checkpoint did as well on dev tasks.")
+        lines.append("The bundle holds the base model: no checkpoint did as well on dev tasks.")
     elif results["step"] == 0:
-        said.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
+        lines.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
     if gain := results.get("repair_gain"):
-        said.append(f"Repair@1 on broken plans, trained against warm_start: {_gap(gain)}.")
-    if found := results.get("hierarchy"):
-        said += _of_hierarchy(found)
+        lines.append(f"Repair@1 on broken plans, trained against warm_start: {_gap(gain)}.")
+    if hierarchy := results.get("hierarchy"):
+        lines += _of_hierarchy(hierarchy)
     if judge := results.get("judge"):
         prefers = judge["prefers"]
-        said.append(
+        lines.append(
             f"The judge preferred reflection on {prefers['reflection']} tasks and the first attempt on "
             f"{prefers['first_attempt']}, with {prefers['tie']} ties. On {prefers['order']} it depended "
             "on the order."
         )
         if judge["n"]:
-            said.append(f"It agreed with the checker on {percent(judge['agreement'])} of {judge['n']} tasks.")
+            lines.append(
+                f"It agreed with the checker on {percent(judge['agreement'])} of {judge['n']} tasks."
+            )
         if judge["unanswered"]:
-            said.append(f"It left {judge['unanswered']} unanswered: {judge['error']}")
-    return said
+            lines.append(f"It left {judge['unanswered']} unanswered: {judge['error']}")
+    return lines
 
 
 def conclusions(results: dict[str, Any]) -> list[str]:
@@ -142,40 +144,40 @@ def conclusions(results: dict[str, Any]) -> list[str]:
     return [*map(sentence, results["comparisons"]), *remarks(results), "", *caveat, *plain]
 
 
-def _of_hierarchy(found: dict[str, Any]) -> list[str]:
-    least = found.get("plan_threshold")
-    routes = "; ".join(f"{route}: {count}" for route, count in found["routes"].items())
-    said = [
-        f"The hierarchy escalates below a confidence of {found['threshold']:.3g}"
+def _of_hierarchy(hierarchy: dict[str, Any]) -> list[str]:
+    least = hierarchy.get("plan_threshold")
+    routes = "; ".join(f"{route}: {count}" for route, count in hierarchy["routes"].items())
+    lines = [
+        f"The hierarchy escalates below a confidence of {hierarchy['threshold']:.3g}"
         + (f", and before any call below a first plan's probability of {least:.3g}" if least else "")
         + f". Tasks by route: {routes}."
     ]
-    dev = found["dev"]
+    dev = hierarchy["dev"]
     if dev.get("routes"):
         ways = [*dev["routes"].items(), ("as fitted", dev)]
-        said.append(f"On dev tasks, {'; '.join(f'{way}: {_value(own)}' for way, own in ways)}.")
+        lines.append(f"On dev tasks, {'; '.join(f'{way}: {_value(route)}' for way, route in ways)}.")
     if not dev["met"]:
-        said.append(
+        lines.append(
             f"No routing met your target or budget on dev tasks. The nearest was taken: {_value(dev)}."
         )
-    if found.get("recovered") is not None:
-        said.append(
-            f"It recovered {found['recovered']:.0%} of the large model's lead of {100 * found['gap']:.1f} "
-            f"points, with {found['large_calls']:.2f} large-model calls a task. Random escalation needs "
-            f"{found['random_calls']:.2f} for as much of it."
+    if hierarchy.get("recovered") is not None:
+        lines.append(
+            f"It recovered {hierarchy['recovered']:.0%} of the large model's lead of "
+            f"{100 * hierarchy['gap']:.1f} points, with {hierarchy['large_calls']:.2f} large-model calls a "
+            f"task. Random escalation needs {hierarchy['random_calls']:.2f} for as much of it."
         )
-    elif "gap" in found:
-        said.append("The large model alone did no better than the small one.")
-    if (sweep := found.get("sweep")) and sweep["large_calls"] is not None:
-        said.append(
+    elif "gap" in hierarchy:
+        lines.append("The large model alone did no better than the small one.")
+    if (sweep := hierarchy.get("sweep")) and sweep["large_calls"] is not None:
+        lines.append(
             f"Sweeping the first plan's threshold over the test tasks, {sweep['recovered']:.0%} of the lead "
             f"takes {sweep['large_calls']:.2f} calls a task, against {sweep['random_calls']:.2f} at random."
         )
-    return said
+    return lines
 
 
-def _value(found: dict[str, Any]) -> str:
-    return f"{percent(found['success'])} solved, at {found['cost'] or 0:.3g} a task"
+def _value(route: dict[str, Any]) -> str:
+    return f"{percent(route['success'])} solved, at {route['cost'] or 0:.3g} a task"
 
 
 def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:
@@ -197,17 +199,19 @@ def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answ
 
 
 def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:
-    """Yes only if it beat every control that was run, and one of them was allowed to try again."""
+    """Answer yes only if reflection beat every control that was run, and one of them could try again."""
     question = "Did reflection help?"
     controls = {
-        name: found for name, found in against.items() if name not in ("warm_start", "supervised_only")
+        name: comparison
+        for name, comparison in against.items()
+        if name not in ("warm_start", "supervised_only")
     }
     if results["arms"]["trained"].get("verdict_accuracy") is None:
         return Answer(question, "Not measured", "This run has no critic.")
     if not controls:
         return Answer(question, "Not measured", "That needs `eval.controls`, and more than one attempt.")
-    closest = min(controls.values(), key=lambda found: found["ci95"][0])
-    if lost := [found for found in controls.values() if _word(found) == WORSE]:
+    closest = min(controls.values(), key=lambda comparison: comparison["ci95"][0])
+    if lost := [comparison for comparison in controls.values() if _word(comparison) == WORSE]:
         return Answer(question, "No", f"Against {lost[0]['baseline']}: {_gap(lost[0])}.")
     if _word(closest) == UNCLEAR:
         return Answer(question, "Inconclusive", f"Against {closest['baseline']}: {_gap(closest)}.")
@@ -224,15 +228,15 @@ def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> An
     )
 
 
-def _word(found: dict[str, Any]) -> str:
-    low, high = found["ci95"]
+def _word(comparison: dict[str, Any]) -> str:
+    low, high = comparison["ci95"]
     return BETTER if low > 0 else WORSE if high < 0 else UNCLEAR
 
 
-def _gap(found: dict[str, Any]) -> str:
-    low, high = found["ci95"]
+def _gap(comparison: dict[str, Any]) -> str:
+    low, high = comparison["ci95"]
     interval = f"paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
-    return f"{100 * found['difference']:+.1f} points ({interval}), {_word(found)}"
+    return f"{100 * comparison['difference']:+.1f} points ({interval}), {_word(comparison)}"
 
 
 def _details(arm: dict[str, Any]) -> dict[str, str]:

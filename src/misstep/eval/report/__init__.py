@@ -16,11 +16,11 @@ from misstep.types.episode import Episode
 from misstep.types.settings import AgentSettings
 
 SHOWN = 400
-"""Episodes of each source that the viewer holds."""
+"""The viewer holds this many episodes of each source."""
 
 
 def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
-    """A run that has not finished gets its curves so far."""
+    """Write a run's report.html. A run that has not finished gets its curves so far."""
     metrics, results = run.metrics(), run.results()
     arms = sorted(results["arms"], key=lambda arm: arm != "trained") if results else []
     steps = [line for line in metrics if line["stage"] == "rl"]
@@ -39,7 +39,7 @@ def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
         width=charts.WIDTH,
         height=charts.HEIGHT,
         failures=episodes.failures(sources.get("trained", [])),
-        sources=[[name, [*map(episodes.shown, own[:SHOWN])]] for name, own in sources.items() if own],
+        sources=[[name, [*map(episodes.shown, group[:SHOWN])]] for name, group in sources.items() if group],
     )
     write_text(run.report_file, html)
 
@@ -49,26 +49,29 @@ def write_comparison(path: Path, results: dict[str, Any]) -> None:
 
 
 def write_diagnosis(path: Path, source: Path, prices: AgentSettings) -> dict[str, Any]:
-    """Of a file of episodes. The viewer holds the first with an error, and the first without."""
+    """Write the report on a file of episodes, and return its diagnosis.
+
+    The viewer holds the first episodes with an error, and the first without.
+    """
     kept: dict[str, list[dict[str, Any]]] = {"with an error": [], "with none": []}
 
     def read() -> Iterator[Episode]:
         for episode in read_episodes(source):
-            own = kept["with none" if all(step.ok for step in episode.steps) else "with an error"]
-            own += [episodes.shown(episode)] if episode.steps and len(own) < SHOWN else []
+            group = kept["with none" if all(step.ok for step in episode.steps) else "with an error"]
+            group += [episodes.shown(episode)] if episode.steps and len(group) < SHOWN else []
             yield episode
 
-    found = diagnosis.diagnose(read(), prices)
-    if not found.get("episodes"):
+    diagnosed = diagnosis.diagnose(read(), prices)
+    if not diagnosed.get("episodes"):
         raise UserError(f"{source}: holds no episodes. Write some with `misstep import`.")
     html = _template("diagnosis").render(
         name=source.name,
-        sentences=diagnosis.sentences(found),
-        tables=diagnosis.tables(found),
-        sources=[[name, own] for name, own in kept.items() if own],
+        sentences=diagnosis.sentences(diagnosed),
+        tables=diagnosis.tables(diagnosed),
+        sources=[[name, group] for name, group in kept.items() if group],
     )
     write_text(path, html)
-    return found
+    return diagnosed
 
 
 def _template(name: str) -> Template:

@@ -19,7 +19,7 @@ CHARTS = {
     "KL from the warm start": [("rl", f"{role}/kl", role) for role in ("planner", "critic")],
     "Warm-start loss": [(f"warm_start_{role}", "loss", role) for role in ("planner", "critic")],
 }
-"""By title: the stage, metric and label of each line."""
+"""Each chart's title maps to the stage, metric and label of each of its lines."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Chart:
     last_step: int
     top: float
     lines: dict[str, list[tuple[float, float]]]
-    """By label, in the picture's coordinates."""
+    """Each label maps to its line's points, in the picture's coordinates."""
 
 
 def charts(metrics: list[dict[str, Any]]) -> list[Chart]:
@@ -60,7 +60,7 @@ def _chart(title: str, series: list[tuple[str, str, str]], metrics: list[dict[st
 
 
 class Point(NamedTuple):
-    """In the picture's coordinates."""
+    """A point is placed in the picture's coordinates."""
 
     x: float
     y: float
@@ -76,11 +76,11 @@ class CostChart:
     points: dict[str, Point]
     curve: list[tuple[float, float]]
     rows: list[tuple[str, ...]]
-    """The arms in figures."""
+    """These rows give the arms in figures."""
 
 
 def cost_chart(results: dict[str, Any]) -> CostChart | None:
-    """In money if anything has a price, and else in the large model's calls.
+    """Chart success against cost: money if anything has a price, and else the large model's calls.
 
     The success axis spans only the intervals: from 0, a lead of ten points could hardly be seen.
     """
@@ -91,15 +91,15 @@ def cost_chart(results: dict[str, Any]) -> CostChart | None:
     shown = {name: arms[name] for name in names if name in arms}
     swept = (results["hierarchy"].get("sweep") or {}).get("curve", [])
     key = "cost_per_task" if shown["large_alone"]["cost_per_task"] else "large_calls_per_task"
-    most = max(own[key] for own in [*shown.values(), *swept]) or 1.0
-    shares = [*(end for arm in shown.values() for end in arm["ci95"]), *(own["success"] for own in swept)]
+    most = max(point[key] for point in [*shown.values(), *swept]) or 1.0
+    shares = [*(end for arm in shown.values() for end in arm["ci95"]), *(point["success"] for point in swept)]
     bottom, top = math.floor(10 * min(shares)) / 10, math.ceil(10 * max(shares)) / 10
 
     def height(share: float) -> float:
         return round(HEIGHT * (top - share) / (top - bottom), 1)
 
-    def place(own: dict[str, Any]) -> tuple[float, float]:
-        return round(WIDTH * own[key] / most, 1), height(own["success"] or 0)
+    def place(point: dict[str, Any]) -> tuple[float, float]:
+        return round(WIDTH * point[key] / most, 1), height(point["success"] or 0)
 
     points = {name: Point(*place(arm), [*map(height, arm["ci95"])]) for name, arm in shown.items()}
     rows: list[tuple[str, ...]] = [

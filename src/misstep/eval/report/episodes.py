@@ -13,12 +13,12 @@ TEXT_CHARS = 600
 
 
 def failures(episodes: Sequence[Episode]) -> list[tuple[str, str, int, int]]:
-    """Failed attempts by true cause and tool, commonest first: how many, and how many ended solved."""
+    """Count failed attempts, and those that ended solved, by true cause and tool, commonest first."""
     ends: dict[tuple[str, str], list[bool]] = defaultdict(list)
     for episode in (episode for episode in episodes if not episode.excluded):
         for attempt in (attempt for attempt in episode.attempts if not attempt.success):
             ends[_blame(episode, attempt)].append(bool(episode.success))
-    return sorted(((*key, len(own), sum(own)) for key, own in ends.items()), key=lambda row: -row[2])
+    return sorted(((*key, len(solved), sum(solved)) for key, solved in ends.items()), key=lambda row: -row[2])
 
 
 def shown(episode: Episode) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _blame(episode: Episode, attempt: Attempt) -> tuple[str, str]:
 
 
 def _attempt(episode: Episode, attempt: Attempt) -> dict[str, Any]:
-    steps, said = episode.steps_of(attempt), episode.reflection_on(attempt)
+    steps, reflection = episode.steps_of(attempt), episode.reflection_on(attempt)
     return {
         "success": attempt.success,
         "steps": [
@@ -69,7 +69,7 @@ def _attempt(episode: Episode, attempt: Attempt) -> dict[str, Any]:
             }
             for step, score in zip(steps, step_scores(episode, attempt), strict=False)
         ],
-        "said": shorten(str(said), TEXT_CHARS) if said else None,
+        "said": shorten(str(reflection), TEXT_CHARS) if reflection else None,
         "truth": shorten(str(attempt.truth), TEXT_CHARS) if attempt.truth else None,
         "changed": _changes(episode, attempt) if attempt.index else {},
     }
@@ -85,4 +85,4 @@ def _changes(episode: Episode, attempt: Attempt) -> dict[str, list[str]]:
         "now met": [name for name, met in now.items() if met and not was.get(name)],
         "now broken": [name for name, met in now.items() if not met and was.get(name)],
     }
-    return {name: own for name, own in changes.items() if own}
+    return {name: change for name, change in changes.items() if change}
