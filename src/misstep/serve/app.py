@@ -68,8 +68,8 @@ def create_app(runtime: Runtime, key: str = "", worker: Worker | None = None) ->
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        said = f"{error.detail}: {request.method} {request.url.path}. The base URL ends in /v1."
-        return Refusal(error.status_code, said).response()
+        message = f"{error.detail}: {request.method} {request.url.path}. The base URL ends in /v1."
+        return Refusal(error.status_code, message).response()
 
     return app
 
@@ -83,17 +83,17 @@ class _Routes:
         ]
         self._started, self._running = int(time.time()), 0
         self._registry = prometheus.CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "misstep", "registry": self._registry}
-        self._requests = prometheus.Counter("requests", "Requests answered", ["route", "status"], **own)
-        self._seconds = prometheus.Histogram("request_seconds", "Time to answer", ["route"], **own)
-        self._tokens = prometheus.Counter("tokens", "Tokens of chat requests", ["kind"], **own)
-        self._episodes = prometheus.Counter("episodes", "Conversations by how they ended", ["stop"], **own)
+        shared: dict[str, Any] = {"namespace": "misstep", "registry": self._registry}
+        self._requests = prometheus.Counter("requests", "Requests answered", ["route", "status"], **shared)
+        self._seconds = prometheus.Histogram("request_seconds", "Time to answer", ["route"], **shared)
+        self._tokens = prometheus.Counter("tokens", "Tokens of chat requests", ["kind"], **shared)
+        self._episodes = prometheus.Counter("episodes", "Conversations by how they ended", ["stop"], **shared)
         for name, about, read in (
             ("running", "Chat requests under way", lambda: self._running),
             ("passes", "The model's passes so far", lambda: getattr(runtime.batcher, "passes", 0)),
             ("rows", "Replies advanced by those passes", lambda: getattr(runtime.batcher, "rows", 0)),
         ):
-            prometheus.Gauge(name, about, **own).set_function(read)
+            prometheus.Gauge(name, about, **shared).set_function(read)
 
     def guarded(self, route: str, handler: Handler) -> Handler:
         async def guard(request: Request) -> Response:
@@ -187,8 +187,8 @@ class _Routes:
 
     def _model(self, name: str) -> str:
         if name not in self._models:
-            said = f"There is no model `{shorten(name, 80)}`. Choose from {', '.join(self._models)}."
-            raise Refusal(404, said, "model_not_found", "model")
+            message = f"There is no model `{shorten(name, 80)}`. Choose from {', '.join(self._models)}."
+            raise Refusal(404, message, "model_not_found", "model")
         return name
 
     def _jobs(self) -> Journal:

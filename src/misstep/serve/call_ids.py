@@ -15,12 +15,12 @@ from misstep.render.replies import verdict_token
 from misstep.types.episode import Episode, Turn
 
 PREFIX = "call_misstep1_"
-"""The number is the format's version."""
+"""The number in the prefix is the format's version."""
 MOST_BYTES = 1_000_000
 
 
-class Said(BaseModel):
-    """What one response added."""
+class CarriedTurns(BaseModel):
+    """This holds the turns that one response added to an episode."""
 
     turns: list[Turn] = []
     checklist: Turn | None = None
@@ -29,7 +29,7 @@ class Said(BaseModel):
     is_split: bool = False
 
     @classmethod
-    def since(cls, before: "Said", episode: Episode) -> "Said":
+    def since(cls, before: "CarriedTurns", episode: Episode) -> "CarriedTurns":
         return cls(
             turns=[_bare(turn) for turn in episode.turns[len(before.turns) :]],
             checklist=None if before.checklist or not episode.checklist else _bare(episode.checklist),
@@ -39,18 +39,20 @@ class Said(BaseModel):
         )
 
 
-def new_ids(said: Said, count: int) -> list[str]:
-    """The first holds it all."""
-    packed = base64.urlsafe_b64encode(zlib.compress(said.model_dump_json(exclude_defaults=True).encode(), 9))
+def new_ids(carried: CarriedTurns, count: int) -> list[str]:
+    """Return `count` new call ids, the first of which carries all the turns."""
+    packed = base64.urlsafe_b64encode(
+        zlib.compress(carried.model_dump_json(exclude_defaults=True).encode(), 9)
+    )
     return [f"{PREFIX}{secrets.token_hex(4)}{packed.decode().rstrip('=') * (not n)}" for n in range(count)]
 
 
-def said_in(ids: Iterable[str]) -> Said:
-    whole = Said()
-    for packed in filter(None, (own[len(PREFIX) + 8 :] for own in ids)):
+def carried_in(ids: Iterable[str]) -> CarriedTurns:
+    whole = CarriedTurns()
+    for packed in filter(None, (call_id[len(PREFIX) + 8 :] for call_id in ids)):
         try:
             inflater = zlib.decompressobj()
-            part = Said.model_validate_json(
+            part = CarriedTurns.model_validate_json(
                 inflater.decompress(base64.urlsafe_b64decode(packed + "=="), MOST_BYTES)
             )
             if not inflater.eof:
@@ -65,7 +67,10 @@ def said_in(ids: Iterable[str]) -> Said:
 
 
 def _bare(turn: Turn) -> Turn:
-    """Without its prompt, which is made again, or any token but the one that gives a verdict's confidence."""
+    """Strip a turn of its prompt, which is made again, and of all tokens but the verdict's.
+
+    That token gives the verdict's confidence.
+    """
     kept = slice(0) if (place := verdict_token(turn)) is None else slice(place, place + 1)
     changes = {"prompt": [], "ids": [], "remote_tokens": turn.completion_tokens}
     return turn.model_copy(update=changes | {"logprobs": turn.logprobs[kept], "ends": turn.ends[kept]})

@@ -21,7 +21,7 @@ from misstep.data.log_episodes import last_turn
 from misstep.data.log_messages import Conversation, read_conversation, read_tool
 from misstep.envs.alignment import aligned, check_arguments
 from misstep.render.native import chat_prompt, tool_schema
-from misstep.serve.call_ids import PREFIX, Said, new_ids, said_in
+from misstep.serve.call_ids import PREFIX, CarriedTurns, carried_in, new_ids
 from misstep.serve.pair import Runtime
 from misstep.types.episode import CRITIC, PLANNER, Episode, Observation, Step, Stop
 from misstep.types.messages import SYSTEM, USER, Message, Status
@@ -32,7 +32,7 @@ from misstep.types.tools import Tool
 
 
 class ChatRequest(BaseModel):
-    """Other fields, such as `top_p`, are ignored."""
+    """A chat request is read for these fields. Others, such as `top_p`, are ignored."""
 
     model: str
     messages: list[dict[str, Any]] = Field(min_length=1)
@@ -52,7 +52,7 @@ class Reply:
     content: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     tokens: tuple[int, int] = (0, 0)
-    """Read and written for this request."""
+    """These count the tokens read and written for this request."""
     cut: bool = False
     about: dict[str, Any] = field(default_factory=dict)
 
@@ -62,8 +62,8 @@ async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
     tools, names = _tools(request.tools or [], runtime.known)
     task = runtime.task_in(logged)
     env = _ClientTools(tools, task.messages, logged.steps, runtime.config.agent.align_arguments)
-    said = {"script": before.turns, **{key: own for key, own in before if key != "turns"}}
-    episode = await runtime.run(runtime.spec(task, key=task.id, **said), env)
+    replayed = {"script": before.turns, **{key: value for key, value in before if key != "turns"}}
+    episode = await runtime.run(runtime.spec(task, key=task.id, **replayed), env)
     if episode.stop is Stop.BROKEN:
         raise Unavailable(episode.excluded)
     if episode.stop is Stop.PAUSED and not env.wanted:
@@ -79,7 +79,9 @@ async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
     if len(episode.turns) > len(before.turns) and (message := episode.turns[-1].message):
         reply.content = message.text or None  # Words that came before the calls.
     wanted = env.wanted[: 1 if request.parallel_tool_calls is False else None]
-    for key, (name, arguments) in zip(new_ids(Said.since(before, episode), len(wanted)), wanted, strict=True):
+    for key, (name, arguments) in zip(
+        new_ids(CarriedTurns.since(before, episode), len(wanted)), wanted, strict=True
+    ):
         reply.tool_calls.append(_tool_call(key, names[name], arguments))
     return reply
 
@@ -89,9 +91,9 @@ async def as_role(runtime: Runtime, request: ChatRequest) -> Reply:
     role, messages = request.model, _conversation(request).messages
     if role == CRITIC and any(message.calls for message in messages):
         episode = await runtime.review(request.messages)
-        said, cost = episode.reflections[-1], episode.cost
-        about = said.model_dump(mode="json") | {"score": said.score}
-        return Reply(str(said), tokens=(cost.prompt_tokens, cost.completion_tokens), about=about)
+        reflection, cost = episode.reflections[-1], episode.cost
+        about = reflection.model_dump(mode="json") | {"score": reflection.score}
+        return Reply(str(reflection), tokens=(cost.prompt_tokens, cost.completion_tokens), about=about)
     system = "\n".join(message.text for message in messages if message.role == SYSTEM)
     user = "\n".join(message.text for message in messages if message.role != SYSTEM)
     prompt = as_data([{"role": SYSTEM, "content": system}, {"role": USER, "content": user}])
@@ -145,7 +147,7 @@ class _ClientTools:
         seen = [self._observe(*call) for call in calls]
         if self.wanted:
             raise Paused
-        return [own for own in seen if own]
+        return [observation for observation in seen if observation]
 
     def copy(self) -> AbstractAsyncContextManager[Environment]:
         raise UserError(
@@ -177,7 +179,7 @@ def _tool_call(key: str, name: str, arguments: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A client may write 2.0 back as 2."""
+    """Turn whole floats into integers, since a client may write 2.0 back as 2."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -186,7 +188,7 @@ def _plain(value: Any) -> Any:
 
 
 def _unlabelled(step: Step) -> str:
-    """The log says `error:` itself."""
+    """Return a step's error without a leading `error:`, which the log adds itself."""
     label, _, rest = step.error.partition(": ")
     return rest if rest and label.lower() == "error" else step.error
 
@@ -198,8 +200,8 @@ def _conversation(request: ChatRequest) -> Conversation:
         raise UserError(f"`messages` cannot be read: {error}.") from None
 
 
-def _so_far(talk: Conversation) -> tuple[Episode, Said]:
-    """The last user turn. Earlier ones may be any model's work."""
+def _so_far(talk: Conversation) -> tuple[Episode, CarriedTurns]:
+    """Return the last user turn, and what its call ids carry. Earlier turns may be any model's work."""
     start = max(place for place, message in enumerate(talk.messages) if message.role == USER)
     ids = [call.id for message in talk.messages[start:] for call in message.calls]
     answered = {message.call_id for message in talk.messages[start:]}
@@ -207,24 +209,24 @@ def _so_far(talk: Conversation) -> tuple[Episode, Said]:
     logged = last_turn(talk, counts)
     if counts["results with no call"]:
         raise UserError("A tool message answers a call that was never made, or one that has its result.")
-    if missing := [number for number, own in enumerate(ids, 1) if own not in answered]:
+    if missing := [number for number, call_id in enumerate(ids, 1) if call_id not in answered]:
         raise UserError(f"Tool call {missing[0]} has no result. Add a tool message with its `tool_call_id`.")
-    if not all(own.startswith(PREFIX) for own in ids):
+    if not all(call_id.startswith(PREFIX) for call_id in ids):
         raise UserError("A tool call's id is not this server's. Send ids back whole, or add a user message.")
-    return logged, said_in(ids)
+    return logged, carried_in(ids)
 
 
 def _tools(given: list[dict[str, Any]], known: dict[str, Tool]) -> tuple[dict[str, Tool], dict[str, str]]:
-    """In the order of training, and the client's own name for each."""
+    """Return the client's tools in the order of training, and the client's own name for each."""
     tools, names = {}, {}
-    for number, own in enumerate(given):
-        if not isinstance(own.get("function"), dict) or not (tool := read_tool(own)):
+    for number, schema in enumerate(given):
+        if not isinstance(schema.get("function"), dict) or not (tool := read_tool(schema)):
             raise UserError(
                 f"`tools[{number}]` needs a `function` with a `name`, and `parameters` as an object."
             )
         kept = ("result_fields", "routine", "read_only", "idempotent") if tool.name in known else ()
         tools[tool.name] = tool.model_copy(update={key: getattr(known[tool.name], key) for key in kept})
-        names[tool.name] = own["function"].get("name", tool.name)
+        names[tool.name] = schema["function"].get("name", tool.name)
     return {name: tools[name] for name in [*known, *tools] if name in tools}, names
 
 

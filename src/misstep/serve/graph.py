@@ -37,7 +37,7 @@ class State(TypedDict, total=False):
     answer: Any
     declined: bool
     record: dict[str, Any]
-    """All that a node needs to go on, as plain data."""
+    """The record holds all that a node needs to go on, as plain data."""
 
 
 Move = Callable[[FullAgent, dict[str, Any]], Awaitable[None]]
@@ -81,9 +81,9 @@ async def _execute(agent: FullAgent, record: dict[str, Any]) -> None:
 
 
 async def _critique(agent: FullAgent, record: dict[str, Any]) -> None:
-    said = await agent.critique()
-    if said.next in STOPS:
-        raise Halt(STOPS[said.next], said.advice)
+    reflection = await agent.critique()
+    if reflection.next in STOPS:
+        raise Halt(STOPS[reflection.next], reflection.advice)
 
 
 def _ask(state: State) -> State:
@@ -108,11 +108,11 @@ async def _node(runtime: Runtime, tools: Any, move: Move, state: State, config: 
         except Halt as halt:
             episode.stop, episode.reason = halt.stop, str(halt)
             record.pop("advice", None)
-    said = episode.reflections[-1] if episode.reflections else None
+    reflection = episode.reflections[-1] if episode.reflections else None
     return {
         "plan": [f"{number}. {text}" for number, text, *_ in record.get("plan", [])],
         "history": [log_line(step, runtime.config.agent.max_result_chars) for step in episode.steps],
-        "critique": said.model_dump(mode="json") if said else None,
+        "critique": reflection.model_dump(mode="json") if reflection else None,
         "iteration": len(episode.attempts),
         "status": episode.status,
         "answer": str(episode.answer) if isinstance(episode.answer, str) else episode.answer,

@@ -44,7 +44,7 @@ class Submission(BaseModel):
 
 
 class Answer(BaseModel):
-    """`advice` for an agent that is stuck. For a call that was in flight: whether it `happened`."""
+    """A person gives `advice` to a stuck agent, or says whether a call that was in flight `happened`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -55,7 +55,7 @@ class Answer(BaseModel):
 
 class Journal:
     def __init__(self, place: str) -> None:
-        """`place` is a file, or a redis:// URL."""
+        """Open the journal at `place`, which is a file or a redis:// URL."""
         try:
             self._entries, self._open = (_storage(name, place) for name in ("misstep", "misstepopen"))
             self.add("", "version", VERSION)
@@ -66,7 +66,7 @@ class Journal:
             ) from None
 
     def add(self, job: str, name: str, value: Any = True) -> bool:
-        """Whether this call wrote it. An entry that is there stays as it is."""
+        """Write an entry unless it is already there, and return whether this call wrote it."""
         with _explained():
             return bool(self._entries.put_if_empty(f"{job}/{name}", json.dumps(value).encode()))
 
@@ -76,7 +76,9 @@ class Journal:
         return None if data is EmptyData else json.loads(bytes(data))
 
     def series(self, job: str, name: str) -> list[Any]:
-        return list(takewhile(lambda own: own is not None, (self.get(job, f"{name}/{n}") for n in count())))
+        return list(
+            takewhile(lambda entry: entry is not None, (self.get(job, f"{name}/{n}") for n in count()))
+        )
 
     def has(self, job: str) -> bool:
         return self.get(job, "job") is not None
@@ -111,13 +113,13 @@ class Journal:
         return {"id": job, "goal": asked["goal"], "created": asked["created"]} | shown
 
     def is_due(self, job: str, halts: list[Any]) -> bool:
-        """Whether the agent has more to do."""
+        """Return whether the agent has more to do on this job."""
         if not halts or halts[-1]["state"] != WAITING:
             return not halts
         return bool(self.get(job, "cancel") or self.get(job, f"answer/{len(halts) - 1}"))
 
     def take(self, seconds: float) -> tuple[str, int] | None:
-        """A job from the queue that no live worker holds, and the number of the lease on it."""
+        """Lease a queued job that no live worker holds, and return it with the number of the lease."""
         while True:
             with _explained():
                 data = self._entries.dequeue()

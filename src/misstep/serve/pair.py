@@ -96,14 +96,14 @@ class Pair:
             return await self._runtime.run(self._runtime.spec(task), env)
 
     def review(self, messages: Sequence[Any]) -> Reflection:
-        """The critic's verdict on the last user turn of any agent's OpenAI or Anthropic messages."""
+        """Return the critic's verdict on the last user turn of any agent's OpenAI or Anthropic messages."""
         return run_to_end(self.areview(messages))
 
     async def areview(self, messages: Sequence[Any]) -> Reflection:
         return (await self._runtime.review(messages)).reflections[-1]
 
     def graph(self, tools: Any = None, *, hand_over: bool = False) -> Any:
-        """A LangGraph `StateGraph` of the planner, the executor and the critic, ready to compile.
+        """Return a LangGraph `StateGraph` of the planner, the executor and the critic, ready to compile.
 
         Args:
             tools: A list of functions or an object. A run's `configurable["tools"]` takes its place.
@@ -127,7 +127,7 @@ class Runtime:
             if endpoint.trained and role in self.manifest.probes:
                 run_to_end(remote[role].check_adapter(self.manifest.probes[role]))
         self._recorder = Recorder(Path(config.serve.record)) if config.serve.record else None
-        self._bundle, self._own = bundle, threading.local()
+        self._bundle, self._thread = bundle, threading.local()
         local = [role for role in self.loop.strategy.roles if role not in config.roles]
         check_roles(bundle, self.manifest, local)
         if self.manifest.untrained:  # Its strategy has no critic, but `review` may still ask for one.
@@ -141,9 +141,9 @@ class Runtime:
                 self.policies[PLANNER] = Briefed(self.policies[PLANNER], PLANNER)
 
     def environments(self, tools: Any) -> Environments:
-        found = environments_of(tools, self.config)
-        found.studied = self.known
-        return found
+        environments = environments_of(tools, self.config)
+        environments.studied = self.known
+        return environments
 
     def spec(self, task: Task, **changes: Any) -> RolloutSpec:
         spec = RolloutSpec(
@@ -194,23 +194,29 @@ class Runtime:
         return state.episode
 
     def _memory(self) -> Memory:
-        """One connection for each thread. A new file starts from the bundle's, which is never written to."""
-        if not hasattr(self._own, "memory"):
+        """Return this thread's connection to the memory.
+
+        A new file starts from the bundle's, which is never written to.
+        """
+        if not hasattr(self._thread, "memory"):
             path = self.config.memory.path
-            memory = self._own.memory = Memory(Path(path) if path else None)
+            memory = self._thread.memory = Memory(Path(path) if path else None)
             if not len(memory) and (self._bundle / MEMORY).exists():
                 memory.load(self._bundle / MEMORY)
-        return self._own.memory
+        return self._thread.memory
 
 
 def settings_for(manifest: Manifest, config_file: Path | None, overrides: Iterable[str]) -> Config:
-    """Code to load and addresses to call come only from the user, never from a bundle."""
+    """Return the config to serve a bundle with.
+
+    Code to load and addresses to call come only from the user, never from a bundle.
+    """
     config = manifest.as_config()
     config.strategy = "" if ":" in manifest.strategy else manifest.strategy
     if config_file:
-        own = read_config(config_file)
-        config = config.model_copy(update={key: getattr(own, key) for key in FROM_CONFIG})
-        config.strategy = config.strategy or own.strategy
+        given = read_config(config_file)
+        config = config.model_copy(update={key: getattr(given, key) for key in FROM_CONFIG})
+        config.strategy = config.strategy or given.strategy
     config = override(config, list(overrides))
     if not config.strategy:
         raise UserError(
@@ -240,7 +246,7 @@ def task_for(goal: str, setup: Mapping[str, Any], tags: Sequence[str] = (), syst
 
 
 def run_to_end(work: Coroutine[Any, Any, Result]) -> Result:
-    """Also where an event loop is already running, as in a notebook."""
+    """Run a coroutine to its end, even where an event loop is already running, as in a notebook."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -26,15 +26,15 @@ class Recorder:
             raise UserError(f"`serve.record`: {path}: {error.strerror}. Give a file to write to.") from None
 
     def add(self, episode: Episode, tools: Iterable[Tool]) -> None:
-        """Its `success` is the agent's own claim."""
-        own = episode.model_copy(deep=True)
-        own.task.messages = []  # The episode holds them too.
-        own.success = None if own.stop in HANDED_BACK else own.stop is Stop.FINISHED
-        own.score = None if own.success is None else float(own.success)
-        assign_outcomes(own.steps)
-        for attempt in own.attempts:
-            attempt.success = own.success and attempt is own.attempts[-1]
-        data, redactor = own.model_dump(mode="json"), Redactor(personal=False)
+        """Append a redacted copy of the episode, whose `success` is the agent's own claim."""
+        copy = episode.model_copy(deep=True)
+        copy.task.messages = []  # The episode holds them too.
+        copy.success = None if copy.stop in HANDED_BACK else copy.stop is Stop.FINISHED
+        copy.score = None if copy.success is None else float(copy.success)
+        assign_outcomes(copy.steps)
+        for attempt in copy.attempts:
+            attempt.success = copy.success and attempt is copy.attempts[-1]
+        data, redactor = copy.model_dump(mode="json"), Redactor(personal=False)
         redactor.learn(data)
         origin = Origin(place="served", tools=[redactor.clean_tool(tool) for tool in tools])
         line = Episode.model_validate(redactor.clean(data) | {"origin": origin}).model_dump_json()
@@ -46,7 +46,7 @@ class Recorder:
 
 
 def _append(file: BinaryIO, line: bytes) -> None:
-    """In place of any half line that a kill or a full disk left."""
+    """Append a line, in place of any half line that a kill or a full disk left."""
     end = file.seek(0, 2)
     while end:
         start = file.seek(max(0, end - 65536))

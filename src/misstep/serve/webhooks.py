@@ -39,7 +39,10 @@ def check_allowed(address: str, settings: Serve) -> None:
 
 
 async def deliver(address: str, event: str, data: dict[str, Any], settings: Serve) -> bool:
-    """Whether it was accepted. A redirect is not followed, since it could lead to any host."""
+    """Post a signed event, and return whether it was accepted.
+
+    A redirect is not followed, since it could lead to any host.
+    """
     check_allowed(address, settings)
     body, now = json.dumps(data), int(time.time())
     signature = hmac.new(secret_of(settings).encode(), f"{event}.{now}.{body}".encode(), hashlib.sha256)

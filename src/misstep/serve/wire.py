@@ -26,7 +26,7 @@ class Refusal(Exception):
 
 
 def as_response(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, so that half a character from a client cannot break it."""
+    """Return the data as JSON in ASCII, so that half a character from a client cannot break it."""
     return Response(json.dumps(data), status, headers, "application/json")
 
 

@@ -20,7 +20,7 @@ from misstep.types.protocols import Boundless, Environment, Invocation, Paused, 
 
 POLL_SECONDS = 0.2
 WEBHOOK_TRIES, LONGEST_WAIT = 36, 3600.0
-"""About a day of them."""
+"""A webhook's tries last about a day in all."""
 OUTAGES = 5
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Worker:
                 await asyncio.sleep(POLL_SECONDS)
 
     async def _hold(self, job: str, lease: int) -> None:
-        """If this fails, the lease runs out and the job is taken again."""
+        """Renew a job's lease while working on it. If this fails, it runs out and the job is taken again."""
         seconds, work = self._settings.lease_seconds, asyncio.create_task(self._advance(job))
         try:
             while not (await asyncio.wait([work], timeout=seconds / 3))[0]:
@@ -63,7 +63,7 @@ class Worker:
             work.cancel()
 
     async def _advance(self, job: str) -> float:
-        """Returns the seconds until it needs a worker again, or 0."""
+        """Work on a job, and return the seconds until it needs a worker again, or 0."""
         journal = self.journal
         if journal.is_due(job, halts := journal.series(job, "halt")):
             try:
@@ -80,13 +80,13 @@ class Worker:
     async def _play(self, job: str, halts: list[Any]) -> dict[str, Any]:
         asked, runtime = self.journal.get(job, "job"), self._runtime
         answers = {
-            own["about"]: self.journal.get(job, f"answer/{number}") for number, own in enumerate(halts)
+            halt["about"]: self.journal.get(job, f"answer/{number}") for number, halt in enumerate(halts)
         }
         play = _Play(self.journal, job, answers)
         task = task_for(asked["goal"], asked["setup"], asked["tags"], asked.get("system", ""))
         if self.journal.get(job, "cancel") and not self.journal.get(job, "begun/0/0"):
             return {"state": "cancelled", "steps": []}
-        policies = {role: _Replayed(play, own) for role, own in runtime.policies.items()}
+        policies = {role: _Replayed(play, policy) for role, policy in runtime.policies.items()}
         async with self._environments.open(task) as env:
             tools = _Journalled(play, env)
             episode = await runtime.run(
@@ -101,7 +101,10 @@ class Worker:
         return play.halt | steps
 
     async def _announce(self, job: str) -> float:
-        """Each halt in its order. One may arrive twice, and has the same id if so."""
+        """Send each halt's webhook in order, and return the seconds until the next try, or 0.
+
+        A webhook may arrive twice, and has the same id if so.
+        """
         journal, asked = self.journal, self.journal.get(job, "job")
         for number, halt in enumerate(journal.series(job, "halt") if asked["webhook"] else ()):
             if journal.get(job, f"sent/{number}"):
@@ -127,13 +130,13 @@ class _Play:
     journal: Journal
     job: str
     answers: dict[str, Any]
-    """People's, by what they were asked about."""
+    """This holds people's answers, by what they were asked about."""
 
     def __post_init__(self) -> None:
         self.halt: dict[str, Any] = {"state": "cancelled"}
 
     def check_wanted(self) -> None:
-        """Before anything that is not on record."""
+        """Pause if the job was cancelled. Call this before doing anything that is not on record."""
         if self.journal.get(self.job, "cancel"):
             raise Paused
 
@@ -147,7 +150,7 @@ class _Play:
         return self.answers[about]
 
     def settle(self, name: str, value: Any) -> Any:
-        """What the journal holds after this, which is another worker's if that was first."""
+        """Write an entry, and return what the journal then holds: another worker's, if that was first."""
         return value if self.journal.add(self.job, name, value) else self.journal.get(self.job, name)
 
 
@@ -196,13 +199,13 @@ class _Journalled:
     async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
         play, numbered = self._play, {next(self._numbers): call for call in calls}
         seen = {number: self._known(number, call) for number, call in numbered.items()}
-        if new := [number for number, own in seen.items() if own is None]:
-            for number, own in zip(new, await self._env.run([numbered[n] for n in new]), strict=True):
-                seen[number] = play.settle(f"seen/{number}", own.model_dump(mode="json"))
-        return [Observation.model_validate(own) for own in seen.values()]
+        if new := [number for number, observation in seen.items() if observation is None]:
+            for number, observation in zip(new, await self._env.run([numbered[n] for n in new]), strict=True):
+                seen[number] = play.settle(f"seen/{number}", observation.model_dump(mode="json"))
+        return [Observation.model_validate(observation) for observation in seen.values()]
 
     def _known(self, number: int, call: Invocation) -> Any:
-        """None once this worker, and no other, may make the call."""
+        """Return the call's recorded observation, or None once this worker, and no other, may make it."""
         play, (name, arguments) = self._play, call
         if seen := play.journal.get(play.job, f"seen/{number}"):
             return seen
