@@ -28,7 +28,10 @@ SAMPLES = 3
 
 
 def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Overrides of `model`, `revision`, `system` and `agent.*` go into the new manifest."""
+    """Write a bundle to `out` in the given format, and check it against the trained model.
+
+    Overrides of `model`, `revision`, `system` and `agent.*` go into the new manifest.
+    """
     bundle = find_bundle(source)
     manifest, run = read_manifest(bundle), RunFolder(bundle.resolve().parent)
     config = override(manifest.as_config(), overrides)
@@ -59,7 +62,7 @@ def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] =
 
 
 def push(folder: Path, repository: str) -> str:
-    """A new repository is private."""
+    """Upload the folder to the Hugging Face Hub, and return its URL. A new repository is private."""
     from huggingface_hub import HfApi
 
     try:
@@ -74,7 +77,7 @@ def push(folder: Path, repository: str) -> str:
 
 
 def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple[Prompt, str]]:
-    """The role's own turns on test tasks, or else a made-up one."""
+    """Return the role's own turns on test tasks, or else a made-up one."""
     file = run.episodes_file("eval-trained") if run else None
     episodes = read_episodes(file) if file and file.exists() else ()
     turns = (turn for episode in episodes for turn in episode.turns if turn.role == role and turn.prompt)
@@ -88,7 +91,7 @@ def _samples(role: str, manifest: Manifest, run: RunFolder | None) -> list[tuple
 
 
 def _made_up(role: str, manifest: Manifest) -> Prompt:
-    """A prompt whose goal is a tool's description, and so holds no text of the user's tasks."""
+    """Return a prompt whose goal is a tool's description, and so holds no text of the user's tasks."""
     goal = next((tool.description for tool in manifest.tools if tool.description), "Do it.")
     log, episode = Log(manifest.format, manifest.agent), Episode(task=Task(goal=goal))
     if role == CRITIC:

@@ -17,7 +17,7 @@ LIMITS = """\
 
 
 def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict[str, str]:
-    """`written` is where the files are now, and `folder` where they will be."""
+    """Return the commands that serve an export, which is now in `written` and will be in `folder`."""
     if kind == "gguf":
         base = folder / "base.gguf" if (written / "base.gguf").exists() else "BASE.gguf"
         loras = ["--lora", ",".join(str(folder / f"{role}.gguf") for role in manifest.roles)]
@@ -30,7 +30,7 @@ def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict
             for role in manifest.roles
         }
     settings = (json.loads((written / role / "adapter_config.json").read_bytes()) for role in manifest.roles)
-    rank = max(own["r"] for own in settings)
+    rank = max(adapter["r"] for adapter in settings)
     words = [
         "vllm",
         "serve",
@@ -45,7 +45,7 @@ def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict
 def model_card(
     manifest: Manifest, config: Config | None, results: dict[str, Any] | None, serving: dict[str, str]
 ) -> str:
-    """It names no path on this machine, since it may be published."""
+    """Return the model card. It names no path on this machine, since it may be published."""
     model = Path(manifest.model).name if Path(manifest.model).is_absolute() else manifest.model
     head = {"base_model": model, "library_name": "peft", "tags": ["lora", "tool-use", "misstep"]}
     source = f"`{Path(config.tasks).name}`" if config else "not recorded in this bundle"

@@ -89,7 +89,10 @@ def _name(key: str, config: Any) -> str:
 
 
 def _turned(key: str, weight: torch.Tensor, config: Any, back: bool = False) -> torch.Tensor:
-    """For Llama, llama.cpp rotates neighbouring pairs, where transformers pairs the two halves of a head."""
+    """Reorder a Llama's query or key rows for llama.cpp or, with `back`, for transformers.
+
+    llama.cpp rotates neighbouring pairs, where transformers pairs the two halves of a head.
+    """
     if config.model_type != "llama" or "lora_A" in key or not ("q_proj" in key or "k_proj" in key):
         return weight
     half = config.head_dim // 2

@@ -21,7 +21,7 @@ ROUNDING, SHARE = 2e-3, 0.02
 """An export may differ by rounding, or by this share of what the adapter itself changes."""
 LAST_TOKENS = 16
 Sample = tuple[Prompt, str]
-"""A prompt and a reply."""
+"""A sample is a prompt and a reply."""
 
 
 def load_trained(bundle: Path, manifest: Manifest) -> Model:
@@ -48,8 +48,11 @@ def write_weights(
     trained: Model,
     samples: Mapping[str, Sequence[Sample]],
 ) -> dict[str, dict[str, float]]:
-    """By role: the largest `gap` in log-probability from the trained model, and the adapter's `effect`."""
-    chat, found = trained.chat, {}
+    """Write each role's weights, and check them against the trained model.
+
+    Returns, by role, the largest `gap` in log-probability from the trained model, and the adapter's `effect`.
+    """
+    chat, checks = trained.chat, {}
     for role in manifest.roles:
         texts = [chat.encode(prompt) + chat.encode_reply(reply) for prompt, reply in samples[role]]
         with trained.using(role):
@@ -63,12 +66,12 @@ def write_weights(
                 f"The exported {role} differs from the trained one by {gap:.3g} in log-probability, so "
                 "nothing was written. Export in another format."
             )
-        found[role] = {"gap": gap, "effect": effect}
-    return found
+        checks[role] = {"gap": gap, "effect": effect}
+    return checks
 
 
 def _exported(kind: str, folder: Path, adapter: Path, manifest: Manifest, tokenizer: Any) -> Any:
-    """The role as plain transformers and PEFT read it back."""
+    """Write a role in the given format, and return it as plain transformers and PEFT read it back."""
     load, role = transformers.AutoModelForCausalLM.from_pretrained, adapter.name
     base = load(manifest.model, revision=manifest.revision, dtype=torch.float32)
     if kind == "merged":  # In fp32: a lower precision would round the adapter away.
@@ -90,5 +93,5 @@ def _exported(kind: str, folder: Path, adapter: Path, manifest: Manifest, tokeni
 
 @torch.inference_mode()
 def _logprobs(model: Any, texts: Sequence[list[int]]) -> torch.Tensor:
-    own = (model(input_ids=torch.tensor([ids]), logits_to_keep=LAST_TOKENS).logits[0] for ids in texts)
-    return torch.cat([logits.float().log_softmax(-1) for logits in own])
+    outputs = (model(input_ids=torch.tensor([ids]), logits_to_keep=LAST_TOKENS).logits[0] for ids in texts)
+    return torch.cat([logits.float().log_softmax(-1) for logits in outputs])
