@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from misstep import __version__
-from misstep.cli import commands, serving
+from misstep.cli import commands, episodes, serving
 from misstep.cli.terminal import printable
 from misstep.core.errors import UserError, is_out_of_memory
 from misstep.core.extras import explaining_extras
@@ -92,16 +92,16 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--minutes", type=float, default=10, help="of training for each (default: 10)")
     compare.add_argument("--out", type=Path, help="folder to write (default: under checkpoints/)")
     compare.add_argument("--resume", action="store_true", help="keep what was trained before")
-    rollout = add("rollout", commands.rollout, "config")
+    rollout = add("rollout", episodes.rollout, "config")
     rollout.add_argument("--out", type=Path, help="file to write (default: a new episodes*.jsonl here)")
     rollout.add_argument("--bundle", type=Path, help="a run or bundle to use (default: the bare base model)")
     rollout.add_argument("--split", choices=["train", "dev", "test"], default="train")
     rollout.add_argument("--samples", type=int, default=1, help="episodes for each task; 1 is greedy")
     rollout.add_argument("--large", action="store_true", help="give every task to the large model")
-    score = add("score", commands.score, "episodes")
+    score = add("score", episodes.score, "episodes")
     score.add_argument("--config", type=Path, help="replay and grade with this config (default: the run's)")
     score.add_argument("--out", type=Path, help="write the scored episodes to this file")
-    logs = add("import", commands.import_logs, overrides=False)
+    logs = add("import", episodes.import_logs, overrides=False)
     logs.add_argument("logs", type=Path, nargs="+", metavar="LOG")
     logs.add_argument("--out", type=Path, required=True, help="file to write")
     logs.add_argument(
@@ -111,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--against", type=Path, metavar="OLD", help="exit with 3 if RUN does worse than it")
     evaluate.add_argument("--tolerance", type=float, default=2, help="points that it may lose (default: 2)")
     evaluate.add_argument("--config", type=Path, help="the tools and tasks to compare on (default: RUN's)")
-    add("report", commands.report, "run")
+    add("report", episodes.report, "run")
     export = add("export", commands.export, "run", "out")
     export.add_argument("--format", choices=FORMATS, default=FORMATS[0])
     export.add_argument("--push", metavar="OWNER/NAME", help="upload it to the Hugging Face Hub")

@@ -23,7 +23,7 @@ from misstep.types.task import Cannot
 
 
 class Person(Boundless):
-    """Whoever is at the terminal."""
+    """This policy asks whoever is at the terminal."""
 
     async def complete(self, requests: Sequence[Request]) -> list[Turn]:
         [request] = requests
@@ -46,12 +46,12 @@ def run(arguments: Namespace) -> Result:
 
     environments.studied = {tool.name: tool for tool in read_manifest(find_bundle(arguments.bundle)).tools}
     episode = asyncio.run(solve())
-    said = {
+    outcome = {
         "answer": episode.answer,
         "declined": isinstance(episode.answer, Cannot),
         "status": episode.status,
     }
-    return Result(episode.model_dump(mode="json") | said, terminal.trace(episode))
+    return Result(episode.model_dump(mode="json") | outcome, terminal.trace(episode))
 
 
 def serve(arguments: Namespace) -> None:

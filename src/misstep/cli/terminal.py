@@ -15,7 +15,7 @@ from misstep.types.task import Cannot
 
 
 def printable(text: str) -> str:
-    """Control characters from tasks or tools are shown, not obeyed."""
+    """Escape control characters from tasks or tools, so that they are shown and not obeyed."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
