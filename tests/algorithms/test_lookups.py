@@ -3,11 +3,13 @@ import pytest
 from chats import calls, result, user
 from misstep import Task
 from misstep.algorithms.examples import Examples
+from misstep.algorithms.lookups import borrowed_reads
 from misstep.algorithms.sft_dataset import in_batches
 from misstep.algorithms.stored import from_episodes
 from misstep.algorithms.targets import Example
 from misstep.checks.tasks import check
 from misstep.data.tasks import Splits
+from misstep.types.plan import Call
 from misstep.types.settings import Format
 from talk import TASK, runner_of
 
@@ -83,3 +85,16 @@ def test_the_plan_format_is_taught_to_look(tmp_path):
 def test_conversations_with_the_same_tools_share_a_batch(size, expected):
     units = [[Example([{"role": "system", "content": "", "tools": [name]}], name)] * 2 for name in "ababac"]
     assert ["".join(example.text for example in batch) for batch in in_batches(units, size)] == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "target"),
+    [
+        ("Delete mail from Ann Lee", {"sender": "Ann Lee"}, "Delete mail from Ann"),
+        ("Delete mail from Ann", {"senders": ["Ann"]}, "Delete mail from Bob"),
+        ("Delete mail of May 12", {"day": "2023-05-12"}, "Delete mail of June 13"),
+    ],
+)
+def test_reads_that_still_hold_the_other_goals_values_are_not_borrowed(source, arguments, target):
+    known = [(Task(goal=source), [Call(1, "search", kwargs=arguments)])]
+    assert list(borrowed_reads(Task(goal=target), known)) == []

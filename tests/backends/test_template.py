@@ -61,6 +61,7 @@ def test_each_turn_extends_the_last_and_what_is_taught_parses_back(tiny, name):
         assert encoded(chat, CONVERSATION)[: len(taught)] == taught
     for message in (SEARCH, together(SEARCH, SEARCH), CONVERSATION[3]):
         assert chat.template.parse(chat.decode(chat.encode_reply(message)), TOOLS) == message
+    assert not chat.template.parse('Here: {"name": "Ana", "age": 3}', TOOLS).calls
     text = chat.tokenizer.decode(encoded(chat, CONVERSATION))
     assert all(part in text for part in ("Be brief.", "Search.", "m1", "Try harder."))
 
@@ -104,6 +105,11 @@ def test_control_tokens_in_a_result_stay_text(granite):
             '<tool_call>{"name": "a"}</tool_call><tool_call>{"name": "b", "argu',
             "",
             [("a", {}), ("", '{"name": "b", "argu')],
+        ),
+        (
+            '<tool_call>{"name": "a", "args": {"t": "<tool_call>"}}</tool_call>',
+            "",
+            [("a", {"t": "<tool_call>"})],
         ),
         ("<tool_call>a(1)</tool_call> So.", "So.", [("", "a(1)")]),
         ('It is {"name": "Ana"}.', 'It is {"name": "Ana"}.', []),

@@ -96,6 +96,13 @@ def test_the_taught_words_read_back_as_the_answer(answer):
         ("Rome or Oslo.", "Rome", False),
         ("It is lent. Anything else?", "Which book?", False),
         ("I need a title. Which book is it?", "Which book?", True),
+        ("It is Rome. Actually it is not Rome.", "Rome", False),
+        ("You have 3 books, and no fines.", 3, True),
+        ("Order No. 12345.", 12345, True),
+        ("It weighs 5kg.", 5, True),
+        ("3.0", "3", True),
+        ("No problem, it is here.", False, False),
+        ("Ana has 5 and Ben has 3.", {"Ana": 3, "Ben": 5}, False),
         ("Was it Rome?", "Rome", False),
         ("It went to Romeo.", "Rome", False),
         ("Ana and Ben have it.", ["Ben", "Ana"], True),
@@ -105,4 +112,18 @@ def test_the_taught_words_read_back_as_the_answer(answer):
     ],
 )
 def test_a_reply_in_words_must_state_the_answer(reply, expected, is_same):
-    assert same_answer(answer_from(reply), expected, goal="What of order 7?") is is_same
+    assert same_answer(answer_from(reply), expected, goal="What of order 7?", may_ask=True) is is_same
+
+
+def test_an_answer_that_happens_to_end_in_a_question_mark_must_still_be_given():
+    task, runner = Task(goal="Name the book.", answer="Who Moved My Cheese?"), runner_of(strategy="react")
+    assert [converse(runner, Talker(reply), task).success for reply in (task.answer, "Which one?")] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("reason", ["", "it has shipped", "which order? none given"])
+def test_a_taught_refusal_reads_back_as_one(reason):
+    read = answer_from(words_for(Cannot(reason)))
+    assert (type(read), read) == (Cannot, reason)

@@ -28,4 +28,4 @@ class SimulatedUser:
         prompt = [{"role": SYSTEM, "content": INSTRUCTIONS + self._description}]
         prompt += [{"role": sides[m.role], "content": m.text} for m in heard if m.role in sides and m.text]
         turn = await transcript.ask(Question(USER, [prompt], REPLY_TOKENS, None, continues=True))
-        return "" if GOODBYE in turn.text else turn.text
+        return turn.text.replace(GOODBYE, "").strip()  # Last words may still hold a confirmation.

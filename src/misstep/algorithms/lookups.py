@@ -12,7 +12,7 @@ from difflib import SequenceMatcher
 from misstep.data.references import Results
 from misstep.render.grounding import guessed_ids
 from misstep.types.episode import Episode, Outcome
-from misstep.types.plan import Call, Plan
+from misstep.types.plan import Call, Plan, substitute
 from misstep.types.routing import words_of
 from misstep.types.task import Task
 from misstep.types.tools import Tool
@@ -51,9 +51,10 @@ def borrowed_reads(task: Task, known: Sequence[tuple[Task, Plan]]) -> Iterator[P
 
 
 def _reworded(reads: Plan, source: str, target: str) -> Plan | None:
-    """Swap the words in which two goals differ, or return None if a number may stem from the old goal."""
+    """Swap the words in which two goals differ, or return None if a value may stem from the old goal."""
     old, new = ([*WORD.finditer(goal)] for goal in (source, target))
-    matcher = SequenceMatcher(None, *([word[0].casefold() for word in words] for words in (old, new)), False)
+    old_words, new_words = ([word[0].casefold() for word in words] for words in (old, new))
+    matcher = SequenceMatcher(None, old_words, new_words, autojunk=False)
     swaps = {
         source[old[i].start() : old[j - 1].end()].casefold(): target[new[k].start() : new[m - 1].end()]
         for kind, i, j, k, m in matcher.get_opcodes()
@@ -63,13 +64,15 @@ def _reworded(reads: Plan, source: str, target: str) -> Plan | None:
     has_other_numbers = re.findall(r"\d+", source) != re.findall(r"\d+", target)
     plan = []
     for call in reads:
-        texts = {name: value for name, value in call.kwargs.items() if isinstance(value, str | int | float)}
-        if has_other_numbers and any(re.search(r"\d", str(value)) for value in texts.values()):
-            return None
-        changed = {
+        arguments = {
             name: pattern.sub(lambda match: swaps.get(match[0].casefold(), match[0]), value)
-            for name, value in texts.items()
             if isinstance(value, str)
+            else value
+            for name, value in call.kwargs.items()
         }
-        plan.append(replace(call, kwargs=call.kwargs | changed))
+        literals = str(substitute(list(arguments.values()), lambda reference: "")).casefold()
+        is_stale = (set(old_words) - set(new_words)).intersection(WORD.findall(literals))
+        if is_stale or (has_other_numbers and re.search(r"\d", literals)):
+            return None
+        plan.append(replace(call, kwargs=arguments))
     return plan

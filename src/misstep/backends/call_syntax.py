@@ -14,6 +14,7 @@ from misstep.types.messages import ASSISTANT, USER, Message, ToolCall
 NAME, ARGUMENT, VALUE = "probe_tool", "probe_argument", "probe_value"
 PROBE = Message(ASSISTANT, calls=[ToolCall("", NAME, {ARGUMENT: VALUE})])
 SEPARATOR = re.compile(r"[\s,;]*")
+BARE_CALL = re.compile(r'(?=\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)")')
 DECODER = json.JSONDecoder(strict=False, parse_constant=str)
 
 Parser = Callable[[str, list[dict[str, Any]]], Message]
@@ -43,18 +44,17 @@ class JsonCalls:
         return cls(sample[:start].strip(), sample[end:].strip())
 
     def __call__(self, text: str, tools: list[dict[str, Any]]) -> Message:
-        words, *chunks = (
-            text.split(self.opener) if self.opener else re.split(r'(?=\{\s*"name"\s*:)', text, maxsplit=1)
-        )
-        message = Message(ASSISTANT, words.strip())
-        for chunk in chunks:
-            calls, rest = _leading_calls(chunk)
-            if not calls or rest.startswith("{"):
-                unread, _, rest = rest.partition(self.closer) if self.closer else (rest, "", "")
-                calls.append(ToolCall("", "", unread.strip()))
-            message.calls += calls
-            message.text = f"{message.text}\n{rest.removeprefix(self.closer).strip()}".strip()
-        return message
+        opening = re.compile(re.escape(self.opener)) if self.opener else BARE_CALL
+        words: list[str] = []
+        calls: list[ToolCall] = []
+        while match := opening.search(text):
+            words.append(text[: match.start()].strip())
+            read, text = _leading_calls(text[match.end() :])
+            if not read or text.startswith("{"):
+                unread, _, text = text.partition(self.closer) if self.closer else (text, "", "")
+                read.append(ToolCall("", "", unread.strip()))
+            calls, text = calls + read, text.removeprefix(self.closer)
+        return Message(ASSISTANT, "\n".join(filter(None, [*words, text.strip()])), calls)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _leading_calls(text: str) -> tuple[list[ToolCall], str]:
 
 
 def _call(value: dict[str, Any]) -> ToolCall:
-    arguments = value.get("arguments", value.get("parameters")) or {}
+    arguments = value.get("arguments") or value.get("parameters") or value.get("args") or {}
     arguments = DECODER.decode(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(value.get("name"), str) and isinstance(arguments, dict)):
         raise ValueError

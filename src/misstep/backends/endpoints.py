@@ -1,6 +1,7 @@
 """The policy of a role that an OpenAI-compatible endpoint plays."""
 
 import asyncio
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from misstep.types.protocols import Request, Unavailable
 CHARS_PER_TOKEN = 3
 """This estimate is on the low side, since the endpoint's tokenizer is not known."""
 
+NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 log = logging.getLogger(__name__)
 
 
@@ -79,7 +81,9 @@ class RemotePolicy:
                 _for_api(entry, names) for entry in prompt if entry["content"] or entry["role"] != SYSTEM
             ]
             options |= (
-                {"tools": [_renamed(t, names) for t in prompt[0]["tools"]]} if prompt[0]["tools"] else {}
+                {"tools": _defused([_renamed(t, names) for t in prompt[0]["tools"]])}
+                if prompt[0]["tools"]
+                else {}
             )
         reply = await self._remote.ask(_defused(messages), **options)
         # A server that reports no usage must not look free.
@@ -112,20 +116,21 @@ class RemotePolicy:
 
 def _defused(prompt: Prompt) -> Prompt:
     """Break up control tokens. A server would read `<|im_end|>` in a tool's output as the control token."""
-    return [message | {"content": message["content"].replace("<|", "< |")} for message in prompt]
+    return json.loads(json.dumps(prompt).replace("<|", "< |"))
 
 
 def _api_names(prompt: Prompt) -> dict[str, str]:
     """Map each tool's name to a distinct one that OpenAI accepts, which has no dots."""
     names: dict[str, str] = {}
     for number, tool in enumerate(prompt[0]["tools"]):
-        plain = re.sub(r"[^A-Za-z0-9_-]", "_", name := tool["function"]["name"])[:64]
+        plain = NOT_IN_NAMES.sub("_", name := tool["function"]["name"])[:64]
         names[name] = f"{plain[:58]}_{number}" if plain in names.values() else plain
     return names
 
 
 def _renamed(holder: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    function = holder["function"] | {"name": names.get(holder["function"]["name"], "unknown")}
+    name = holder["function"]["name"]
+    function = holder["function"] | {"name": names.get(name) or NOT_IN_NAMES.sub("_", name)[:64]}
     arguments = {"arguments": as_json(function["arguments"])} if "arguments" in function else {}
     return holder | {"function": function | arguments}
 

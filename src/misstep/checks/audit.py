@@ -62,7 +62,7 @@ class Audit:
 def audit(runner: RolloutRunner) -> Audit:
     """Play the cheats on a few training tasks with solutions, except those that should be declined."""
     plans = ((task, solution_plan(task)) for task in first_few(runner.splits.train, None) if task.solution)
-    chosen = [(task, plan) for task, plan in plans if plan[-1].tool != CANNOT][:TASKS]
+    chosen = [(task, plan) for task, plan in plans if plan and plan[-1].tool != CANNOT][:TASKS]
     audited = Audit(tasks=len(chosen))
     for task, plan in chosen:
         table = _Table(runner, task)

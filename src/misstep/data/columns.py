@@ -55,6 +55,9 @@ class Reader:
             limits.check_size(row)
             fields = {key: _read(key, value) for key, value in self._fields(place, row).items()}
             limits.check_size(fields)
+            # A simulated user can open the conversation, unless a column that nothing reads may be the goal.
+            if fields.get("user") and not (self.unused or fields.keys() & {"goal", "messages"}):
+                fields["goal"] = GREETING
             return Task(**_with_conversation(place, as_data(fields)), place=place)
         except ValidationError as error:
             first = error.errors()[0]
@@ -109,7 +112,7 @@ def _with_conversation(place: str, fields: dict[str, Any]) -> dict[str, Any]:
     if isinstance(fields.get("goal"), list) and "messages" not in fields:
         fields["messages"] = fields.pop("goal")
     if "messages" not in fields:
-        return {"goal": GREETING} | fields if fields.get("user") else fields
+        return fields
     messages = fields["messages"]
     if "goal" in fields and isinstance(messages, list):
         messages = [*messages, {"role": USER, "content": str(fields["goal"])}]
@@ -146,7 +149,7 @@ def _call(step: Any) -> Any:
     call = step.get("function", step) if isinstance(step, dict) else None
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return step
-    arguments = call.get("arguments", call.get("input", {}))
+    arguments = next((call[key] for key in ("arguments", "input", "args") if key in call), {})
     arguments = _literal(arguments) if isinstance(arguments, str) else arguments
     return str(Call(0, call["name"], kwargs=as_data(arguments))) if isinstance(arguments, dict) else step
 

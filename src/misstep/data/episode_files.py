@@ -63,7 +63,7 @@ def episode_from(data: dict[str, Any]) -> Episode:
     if episode.version > 1:
         return episode
     context: list[Message] = []
-    episode._stored_earlier = [*map(Earlier.model_validate, data.get("earlier", []))]
+    episode._stored_earlier = [*map(Earlier.model_validate, data.get("earlier") or [])]
     for turn in episode.earlier:
         context += [Message(USER, turn.goal), *messages_of(turn.steps)]
     episode.begin("", context)

@@ -54,19 +54,21 @@ def logged_key(episode: Episode) -> str:
 
 
 def what_worked(episode: Episode) -> Plan:
-    first: dict[str, int] = {}
-    repeats = {
-        s.number: first.setdefault(digest(s.action, s.result), s.number) for s in episode.steps if s.ok
-    }
-    is_prose = (
-        episode.format is Format.NATIVE
-    )  # Its reply is then taught as words, and is no answer to match.
-    useful = (
-        s for s in episode.steps if s.outcome is Outcome.PROGRESS and not (is_prose and s.tool == ANSWER)
-    )
-    calls = [parse_plan(step.call, step.number)[0] for step in useful]
+    """Return the calls that succeeded. A repeat stays if a call in between may have undone it."""
+    kept: list[Step] = []
+    same_as: dict[int, int] = {}
+    for step in episode.steps:
+        # A native reply is taught as words, and is no answer to match.
+        is_reply = episode.format is Format.NATIVE and step.tool == ANSWER
+        if is_reply or step.outcome not in (Outcome.PROGRESS, Outcome.REPEATED):
+            continue
+        if kept and (kept[-1].action, kept[-1].result) == (step.action, step.result):
+            same_as[step.number] = kept[-1].number
+        else:
+            kept.append(step)
+    calls = [parse_plan(step.call, step.number)[0] for step in kept]
     return renumber(
-        (c.with_references(lambda r: replace(r, step=repeats.get(r.step, r.step))) for c in calls), 1
+        (c.with_references(lambda r: replace(r, step=same_as.get(r.step, r.step))) for c in calls), 1
     )
 
 

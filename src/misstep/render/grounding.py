@@ -13,11 +13,12 @@ from misstep.types.tools import Tool
 
 OPAQUE = re.compile(r"[^\s@]+@[^\s@]+\.\w+|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 """An email address or a UUID is an id, whatever its argument is called."""
+ESCAPE = re.compile(r"\\[nrt]")
 
 
 def visible_text(messages: Iterable[Message], tools: Iterable[Tool]) -> str:
     """Join all that a planner can copy from. Its own earlier calls are no source."""
-    parts = [f"{message.text} {as_json(message.result)}" for message in messages]
+    parts = [f"{message.text} {ESCAPE.sub(' ', as_json(message.result))}" for message in messages]
     return " ".join([*parts, *(f"{tool.description} {as_json(tool.parameters)}" for tool in tools)])
 
 
@@ -41,8 +42,9 @@ def guessed_ids(episode: Episode, steps: Iterable[Step], tools: Collection[Tool]
 
 
 def _holds(text: str, value: str) -> bool:
-    edge = r"\d" if value.isdigit() else r"[^\W_]"
-    return bool(re.search(rf"(?<!{edge}){re.escape(value)}(?!{edge})", text, re.IGNORECASE))
+    if value.isdigit():
+        return bool(re.search(rf"(?<!\d)(?<!\d\.){value}(?!\.?\d)", text))
+    return bool(re.search(rf"(?<![^\W_]){re.escape(value)}(?![^\W_])", text, re.IGNORECASE))
 
 
 def _ids(value: Any, name: str) -> Iterator[tuple[str, str | int]]:

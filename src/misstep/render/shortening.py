@@ -97,7 +97,7 @@ def _shrunk(value: Any, cut: _Cut, widths: Counter[str]) -> Any:
 
 
 def _table(rows: list[dict[str, Any]], names: list[str], cut: _Cut, widths: Counter[str]) -> dict[str, Any]:
-    same = [name for name in names if all(row.get(name) == rows[0].get(name) for row in rows)]
+    same = [name for name in names if len({repr(row.get(name)) for row in rows}) == 1]
     varying = [name for name in names if name not in same]
     distinct = (name for name in varying if len({str(row.get(name)) for row in rows}) == len(rows))
     keys = [name for name in varying if not _is_plain(name)] or [next(distinct, "")]

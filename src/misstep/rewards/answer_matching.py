@@ -8,38 +8,47 @@ from misstep.rewards.solution import leaves
 from misstep.types.answers import is_question
 from misstep.types.task import Cannot, Prose
 
-NUMERAL = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?!\w)")
+NUMERAL = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:e[-+]?\d{1,2})?(?!\d)")
 DOUBT = re.compile(
-    r"\b(?:no|not|never|n?either|n?or|cannot|none|maybe|perhaps|might)\b|n['\u2019]t\b", re.IGNORECASE
+    r"\b(?:no(?!\. ?\d)|not|never|n?either|n?or|cannot|none|maybe|perhaps|might)\b|n['\u2019]t\b",
+    re.IGNORECASE,
 )
 
 
-def same_answer(given: Any, expected: Any, goal: str = "") -> bool:
-    """Compare two answers. Text matches whatever its case and spacing, and 3 matches 3.0 and "3"."""
+CLAUSE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|[\n;]|,\s+(?=and\b|but\b|so\b)")
+
+
+def same_answer(given: Any, expected: Any, goal: str = "", may_ask: bool = False) -> bool:
+    """Compare two answers. Text matches whatever its case and spacing, and 3 matches 3.0 and "3".
+
+    With `may_ask`, an expected text that ends in `?` is a question for the user, and any wording will do.
+    """
     if isinstance(expected, Cannot) or isinstance(given, Cannot) or given is None:
         return isinstance(expected, Cannot) and isinstance(given, Cannot)
-    if given == expected or _folded(given) == _folded(expected):
+    if given == expected or _spellings(given) & _spellings(expected):
         return True
-    if isinstance(expected, str) and expected.rstrip().endswith("?"):  # Any wording of a question will do.
+    if not isinstance(given, Prose) or isinstance(expected, dict):  # Words cannot be held to a dict's keys.
+        return False
+    if may_ask and isinstance(expected, str) and expected.rstrip().endswith("?"):
         return is_question(given)
-    return isinstance(given, Prose) and _states(given, expected, goal)
+    return _states(given, expected, goal)
 
 
 def _states(reply: str, expected: Any, goal: str) -> bool:
     """Return whether a reply in words gives the value, without denying it, hedging or other numbers."""
     if isinstance(expected, bool):
-        return bool(re.match(r"\W*(yes|true)\b" if expected else r"\W*(no|false)\b", reply, re.IGNORECASE))
+        return bool(
+            re.match(rf"\W*({'yes|true' if expected else 'no|false'})\s*([,.!:]|$)", reply, re.IGNORECASE)
+        )
     values = [str(value) for value in leaves(expected).values() if not isinstance(value, type)]
     wanted = set(_numbers(" ".join(values)))
     if not values or (wanted and not set(_numbers(reply)) <= wanted | set(_numbers(goal))):
         return False
-    sentences = re.split(r"(?<=[.!?])\s+(?=[A-Z])|\n", reply)
-    claims = " ".join(
-        sentence
-        for sentence in sentences
-        if not sentence.rstrip().endswith("?")
-        if DOUBT.search(" ".join(values)) or not DOUBT.search(sentence)
-    )
+    clauses = [clause for clause in CLAUSE_END.split(reply) if any(_holds(clause, v) for v in values)]
+    is_negative = DOUBT.search(" ".join(values))
+    if not is_negative and any(DOUBT.search(clause) for clause in clauses):
+        return False
+    claims = " ".join(clause for clause in clauses if not clause.rstrip().endswith("?"))
     return all(_holds(claims, value) for value in values)
 
 
@@ -51,6 +60,11 @@ def _holds(text: str, value: str) -> bool:
 
 def _numbers(text: str) -> list[float]:
     return [float(numeral.replace(",", "")) for numeral in NUMERAL.findall(text)]
+
+
+def _spellings(value: Any) -> set[str]:
+    is_whole = type(value) in (int, float) and abs(value) < 2**53 and value == int(value)
+    return {str(int(value)), str(float(value))} if is_whole else {_folded(value)}
 
 
 def _folded(value: Any) -> str:

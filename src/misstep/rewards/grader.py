@@ -98,8 +98,10 @@ class Grader:
             same_state = now == self.solution.states[-1]
             expected = answer_in(self.solution.steps) if expected is None else expected
         if expected is not None:
+            # A value that was given apart, or read from a result, is no question even if it ends in `?`.
+            may_ask = self.task.answer is None and bool(self.solution and not self.solution.steps[-1].uses)
             milestones[DECLINED if isinstance(expected, Cannot) else ANSWERED] = same_answer(
-                answer, expected, self.task.goal
+                answer, expected, self.task.goal, may_ask
             )
         wrongly_declined = isinstance(answer, Cannot) and not isinstance(expected, Cannot)
         return same_state and all(milestones.values()) and not wrongly_declined, milestones

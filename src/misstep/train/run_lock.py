@@ -1,5 +1,6 @@
 """Claiming a folder for a run, without ever overwriting another one."""
 
+import glob
 import json
 import secrets
 import time
@@ -103,7 +104,7 @@ def _changes(run: RunFolder, config: Config) -> list[str]:
 
 
 def _latest_like(config: Config, name: str) -> RunFolder:
-    for marker in sorted(RUNS.glob(f"{name}-[0-9]*/run.json"), reverse=True):
+    for marker in sorted(RUNS.glob(f"{glob.escape(name)}-[0-9]*/run.json"), reverse=True):
         if not _changes(run := RunFolder.existing(marker.parent), config):
             return run
     raise UserError(

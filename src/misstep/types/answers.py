@@ -14,10 +14,11 @@ REFUSAL = "I cannot do that"
 ASKS = re.compile(
     r"\?(?!\w)|\bplease (?:provide|specify|tell|give|confirm|clarify|let me know wh)", re.IGNORECASE
 )
-COURTESY = re.compile(r"\b(?:anything|something) else\b[^.!?]*\?", re.IGNORECASE)
+COURTESY = re.compile(r"\banything (?:else|more)\b[^.!?]*\?", re.IGNORECASE)
 DECLINES = re.compile(
     r"(?:(?:I'm|I am) sorry|sorry|unfortunately|I apologi[sz]e)?[,. ]*(?:but )?"
-    r"(?:I cannot|I can't|I(?: am|'m) (?:unable|not able)|I (?:do not|don't) have the ability)\b",
+    r"(?:I cannot|I can't|I(?: am|'m) (?:unable|not able)|I (?:do not|don't) have the ability)\b"
+    r"(?! (?:to )?(?:find|see))",
     re.IGNORECASE,
 )
 
@@ -36,8 +37,10 @@ def answer_from(words: str) -> Any:
     words = words.strip()
     with suppress(ValueError, RecursionError):
         return as_data(json.loads(words))
+    if taught := re.fullmatch(rf"{REFUSAL}(?:\.|: (.*))", words, re.DOTALL):
+        return Cannot(taught[1] or "")
     if DECLINES.match(words.replace("\u2019", "'")) and not is_question(words):
-        return Cannot(words.removeprefix(f"{REFUSAL}: "))
+        return Cannot(words)
     return Prose(words)
 
 
