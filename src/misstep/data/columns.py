@@ -149,7 +149,7 @@ def _call(step: Any) -> Any:
     call = step.get("function", step) if isinstance(step, dict) else None
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return step
-    arguments = next((call[key] for key in ("arguments", "input", "args") if key in call), {})
+    arguments: Any = next((call[key] for key in ("arguments", "input", "args") if key in call), {})
     arguments = _literal(arguments) if isinstance(arguments, str) else arguments
     return str(Call(0, call["name"], kwargs=as_data(arguments))) if isinstance(arguments, dict) else step
 
