@@ -26,6 +26,7 @@ warm_start:
   batch_size: 4
   epochs: 1
   repair_examples: 0
+  rehearsal_examples: 0  # No task lacks a value, and each example would cost a tool list.
 
 train:
   max_steps: 2

@@ -24,7 +24,7 @@ milestones = plugins.load(f"{ROOT}/rewards/bfcl_checker.py:milestones", "checker
 @pytest.fixture(scope="module")
 def runner():
     return RolloutRunner(
-        read_config(ROOT / "configs/bfcl.yaml", ["agent.max_attempts=2", "strategy=reflect"])
+        read_config(ROOT / "configs/bfcl.yaml", ["agent.max_attempts=2", "strategy=reflect", "format=plan"])
     )
 
 

@@ -65,6 +65,11 @@ class Examples:
     def plan(self, task: Task) -> Unit:
         return self._last_plan(self._play(task, self._solution(task)))
 
+    def demonstration(self, task: Task) -> Episode | None:
+        """Play the task's solution, and return the episode if it succeeds."""
+        episode = self._play(task, self._solution(task))
+        return episode if episode and episode.success else None
+
     def hint(self, task: Task) -> Reflection | None:
         """Return the oracle's reflection on doing nothing, which names all that the task needs."""
         episode = self._doing_nothing(task)

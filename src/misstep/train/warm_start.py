@@ -9,6 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from misstep.algorithms.examples import Unit
+from misstep.algorithms.rehearsal import Rehearsal, spread
 from misstep.algorithms.sft_dataset import SftDataset, in_batches
 from misstep.algorithms.targets import encode
 from misstep.checks.sizing import epochs_for, expected_seconds
@@ -32,8 +33,11 @@ def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False)
     epochs = epochs_for(len(dataset.solved)) if settings.epochs is None else settings.epochs
     for weight, whitener in context.whiten.items():  # Random in the coordinates that it is trained in.
         weight.data.copy_(whitener(weight.data))
+    rehearsal = Rehearsal(context.examples, settings.rehearsal_examples)
     if PLANNER in local:
-        plans = context.ranks.on_main(lambda: dataset.for_planner(epochs, settings.repair_examples))
+        plans = context.ranks.on_main(
+            lambda: spread(dataset.for_planner(epochs, settings.repair_examples), rehearsal.for_planner())
+        )
         teach(context, tracker, PLANNER, plans, forecasts)
     if CRITIC not in local:
         return
@@ -45,7 +49,7 @@ def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False)
     # Both roles must read the same requests off a goal, so the critic starts from what the planner knows.
     if PLANNER in local:
         context.model.copy_adapter(PLANNER, CRITIC)
-    teach(context, tracker, CRITIC, context.ranks.on_main(lambda: units))
+    teach(context, tracker, CRITIC, context.ranks.on_main(lambda: spread(units, rehearsal.for_critic())))
 
 
 def teach(

@@ -1,0 +1,53 @@
+import pytest
+
+from misstep import Task
+from misstep.algorithms.examples import Examples
+from misstep.algorithms.rehearsal import Rehearsal, spread
+from misstep.checks.tasks import check
+from misstep.data.tasks import Splits
+from misstep.types.settings import Format
+from talk import runner_of, spoken
+
+TASK = Task(goal="Delete the email from Ben.", solution=['search("Ben")', "delete($1[0].email_id)"])
+
+
+def rehearsal(form=Format.NATIVE):
+    runner = runner_of(form=form, agent={"checklist_first": True}, system="Ours.")
+    runner.local, runner.splits = (), Splits([TASK] * 4, [], [], 4)
+    check(runner)
+    return Rehearsal(Examples(runner), 4)
+
+
+@pytest.fixture(scope="module")
+def retold():
+    return rehearsal()
+
+
+def test_a_value_is_left_out_of_the_goal_asked_for_and_then_used(retold):
+    question, search, delete, _ = retold.for_planner()[0]
+    assert spoken(question.prompt) == [("user", "Delete the email.")]
+    assert "sender?" in question.message.text or "sender do you mean?" in question.message.text
+    assert "Ben" in search.prompt[-1]["content"]
+    assert [turn.message.calls[0].arguments for turn in (search, delete)] == [
+        {"sender": "Ben"},
+        {"email_id": "m52"},
+    ]
+
+
+def test_talk_gets_words_and_a_question_about_a_result_gets_no_change(retold):
+    _, [talk], _, [search, report] = retold.for_planner()
+    assert (talk.message.calls, talk.prompt[0]["content"], len(talk.prompt[0]["tools"])) == ([], "Ours.", 2)
+    assert "email id" in search.prompt[-1]["content"]
+    assert (report.message.text, report.message.calls) == ("The email id is m52.", [])
+
+
+def test_the_critic_is_taught_to_pass_them(retold):
+    asked, talk, _, report = retold.for_critic()
+    assert [unit[0].text for unit in (asked, talk, report)] == ["delete", "answer", "answer"]
+    assert all("verdict: solved" in unit[1].text for unit in (asked, talk, report))
+    assert "earlier: Delete the email." in asked[1].prompt[1]["content"]
+
+
+def test_the_plan_format_has_no_rehearsal_and_extra_units_are_spread_out():
+    assert rehearsal(Format.PLAN).for_planner() == []
+    assert spread([[1], [2], [3], [4]], [[8], [9]]) == [[1, 8], [2], [3, 9], [4]]
