@@ -6,30 +6,14 @@ Equal values get equal stand-ins, so that one step can still be seen to use anot
 import re
 from typing import Any
 
+from misstep.data.secrets import is_secret_field, secrets_in
 from misstep.types.tools import Tool
 
-SECRET_NAME = r"api[_-]?key|secret(?:[_-]?(?:access[_-]?)?key)?|password|passwd|private[_-]?key|authorization"
-SECRET_NAME += r"|(?:access|auth|api|refresh|session|bearer)[_-]?token"
-SECRET_FIELD = re.compile(rf"(?:.*(?:{SECRET_NAME})|token)", re.IGNORECASE)
 PERSONAL_FIELD = re.compile(
     r".*(?:(?:first|last|full|given|family|sur|customer|user)[_-]?name|address|street|phone(?:[_-]?number)?"
     r"|birth[_-]?(?:date|day)|date[_-]?of[_-]?birth|passport(?:[_-]?number)?|iban)|dob|ssn",
     re.IGNORECASE,
 )
-KEYS = re.compile(
-    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w+/=\s\\:,]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
-    r"|\b(?:[sr]k[-_](?=[\w-]{0,200}\d)[\w-]{16,}|(?:AKIA|ASIA)[A-Z0-9]{16}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
-    r"|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|hf_[A-Za-z0-9]{30,}|AIza[\w-]{35}"
-    r"|eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]{8,})"
-)
-KEY_MARKS = ("-----", "k-", "k_", "IA", "gh", "github_", "glpat", "xox", "hf_", "AIza", "eyJ")
-LABELLED = re.compile(
-    rf"(?:(?:{SECRET_NAME})(?:\\?[\"']?\s?[:=]\s?\\?[\"']?| is (?=\S{{0,40}}\d))(?:(?:bearer|basic) )?"
-    r"|bearer (?=[\w.~+/=-]{16})|://[^\s/:@]{1,100}:(?=[^\s/@]{1,200}@))(?!\[secret)([^\s\"'\\,;&]{4,})",
-    re.IGNORECASE,
-)
-LABEL_MARKS = ("key", "secret", "passw", "token", "authorization", "bearer", "://")
-"""A text with none of these is not searched, which saves most of an import's time."""
 PERSONAL = {
     "email": re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+"),
     "card": re.compile(r"(?<![\w.-])[2-6]\d{3}(?:[ -]?\d){9,15}(?![\w-])"),
@@ -42,7 +26,10 @@ PERSONAL = {
 }
 SHORTEST = 3
 """A shorter value is replaced in its field, but not looked for in other text."""
+LONG = 16
+"""A secret this long is replaced even inside a word."""
 MOST_SOUGHT = 1000
+MOST_WORDS = 100
 SCHEMA_VALUES = ("default", "const", "example", "examples")
 
 
@@ -60,24 +47,35 @@ class Redactor:
 
     def learn(self, value: Any, name: str = "") -> None:
         if isinstance(value, dict):
+            # Headers and variables are often listed as pairs.
+            label = value.get("name", value.get("key")) if "value" in value else None
             for key, item in value.items():
-                self.learn(item, key)
+                self.learn(item, _inner_name(key, name, label))
         elif isinstance(value, list):
-            for item in value:
-                self.learn(item, name)
+            for before, item in zip([None, *value], value, strict=False):
+                is_flag = isinstance(before, str) and before.startswith("--")
+                self.learn(item, before if is_flag and not str(item).startswith("-") else name)
+            if 1 < len(value) < MOST_WORDS and all(isinstance(item, str) for item in value):
+                self._learn_text(" ".join(value))  # It may be a command.
         elif kind := self._kind_of(name, value):
             self._stand_in(kind, str(value))
-        elif isinstance(value, str) and any(mark in value.lower() for mark in LABEL_MARKS):
-            for match in LABELLED.finditer(value):
-                is_url = match[0].startswith("://")
-                self._stand_in("secret", match[1].partition("@")[0] if is_url else match[1].rstrip(".)}]"))
+        elif isinstance(value, str):
+            self._learn_text(value)
+
+    def _learn_text(self, text: str) -> None:
+        for secret in secrets_in(text):
+            self._stand_in("secret", secret)
 
     def clean(self, value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
-            return {self._clean_text(key): self.clean(item, key) for key, item in value.items()}
+            label = value.get("name", value.get("key")) if "value" in value else None
+            return {
+                self._clean_text(key): self.clean(item, _inner_name(key, name, label))
+                for key, item in value.items()
+            }
         if isinstance(value, list):
             return [self.clean(item, name) for item in value]
-        if self._known and (kind := self._kind_of(name, value)):
+        if kind := self._kind_of(name, value):
             return self._stand_in(kind, str(value))
         return self._clean_text(value) if isinstance(value, str) else value
 
@@ -105,8 +103,10 @@ class Redactor:
         return cleaned
 
     def _clean_text(self, text: str) -> str:
-        if len(text) >= 16 and any(mark in text for mark in KEY_MARKS):
-            text = KEYS.sub(lambda match: self._stand_in("secret", match[0]), text)
+        for secret in sorted(set(secrets_in(text)), key=len, reverse=True):
+            stand_in = self._stand_in("secret", secret)
+            if len(secret) >= LONG or (len(self._known) > MOST_SOUGHT and len(secret) >= SHORTEST):
+                text = text.replace(secret, stand_in)
         for kind, pattern in PERSONAL.items() if self._personal else ():
             text = pattern.sub(lambda match, kind=kind: self._detail(kind, match[0]), text)  # type: ignore[misc]
         if self._known and self._sought is None:
@@ -121,7 +121,7 @@ class Redactor:
     def _kind_of(self, name: str, value: Any) -> str:
         if not name or len(name) > 100 or value in (None, "") or isinstance(value, bool):
             return ""
-        if SECRET_FIELD.fullmatch(name):
+        if is_secret_field(name, value):
             return "secret"
         if self._personal and PERSONAL_FIELD.fullmatch(name):
             return "email" if "@" in str(value) else "personal"
@@ -136,6 +136,13 @@ class Redactor:
             self._known[text] = f"person{number}@example.com" if kind == "email" else f"[{kind}{number}]"
             self._sought = None if number <= MOST_SOUGHT else self._sought
         return self._known[text]
+
+
+def _inner_name(key: str, outer: str, label: Any) -> str:
+    """Return the name that says what a field holds: its own, its pair's label, or `cookies`."""
+    if key == "value" and isinstance(label, str):
+        return outer if outer.lower() == "cookies" else label
+    return outer if outer.lower() == "cookies" and label is None else key
 
 
 def _passes_luhn(text: str) -> bool:
