@@ -24,9 +24,10 @@ def retold():
 
 
 def test_a_value_is_left_out_of_the_goal_asked_for_and_then_used(retold):
-    question, search, delete, _ = retold.for_planner()[0]
-    assert spoken(question.prompt) == [("user", "Delete the email.")]
-    assert "sender?" in question.message.text or "sender do you mean?" in question.message.text
+    question, search, delete, _, whole = retold.for_planner()[0]
+    assert "Ben" not in str(spoken(question.prompt)) and question.message.text.endswith("sender?")
+    assert (spoken(whole.prompt), whole.message) == ([("user", TASK.goal)], search.message)
+    assert [turn.is_choice for turn in (question, delete, whole)] == [True, False, True]
     assert "Ben" in search.prompt[-1]["content"]
     assert [turn.message.calls[0].arguments for turn in (search, delete)] == [
         {"sender": "Ben"},
@@ -45,7 +46,7 @@ def test_the_critic_is_taught_to_pass_them(retold):
     asked, talk, _, report = retold.for_critic()
     assert [unit[0].text for unit in (asked, talk, report)] == ["delete", "answer", "answer"]
     assert all("verdict: solved" in unit[1].text for unit in (asked, talk, report))
-    assert "earlier: Delete the email." in asked[1].prompt[1]["content"]
+    assert "earlier: Delete the email" in asked[1].prompt[1]["content"]
 
 
 def test_the_plan_format_has_no_rehearsal_and_extra_units_are_spread_out():

@@ -25,7 +25,9 @@ from misstep.types.task import Task
 from misstep.types.tools import ANSWER, ENDINGS
 
 PREPOSITION = r"(?:\b(?:to|for|from|on|in|at|of|with|about|called|named)\s+)?"
-QUESTIONS = ("Which {} do you mean?", "Sure. What is the {}?", "Could you tell me the {}?")
+QUESTION = "Could you tell me the {}?"
+"""There is one wording, since greedy decoding asks only if one first word beats the call's first token."""
+VAGUE = ("someone", "something", "one", "it")
 ANSWERS = ("{value}", "{value}.", "It's {value}.", "The {name} is {value}.")
 REQUESTS = ("What is the {field} for {values}?", "Can you tell me the {field} of {values}?")
 SYSTEMS = ("", "", "You are a helpful assistant. Never guess a value.", "Be brief, and use the tools to act.")
@@ -51,7 +53,9 @@ class Retold:
     episode: Episode
     checklist: str
     start: int
-    """The place of the first message that is taught."""
+    """This is the place of the first message that is taught."""
+    whole: Episode | None = None
+    """This has the goal with nothing left out. Beside it, the model can see what makes the difference."""
 
 
 class Rehearsal:
@@ -66,7 +70,10 @@ class Rehearsal:
         self._retold = list(islice(filter(None, retold), count))
 
     def for_planner(self) -> list[Unit]:
-        return [self._turns(retold) for retold in self._retold]
+        return [
+            self._turns(r.episode, r.start) + (self._turns(r.whole, r.whole.opening)[:1] if r.whole else [])
+            for r in self._retold
+        ]
 
     def for_critic(self) -> list[Unit]:
         """Return each conversation's checklist and passing review, so the critic lets such replies by."""
@@ -82,17 +89,18 @@ class Rehearsal:
             units.append(first + review)
         return units
 
-    def _turns(self, retold: Retold) -> Unit:
-        episode, limit = retold.episode, self._examples.settings.max_result_chars
+    def _turns(self, episode: Episode, start: int) -> Unit:
+        limit = self._examples.settings.max_result_chars
         schemas, first = episode.turns[0].prompt[0]["tools"], bool(episode.system)
         return [
             Example(
                 chat_prompt(episode.system, schemas, episode.messages[first:place], limit),
                 "",
                 message=message,
+                is_choice=episode.messages[place - 1].role == USER,
             )
             for place, message in enumerate(episode.messages)
-            if place >= retold.start and message.role == ASSISTANT
+            if place >= start and message.role == ASSISTANT
         ]
 
     def _asking(self, episode: Episode, rng: random.Random) -> Retold | None:
@@ -115,14 +123,17 @@ class Rehearsal:
         if not given:
             return None
         name, value, pattern = rng.choice(given)
-        if not (vague := re.sub(pattern, "", goal).strip()):
+        unnamed = re.sub(rf"['\"]?(?<!\w){re.escape(value)}(?!\w)['\"]?", rng.choice(VAGUE), goal)
+        if not (vague := rng.choice([re.sub(pattern, "", goal).strip(), unnamed])):
             return None
-        asked = [Message(USER, vague), Message(ASSISTANT, rng.choice(QUESTIONS).format(name))]
+        asked = [Message(USER, vague), Message(ASSISTANT, QUESTION.format(name))]
         answer = rng.choice(ANSWERS).format(name=name, value=value)
-        retold = _with_goal(episode, rng.choice(SYSTEMS), asked, answer)
-        retold.messages += episode.messages[episode.opening + 1 :]
+        system = rng.choice(SYSTEMS)
+        retold, whole = _with_goal(episode, system, asked, answer), _with_goal(episode, system, [], goal)
+        for told in (retold, whole):
+            told.messages += episode.messages[episode.opening + 1 :]
         checklist = "".join(example.text for example in self._examples.checklist(episode.task))
-        return Retold(retold, checklist, retold.opening - 1)
+        return Retold(retold, checklist, retold.opening - 1, whole)
 
 
 def _reporting(episode: Episode, rng: random.Random) -> Retold | None:

@@ -25,6 +25,8 @@ class Example:
     """These spans hold a guess, only to keep the format whole. They are not trained."""
     message: Message | None = None
     """In the native format, the chat template writes the target from this."""
+    is_choice: bool = False
+    """What is to be learned of the message is mostly its first token: whether to call a tool or to speak."""
 
 
 def oracle_review(episode: Episode, attempt: Attempt, log: Log, checklist: str) -> Example:
@@ -50,7 +52,8 @@ def oracle_review(episode: Episode, attempt: Attempt, log: Log, checklist: str) 
 def encode(example: Example, chat: Chat, deciding_weight: float) -> Sample:
     ids = chat.encode_reply(example.message or example.text)
     if example.message:
-        return Sample(chat.encode(example.prompt), ids, [1.0] * len(ids))
+        first = deciding_weight**2 if example.is_choice else 1.0
+        return Sample(chat.encode(example.prompt), ids, [first] + [1.0] * (len(ids) - 1))
 
     def weight(end: int) -> float:
         if any(start < end <= stop for start, stop in example.unknown):
