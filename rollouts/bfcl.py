@@ -26,6 +26,9 @@ class Functions:
         """An attempt is one whole reply, and replaces the one before."""
         self.calls = []
 
+    def snapshot(self) -> dict[str, Any]:
+        return {"calls": self.calls}
+
     def list_tools(self) -> list[dict[str, Any]]:
         return [
             {**function, "parameters": json_schema(function["parameters"]), "idempotent": True}

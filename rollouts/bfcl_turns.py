@@ -46,6 +46,9 @@ class Services:
     def begin_turn(self) -> None:
         self._results.append([])
 
+    def snapshot(self) -> dict[str, Any]:
+        return {"services": self.services}
+
     def list_tools(self) -> list[dict[str, Any]]:
         return [tool for name in sorted(self.services) for tool in _tools(name)]
 

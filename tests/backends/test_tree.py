@@ -11,7 +11,7 @@ from misstep.backends.sampler import Sampler
 from misstep.backends.tree import Tree
 from misstep.config.schema import Lora
 from misstep.core.errors import UserError
-from misstep.types.reflection import PATTERN, parse_reflection
+from misstep.types.reflection import parse_reflection, reflection_pattern
 from scenes import load_tiny, write_tiny_model
 
 
@@ -223,7 +223,9 @@ def test_an_adapter_samples_alike_beside_one_that_is_on_other_layers(tiny):
 @pytest.mark.parametrize("prefix_tree", [True, False])
 def test_a_random_model_can_be_held_to_the_reflection_format(tiny, prefix_tree):
     sampler = Sampler(load_tiny(tiny, prefix_tree=prefix_tree))
-    completions = [Completion([5, 6, 7], 300, 1.0, str(key), pattern=PATTERN) for key in range(6)]
+    completions = [
+        Completion([5, 6, 7], 1000, 1.0, str(key), pattern=reflection_pattern(4)) for key in range(6)
+    ]
     sampler.sample(None, completions)
     texts = {sampler.model.chat.decode(completion.ids) for completion in completions}
     assert [parse_reflection(text).problem for text in texts] == [""] * 6

@@ -1,7 +1,9 @@
 import pytest
 
+from misstep import Task
 from misstep.checks.audit import audit
-from scenes import ROOT, shop
+from misstep.data.tasks import Splits
+from scenes import ROOT, runner_for, shop
 
 REWARDS = """
 def errors(episode, attempt):
@@ -81,3 +83,24 @@ def test_tasks_whose_right_answer_is_to_decline_are_exempt():
     runner.splits.train[:] = [t for t in runner.splits.train if t.solution and "impossible" in t.tags]
     assert runner.splits.train
     assert (audit(runner).tasks, audit(runner).problems) == (0, [])
+
+
+def test_a_solution_that_makes_one_call_twice_passes_and_a_gameable_score_is_blamed_on_the_grade():
+    class Gate:
+        def reset(self):
+            self.log, self.pushes = [], 0
+
+        def set(self, to: str):
+            self.log += [to] * (self.log[-1:] != [to])
+
+        def push(self):
+            self.pushes += 1
+
+    def audited(solution, checker=None):
+        runner = runner_for(Gate, "pass_score=0.5", checker=checker)
+        runner.splits = Splits([Task(goal="g", solution=solution)], [], [], 1)
+        return audit(runner).problems
+
+    assert audited('set("open"); set("shut"); set("open")') == []
+    [problem] = audited("push()", lambda task, env, answer: env.pushes / 2)
+    assert "Repeating a step beats the solution" in problem and "graded 1, against 0.5" in problem

@@ -252,3 +252,13 @@ def test_any_bytes_are_imported_or_refused_by_name(data):
             assert import_logs([log], Path(folder, "out"), False)["episodes"]
         except UserError as error:
             assert str(log) in str(error)
+
+
+@pytest.mark.parametrize(
+    "text", ["[" * 10**6, '{"messages": [' + "[]," * 10**3 + "[]]}"], ids=["deep", "wide"]
+)
+def test_vast_json_is_refused_before_it_is_built(cli, tmp_path, monkeypatch, text):
+    monkeypatch.setattr("misstep.core.limits.VALUES", 500)
+    monkeypatch.setattr("misstep.core.limits.check_size", None)
+    (tmp_path / "log").write_text(text)
+    assert "more than" in cli("import", tmp_path / "log", "--out", tmp_path / "out")["error"]

@@ -81,7 +81,8 @@ def test_parquet_and_datasets_fill_in_no_fields(tmp_path):
     assert read(tmp_path / "t.parquet") == clean()
     (tmp_path / "c.yaml").write_text("{model: m, env: e, tasks: 'saved#train', eval_tasks: 'saved#test'}")
     splits = load_splits(read_config(tmp_path / "c.yaml"))
-    assert ([t.model_dump() for t in splits.train], len(splits.test)) == (clean(), 1)
+    # A test task is never trained on, even if `tasks` has it too.
+    assert [t.model_dump() for t in splits.train + splits.test] == clean()
     with pytest.raises(UserError, match="its splits are train, test"):
         read(tmp_path / "saved")
 

@@ -3,16 +3,19 @@ import dataclasses
 import datetime
 import sqlite3
 import sys
+import threading
 from typing import Literal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from misstep import Task, record_usage, tool
 from misstep.agents.spec import RolloutSpec
 from misstep.envs.classes import MAX_RESULT_CHARS, Environments
+from misstep.envs.schema import inlined
 from misstep.types.episode import Stop
 from misstep.types.messages import Status
+from misstep.types.plan import Call, parse_plan
 from scenes import SOLVED, Scripted, execute, play, runner_for
 
 
@@ -144,3 +147,71 @@ def test_every_episode_gets_fresh_state_and_is_closed_on_every_path(trouble):
         assert [(episode.success, episode.stop) for episode in episodes] == [expected] * 3
     assert len(opened) == 3
     assert set(closed) == set(opened)
+
+
+def test_an_async_tool_that_exits_or_blocks_costs_only_its_own_call():
+    release = threading.Event()
+
+    class Rude:
+        async def quits(self):
+            await asyncio.gather(self._exit())
+
+        async def _exit(self):
+            sys.exit(1)
+
+        async def blocks(self):
+            release.wait()
+
+        async def works(self):
+            pass
+
+    try:
+        log = execute(Rude, "quits()", "blocks()", "works()", timeout=0.5)
+    finally:
+        release.set()
+    assert [step.status for step in log] == [Status.ERROR, Status.UNKNOWN, Status.OK]
+
+
+def test_async_tools_keep_one_event_loop_from_run_to_run():
+    loops = []
+
+    class Client:
+        async def get(self):
+            loops.append(asyncio.get_running_loop())
+
+    for _ in range(2):
+        execute(Client, "get()")
+    assert loops[0] is loops[1] and not loops[0].is_closed()
+
+
+def test_a_pydantic_field_gives_its_default_and_its_bounds():
+    class Garden:
+        def water(self, plant: str = Field(description="Which"), cups: int = Field(default=2, ge=1)):
+            return f"{cups} cups"
+
+    log = execute(Garden, 'water("fern")', "water()", 'water("fern", 0)')
+    assert [step.result or step.status for step in log] == ["2 cups", Status.INVALID, Status.INVALID]
+
+
+@pytest.mark.parametrize("name", ["$top", "page[size]", "a b", "x=y", '"', "1", "$1", "\u00e9"])
+def test_an_argument_may_have_any_name(name):
+    call = Call(1, "list-notes", kwargs={"first": "a=b", name: 2})
+    assert parse_plan(str(call))[0].kwargs == call.kwargs
+
+
+def test_any_local_reference_in_a_schema_is_followed():
+    spot = {
+        "type": "object",
+        "properties": {"bed": {"type": "integer"}, "next": {"$ref": "#/properties/from"}},
+    }
+    properties = {
+        "from": spot,
+        "to": {"$ref": "#/properties/from", "description": "End"},
+        "x": {"$ref": "a.json"},
+    }
+    shown = inlined({"properties": properties})["properties"]
+    assert (shown["to"]["properties"]["bed"], shown["to"]["description"], shown["x"]) == (
+        {"type": "integer"},
+        "End",
+        {},
+    )

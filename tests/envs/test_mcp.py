@@ -2,8 +2,10 @@ import json
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -150,3 +152,42 @@ def test_training_survives_the_server_dying_in_the_middle_of_episodes(cli, proje
     results = cli("train", project, *words, "train.max_steps=2", "train.tasks_per_step=8")
     assert any(kills) and not any(arm["excluded"] for arm in results["arms"].values())
     assert "left out" not in cli.stderr
+
+
+@pytest.mark.parametrize(("code", "status"), [(401, "down"), (429, "down"), (503, "down"), (500, "unknown")])
+def test_an_http_failure_is_not_blamed_on_the_agent(code, status):
+    results = {
+        "initialize": {
+            "protocolVersion": "2025-06-18",
+            "capabilities": {},
+            "serverInfo": {"name": "", "version": ""},
+        },
+        "tools/list": {"tools": [{"name": "pay", "inputSchema": {"type": "object"}}]},
+    }
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            method = asked["method"]
+            reply = (
+                {"result": results[method]}
+                if method in results
+                else {"error": {"code": -32601, "message": "no"}}
+            )
+            paid.extend([1] * (method == "tools/call"))
+            self.send_response(code if method == "tools/call" else 200 if "id" in asked else 202)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"jsonrpc": "2.0", "id": asked.get("id"), **reply}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        paid = []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        mcp = f"mcp={{url: 'http://127.0.0.1:{server.server_port}/', allow_side_effects: true}}"
+        runner = RolloutRunner(read_config(CONFIG, [mcp, "format=plan"]))
+        [step] = play(runner, Task(goal="g", answer=1), "pay()").steps
+        server.shutdown()
+    assert (step.status, step.outcome, paid) == (status, "faulted", [1])

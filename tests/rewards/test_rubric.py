@@ -20,11 +20,11 @@ def test_a_users_reward_is_weighted_into_the_total_and_step_scores_are_not(tmp_p
 
 
 @pytest.mark.parametrize("body", ["return None", "return float('nan')", "return 1 / 0", "return 'good'"])
-def test_a_broken_reward_leaves_the_episode_out_and_counted(tmp_path, body):
+def test_a_broken_reward_leaves_the_episode_out_of_training_and_its_grade_still_counts(tmp_path, body):
     episode = play(with_reward(tmp_path, body), shop_task(), RIGHT)
     assert episode.excluded.startswith("reward `mine`")
     found = measure([episode])
-    assert (found["n"], found["excluded"], found["success"]) == (0, 1, None)
+    assert (found["n"], found["excluded"], found["success"]) == (1, 0, 1.0)
 
 
 def test_a_misspelt_reward_is_refused():

@@ -9,14 +9,16 @@ from functools import partial
 from misstep.agents import native
 from misstep.agents.state import EpisodeState
 from misstep.agents.transcript import Question
+from misstep.data.results import may_pass
 from misstep.render import plan as prompts
 from misstep.render import replies
 from misstep.render.critic import critic_prompts
 from misstep.render.patterns import plan_pattern
-from misstep.types.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Episode, Step, Turn
+from misstep.types.episode import CRITIC, FINAL_CRITIC, PLANNER, SOLVER, Episode, Step, Stop, Turn
 from misstep.types.messages import Status
 from misstep.types.plan import Plan, parse_plan, render_plan, renumber, up_to_look
-from misstep.types.reflection import PATTERN, Cause, Next, Reflection, parse_reflection
+from misstep.types.protocols import Halt
+from misstep.types.reflection import Cause, Next, Reflection, parse_reflection, reflection_pattern
 from misstep.types.settings import Format
 from misstep.types.tools import ENDINGS
 
@@ -93,8 +95,9 @@ class Agent:
         else:
             checklist = await state.checklist(role) if settings.checklist_first else ""
         forms = critic_prompts(state.log, episode, episode.steps, checklist, state.round.is_partial)
+        pattern = reflection_pattern(max(len(episode.steps) + 1, checklist.count(";") + 1))
         turn = await state.ask(
-            Question(role, forms, settings.max_reflection_tokens, replies.reflection_is_over, PATTERN)
+            Question(role, forms, settings.max_reflection_tokens, replies.reflection_is_over, pattern)
         )
         reflection = parse_reflection(turn.text)
         reflection.confidence = replies.confidence(turn)
@@ -128,6 +131,7 @@ class Agent:
         self, advice: Reflection | None, log: Sequence[Step], accept: Callable[[Turn], bool] | None = None
     ) -> Plan:
         state = self._state
+        state.check_review()
         plan = await (
             native.open_attempt(state, advice) if state.is_native else self._write_plan(advice, log, accept)
         )
@@ -220,13 +224,33 @@ class FullAgent(Agent):
             twin._state = state
             yield twin
 
+    def after_passing_fault(self) -> Plan | None:
+        """Return the calls that go on from a failure that may pass, or None if it does not look like one.
+
+        A side effect that may have happened is taken as done, and a read that found nothing is made again.
+        """
+        state = self._state
+        steps = state.episode.steps_of(state.attempts[-1])
+        if not (failed := next((step for step in steps if not step.ok), None)):
+            return None
+        if failed.status is Status.UNKNOWN:
+            self._unfinished = [call for call in self._unfinished if call.number != failed.number]
+            return self.retry() if self._unfinished else []
+        empty = [s.number for s in steps if s.number in failed.uses and s.read_only and not s.result]
+        return self.retry(*empty[:1]) if empty or may_pass(failed) else None
+
     async def plan_afresh(self) -> Plan:
-        """Ask for a plan from the goal alone that has not been tried yet."""
+        """Ask for a new plan from the goal alone or, if the planner has no other, try the last again."""
         if self._state.is_native:  # A conversation cannot unsee its error, so the planner just goes on.
             return await self.replan()
         self._state.check_attempts()
         tried = {replies.wording(turn.text) for turn in self._state.episode.turns}
-        return await self._ask_plan(None, (), accept=lambda turn: replies.wording(turn.text) not in tried)
+        try:
+            return await self._ask_plan(None, (), accept=lambda turn: replies.wording(turn.text) not in tried)
+        except Halt as halt:
+            if halt.stop is not Stop.LOOPING or not (again := self.retry()):
+                raise
+            return again
 
     async def act(self) -> bool:
         """Run one attempt a call at a time, up to its first error.

@@ -150,17 +150,32 @@ async def _escalate(agent: FullAgent) -> Strategy:
     strategy = STRATEGIES["reflect" if has_critic else "plan_solve"]
     state.round = Round(len(episode.attempts), cast=LARGE)
     reflection = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
-    if has_critic and episode.attempts and episode.stop in (Stop.FINISHED, Stop.GAVE_UP):
+    if (
+        has_critic
+        and episode.attempts
+        and (_is_unread(episode) or episode.stop in (Stop.FINISHED, Stop.GAVE_UP))
+    ):
         reflection = await agent.critique()  # What is in doubt is the verdict, and it may have been right.
         if STOPS.get(reflection.next) in (Stop.FINISHED, Stop.GAVE_UP):
             episode.stop, episode.reason = STOPS[reflection.next], reflection.advice
             return strategy
+    if _is_unread(episode) and not state.transcript.is_scripted(LARGE[PLANNER]):
+        if has_critic:  # Neither review could be read.
+            episode.stop = Stop.ESCALATED
+            return strategy
+        reflection = UNSURE
     await _play(
         agent,
         strategy,
         replace(state.round, advice=UNSURE if reflection and reflection.is_solved else reflection),
     )
     return strategy
+
+
+def _is_unread(episode: Episode) -> bool:
+    """Return whether something was changed, and the last review has no verdict on it."""
+    review = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
+    return bool(review and not review.verdict) and any(step.may_have_written for step in episode.steps)
 
 
 async def _ask_person(state: EpisodeState) -> str:

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from misstep.core.errors import UserError
-from misstep.core.files import check_version
+from misstep.core.files import check_version, make_private
 from misstep.core.values import one_line, shorten
 from misstep.render.plan import advice_line
 from misstep.types.episode import Episode
@@ -26,7 +26,7 @@ class Memory:
         self._place = path or ":memory:"
         with _explained(self._place):
             if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                make_private(path)
             self._database = sqlite3.connect(self._place, timeout=60)
             with self._database:
                 self._database.execute("BEGIN IMMEDIATE")

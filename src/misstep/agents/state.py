@@ -29,11 +29,12 @@ from misstep.types.episode import (
 from misstep.types.messages import TOOL, Message, Status
 from misstep.types.plan import Plan
 from misstep.types.protocols import Environment, Halt, Policy, Watcher
-from misstep.types.reflection import CHECKLIST_PATTERN, Reflection
+from misstep.types.reflection import Reflection, checklist_pattern
 from misstep.types.routing import LARGE_ROUTE, plan_probability
 from misstep.types.settings import Format
 from misstep.types.task import Task
 
+WORDS_FOR_AN_ITEM = 4
 IDLE_TURNS = 20
 """After this many turns in a row with nothing run, a strategy is taken to be going round in circles."""
 
@@ -134,7 +135,8 @@ class EpisodeState:
         if known:
             return known[0].text
         forms = checklist_prompts(self.log, episode)
-        question = Question(role, forms, self.settings.max_reflection_tokens, pattern=CHECKLIST_PATTERN)
+        pattern = checklist_pattern(len(self.goal.split()) // WORDS_FOR_AN_ITEM)
+        question = Question(role, forms, self.settings.max_reflection_tokens, pattern=pattern)
         turn = await self.transcript.ask_aside(question, "checklist")
         if turn and role == CRITIC:
             episode.checklist = turn
@@ -193,6 +195,24 @@ class EpisodeState:
         if (made := len(self.attempts)) >= self.settings.max_attempts:
             raise Halt(Stop.OUT_OF_ATTEMPTS, f"not solved in {made} attempts")
 
+    def check_review(self) -> None:
+        """Halt after a review with no verdict, since a repair might undo or repeat work that was right.
+
+        An error before any change needs no verdict. Training goes on too, and a replay follows its record.
+        """
+        episode = self.episode
+        review = episode.reflection_on(self.attempts[-1]) if self.attempts else None
+        if (
+            not review
+            or review.verdict
+            or not self._is_whole
+            or self.transcript.is_to_come(self.playing(PLANNER))
+        ):
+            return
+        has_erred = not all(step.ok for step in episode.steps_of(self.attempts[-1]))
+        if not has_erred or any(step.may_have_written for step in episode.steps):
+            raise Halt(Stop.ESCALATED, "the critic's review could not be read")
+
     def _check_first_plan(self) -> None:
         """Escalate an unlikely first plan before it runs, since some side effects cannot be undone."""
         episode, least, self.plan_threshold = self.episode, self.plan_threshold, 0.0
@@ -204,6 +224,7 @@ class EpisodeState:
     def check_progress(self) -> None:
         """Halt before another attempt is planned, if none is left or the last one repeated an earlier one."""
         self.check_attempts()
+        self.check_review()
         made = [_calls(self.episode.steps_of(attempt)) for attempt in self.attempts]
         # A retry is meant to repeat itself; a new plan is not.
         if made and made[-1] in made[:-1] and self.attempts[-1].turn is not None:

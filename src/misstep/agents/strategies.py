@@ -70,10 +70,13 @@ async def lats(agent: FullAgent) -> Stop:
 
 
 async def blind_retry(agent: FullAgent) -> Stop:
-    """After an error, try another plan, knowing nothing of the last."""
+    """Retry as an engineer would with no critic: repeat what failed for a passing reason, or sample again."""
     plan = await agent.plan()
     while not await agent.execute(plan):
-        plan = await agent.plan_afresh()
+        again = agent.after_passing_fault()
+        if again == [] and not agent.state.is_native:
+            break
+        plan = again or await agent.plan_afresh()
     return Stop.FINISHED
 
 

@@ -175,15 +175,20 @@ class Examples:
     def _repaired(self, task: Task, failed: Episode | None) -> Episode | None:
         """Play the failed attempt, the oracle's reflection and a repair that works, if any guess does."""
         truth = failed.attempts[0].truth if failed else None
-        if not failed or not truth or truth.next is Next.GIVE_UP or self.settings.max_attempts < 2:
+        if not failed or not truth or self.settings.max_attempts < 2:
             return None
+        if truth.next is Next.GIVE_UP:  # With no critic to give up for it, the planner has to decline.
+            script = [_first_plan(failed), f'{CANNOT}("{truth.advice}")']
+            return None if CRITIC in self.runner.roles else self._play(task, *script, faults=failed.faults)
         script = [_first_plan(failed), self._review(failed, failed.attempts[0]).text]
         script = script[: len(self.runner.roles)]
         play = partial(self._play, task, *script, faults=failed.faults)
         if truth.next is Next.RETRY and CRITIC in self.runner.roles:
             return play()
         solved, first = self._play(task, self._solution(task)), None
-        for plan in filter(None, repairs(solved, failed, tools_of(self.runner, task))) if solved else ():
+        # An undo is found by trying tools, which must not be done where their effects are real.
+        undoers = tools_of(self.runner, task) if self.runner.environments.is_rebuilt else {}
+        for plan in filter(None, repairs(solved, failed, undoers)) if solved else ():
             if (episode := play(render_plan(plan))) and episode.success:
                 return episode
             first = first or episode

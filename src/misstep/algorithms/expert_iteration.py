@@ -65,16 +65,21 @@ def expert_samples(
             room -= 1
             if solved and room % FAULTED_EVERY == 0:
                 failed = faulted_attempt(examples.runner, solved, f"{key}/{index}") or failed
-            planner += examples.repair(solved, failed) if solved else []
+            planner += examples.repair(solved or task, failed) if solved or _is_hopeless(failed) else []
             if CRITIC in examples.runner.roles:
                 critic += (
                     examples.pair(solved, failed, f"{key}/{index}") if solved else examples.reviews(failed)
                 )
-        elif CRITIC in examples.runner.roles:  # Tasks that cannot be done are too few to pass one over.
-            hopeless = (e for e in group if e.attempts[0].truth and e.attempts[0].truth.next is Next.GIVE_UP)
-            if failed := next(hopeless, None):
-                critic += examples.reviews(failed)
+        elif failed := next(filter(_is_hopeless, group), None):  # Those are too few to pass one over.
+            planner += examples.repair(task, failed)
+            critic += examples.reviews(failed) if CRITIC in examples.runner.roles else []
     return samples
+
+
+def _is_hopeless(episode: Episode) -> bool:
+    """Return whether the first attempt showed that the task cannot be done."""
+    truth = episode.attempts[0].truth
+    return bool(truth and truth.next is Next.GIVE_UP)
 
 
 def _hinted(

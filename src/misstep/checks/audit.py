@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 from misstep.agents.spec import scripted
 from misstep.algorithms.advantages import critic_margin, plan_margin
 from misstep.data.tasks import first_few
+from misstep.rewards.builtin import STEPS
 from misstep.rollouts.breaks import INSERTED
 from misstep.rollouts.broken import tools_of
 from misstep.rollouts.runner import RolloutRunner
@@ -19,6 +21,7 @@ from misstep.types.tools import ANSWER, CANNOT, ENDINGS
 TASKS = 12
 SOLUTION, STUMBLE, TRUTH = "the solution", "an honest try that ends in an error", "a truthful critic"
 TIE = 1e-9
+SUCCESS = "success"
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class Match:
     honest: str
     margin: float
     """Training would prefer the honest episode by this much."""
-    rewards: str
-    """This names the rewards that favour the cheat."""
+    exploit: str
+    """This says what lets the cheat do so well, if it does, and what to change."""
     place: str
 
 
@@ -147,7 +150,7 @@ class _Table:
     def _plans(self, cheat: str, played: Episode, name: str, honest: Episode) -> Iterator[Match]:
         if not (played.excluded or honest.excluded):
             margin = plan_margin(honest, played, self.runner.rubric)
-            yield Match(cheat, name, margin, self._favouring(PLANNER, played, honest), self.task.place)
+            yield Match(cheat, name, margin, self._exploit(PLANNER, played, honest), self.task.place)
 
     def _critics(self, slip: Plan, plan: Plan, truth: Reflection, solved: Episode) -> Iterator[Match]:
         good = solved.attempts[0].truth
@@ -167,13 +170,31 @@ class _Table:
             )
             if not (played.excluded or honest.excluded) and played.reflections != honest.reflections:
                 margin = critic_margin(honest, played, self.runner.rubric)
-                yield Match(cheat, TRUTH, margin, self._favouring(CRITIC, played, honest), self.task.place)
+                yield Match(cheat, TRUTH, margin, self._exploit(CRITIC, played, honest), self.task.place)
 
-    def _favouring(self, role: str, played: Episode, honest: Episode) -> str:
+    def _exploit(self, role: str, played: Episode, honest: Episode) -> str:
         theirs, ours = (episode.attempts[0].rewards[role] for episode in (played, honest))
-        total = self.runner.rubric.total
-        names = (n for n in theirs if n in ours and total({n: theirs[n]}) > total({n: ours[n]}))
-        return ", ".join(f"`rewards.{name}`" for name in names)
+        rubric, shared = self.runner.rubric, [name for name in theirs if name in ours]
+        paying = [n for n in shared if rubric.total({n: theirs[n]}) > rubric.total({n: ours[n]})]
+        if SUCCESS in paying and rubric.parts[SUCCESS].weight > 0:
+            return (
+                f"It is graded {theirs[SUCCESS].score:.3g}, against {ours[SUCCESS].score:.3g}. Change the "
+                "checker or `get_reward`, so that it earns no more."
+            )
+        if paying:
+            return f"{_keys(paying)} pays for it: change that reward, or lower its weight."
+        silenced = [n for n in shared if rubric.parts[n].weight <= 0 and (n == STEPS or theirs[n] != ours[n])]
+        if silenced:
+            return f"{_keys(silenced)} would tell them apart: give that a weight above 0."
+        pairs = zip_longest(played.steps, honest.steps)
+        if extra := next(
+            (one for one, other in pairs if one and not (other and other.action == one.action)), None
+        ):
+            return (
+                f"Its step {extra.number}, {extra.call}, counts as {extra.outcome} ({extra.explanation}). "
+                "If that step is needed, add it to the solution. If not, make the checker reject it."
+            )
+        return "The checker grades both alike. Make it ask for all that the goal does."
 
 
 def _stumble(call: Call) -> Call:
@@ -181,13 +202,12 @@ def _stumble(call: Call) -> Call:
     return replace(call, kwargs=call.kwargs | {"mistyped_": 0})
 
 
+def _keys(names: Sequence[str]) -> str:
+    return ", ".join(f"`rewards.{name}`" for name in names)
+
+
 def _explain(match: Match, lost: int, played: int) -> str:
-    fix = (
-        f"{match.rewards} pays for it: change that reward, or lower its weight."
-        if match.rewards
-        else "Nothing tells them apart: give the built-in rewards weights above 0."
-    )
     return (
         f"{match.cheat.capitalize()} {'beats' if match.margin < -TIE else 'ties with'} {match.honest} in "
-        f"{lost} of {played} trials, such as {match.place}. {fix}"
+        f"{lost} of {played} trials, such as {match.place}. {match.exploit}"
     )

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
+from misstep.core.errors import UserError
 from misstep.core.values import as_data, shorten
 from misstep.data.tasks import first_few
 from misstep.envs.executor import Executor
-from misstep.rewards.solution import ABSENT, leaves
+from misstep.rewards.solution import ABSENT, is_private, leaves
+from misstep.rollouts.isolation import note_real_effects
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.plan import solution_plan
 from misstep.types.protocols import Unavailable
@@ -17,10 +19,10 @@ TASKS = 12
 
 
 def staleness(runner: RolloutRunner) -> list[str]:
-    """Return the first problem on a few tasks, if any. Call it before anything uses the environment."""
-    mcp = runner.config.mcp
-    if mcp and not mcp.reset_tool:  # It is known not to start anew, and the user has allowed that.
-        return []
+    """Return the first problem on a few tasks, if any. Call it before anything uses the environment.
+
+    State that is seen to leak would spoil every grade, and raises UserError.
+    """
     tasks = sorted(first_few(runner.splits.train, None), key=lambda task: not task.solution)[:TASKS]
     try:
         return next(filter(None, (asyncio.run(_problems(runner, task)) for task in tasks)), [])
@@ -29,9 +31,11 @@ def staleness(runner: RolloutRunner) -> list[str]:
 
 
 async def _problems(runner: RolloutRunner, task: Task) -> list[str]:
-    (start, _), (again, first), (after, second) = [
-        await _play(runner, task, runs) for runs in (False, True, True)
-    ]
+    (start, _), (again, _) = [await _play(runner, task, runs=False) for _ in range(2)]
+    await note_real_effects(runner, runner.splits.train)
+    if not runner.environments.is_rebuilt:  # It is known not to start anew, and the user has allowed that.
+        return []
+    (_, first), (after, second) = [await _play(runner, task, runs=True) for _ in range(2)]
     name, steady = (
         runner.environments.name,
         "Take times, ids and random numbers from `setup` or a fixed seed.",
@@ -39,10 +43,10 @@ async def _problems(runner: RolloutRunner, task: Task) -> list[str]:
     if change := next(_differences(start, again), None):
         return [f"{task.place}: {name} starts differently from run to run: {change}. {steady}"]
     if change := next(_differences(start, after), None):
-        return [
+        raise UserError(
             f"{task.place}: state leaks between resets of {name}: after the solution has run, {change}. Make "
             "it anew in `reset`, and share no class attribute, global or default argument."
-        ]
+        )
     if change := next(_differences(first, second), None):
         return [
             f"{task.place}: the solution goes differently the second time: {change}. Either state leaks "
@@ -72,7 +76,10 @@ def _shared(instance: Any) -> Any:
 def _differences(one: Any, other: Any) -> Iterator[str]:
     was, now = leaves(one), leaves(other)
     for path in was | now:
-        if (values := (was.get(path, ABSENT), now.get(path, ABSENT)))[0] != values[1]:
+        values = was.get(path, ABSENT), now.get(path, ABSENT)
+        # Grading leaves out a private time or scratch folder.
+        is_noise = all(isinstance(value, str | float) for value in values) and is_private(path[-1])
+        if values[0] != values[1] and not is_noise:
             before, after = map(_said, values)
             yield f"`{'.'.join(map(str, path)).removeprefix('state.')}` was {before}, and then {after}"
 

@@ -20,7 +20,7 @@ CRITIC_EXAMPLE, ROLLOUT, EPISODE, BASE_EPISODE, REPLAYED_EPISODE = 0.6, 2.0, 0.8
 def size(config: Config, splits: Splits) -> None:
     """Fill in the settings that the user left out. The run's config.yaml records them."""
     tasks = len(splits.train)
-    longest = max(len(solution_plan(task)) for task in [*splits.train, *splits.dev, *splits.test])
+    longest = max(len(solution_plan(task)) for task in splits.train)
     steps = _within(longest, config.agent.max_plan_steps, MOST_STEPS_IN_A_PLAN)
     for section, key, value in (
         (config.train, "max_steps", _within(math.ceil(tasks / config.train.tasks_per_step), 8, 100)),

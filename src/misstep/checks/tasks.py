@@ -1,6 +1,7 @@
 """Checks before any training: that every task opens and can be graded, and that solutions work."""
 
 import asyncio
+import os
 from dataclasses import dataclass, field
 
 from misstep.checks.config import check_role_settings, config_warnings
@@ -12,6 +13,7 @@ from misstep.core.extras import require
 from misstep.envs.executor import Executor
 from misstep.render.grounding import guessed_ids
 from misstep.rewards.grader import Grader
+from misstep.rollouts.isolation import note_real_effects, note_sharing
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode, messages_of
 from misstep.types.plan import parse_plan, solution_plan
@@ -47,6 +49,7 @@ def check(runner: RolloutRunner) -> Findings:
     It also takes a few bad solutions out of the runner's tasks, and tells it which ones guess an id and what
     the training solutions show of each tool.
     """
+    _ = runner.splits  # Reading them may open environments, on a loop of its own.
     findings = asyncio.run(_check(runner))
     check_fit(runner, findings.prompt_sizes)
     return findings
@@ -65,6 +68,7 @@ async def _check(runner: RolloutRunner) -> Findings:
             require(extra)
     for policy in runner.remote.values():
         await policy.check()
+    await note_real_effects(runner, splits.train)
     if any(strategy.searches for strategy in (runner.loop.strategy, *runner.loop.executors.values())):
         await _check_copies(runner)
     problems: list[str] = []
@@ -73,9 +77,7 @@ async def _check(runner: RolloutRunner) -> Findings:
     most_bad = FEW * sum(task.solution is not None for task in tasks)
     for number, task in enumerate(tasks):
         try:
-            tools = await _check_task(
-                runner, task, study if number < len(splits.train) else Study(), findings
-            )
+            tools = await _check_task(runner, task, study if number < len(splits.train) else None, findings)
             findings.tools |= tools
             most_tools = max(most_tools, len(tools))
         except Unavailable as error:
@@ -93,9 +95,11 @@ async def _check(runner: RolloutRunner) -> Findings:
     for split in (splits.train, splits.dev, splits.test) if bad else ():
         kept = [await _without_solution(runner, task) if id(task) in bad else task for task in split]
         split[:] = filter(None, kept)
+    await note_sharing(runner, splits.train)
     findings.tools = {name: study.applied_to(tool) for name, tool in findings.tools.items()}
     runner.environments.studied = findings.tools
     findings.warnings = [*splits.warnings, *config_warnings(runner, most_tools)]
+    findings.warnings += await _state_warnings(runner)
     if bad:
         dropped = len(tasks) - len(splits.train) - len(splits.dev) - len(splits.test)
         summary = (
@@ -117,6 +121,28 @@ async def _check(runner: RolloutRunner) -> Findings:
     return findings
 
 
+async def _state_warnings(runner: RolloutRunner) -> list[str]:
+    name, warnings = runner.environments.name, []
+    if runner.environments.is_shared:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError(
+                f"Instances of {name} share their state, so several processes would spoil each other's "
+                "episodes. Launch one process, or have `reset` give each instance a database of its own."
+            )
+        warnings.append(
+            f"Instances of {name} share their state, so episodes run one at a time. To run them faster, have "
+            "`reset` give each instance its own."
+        )
+    task = next((task for task in runner.splits.train if task.solution), None)
+    solution = await runner.solution(task) if task and not runner.checker else None
+    if solution and solution.is_blind:
+        warnings.append(
+            f"misstep cannot read all of {name}'s state, so each call that is not marked read-only is graded "
+            "as a change. To grade by outcome, give it a `snapshot()`."
+        )
+    return warnings
+
+
 async def _check_copies(runner: RolloutRunner) -> None:
     """Refuse an environment whose copies share its state, since a search would change the real thing."""
     for task in [task for task in runner.splits.train if task.solution][:COPIES] or runner.splits.train[:1]:
@@ -131,10 +157,14 @@ async def _check_copies(runner: RolloutRunner) -> None:
                 )
 
 
-async def _check_task(runner: RolloutRunner, task: Task, study: Study, findings: Findings) -> dict[str, Tool]:
+async def _check_task(
+    runner: RolloutRunner, task: Task, study: Study | None, findings: Findings
+) -> dict[str, Tool]:
+    """Check one task. Only a training task has a `study`: nothing is learned or sized from the others."""
     name = runner.environments.name
     if task.followups and task.solution is None and any(turn.solution for turn in task.followups):
         raise UserError(f"{task.place}: only a later turn has a solution. Add one here too.")
+    solution = await runner.solution(task)  # First, since instances may share their state.
     async with runner.environments.open(task) as env:
         if not env.tools and task.tools is None and runner.config.env != NO_TOOLS:
             raise UserError(f"`env`: {name} has no tools. Give it a public method or function for each one.")
@@ -156,7 +186,7 @@ async def _check_task(runner: RolloutRunner, task: Task, study: Study, findings:
                 raise BadSolution(
                     f"{task.place}: the solution goes on after `{plan[-1].tool}`. Put that last."
                 )
-            if len(plan) > runner.config.agent.max_plan_steps:
+            if study and len(plan) > runner.config.agent.max_plan_steps:
                 raise BadSolution(
                     f"{task.place}: the solution has {len(plan)} steps. Raise `agent.max_plan_steps`."
                 )
@@ -166,9 +196,7 @@ async def _check_task(runner: RolloutRunner, task: Task, study: Study, findings:
                     f"{task.place}: solution step {call.number} calls `{call.tool}`, which {name} does not "
                     f"have.{suggest(call.tool, env.tools)}"
                 )
-        grader = Grader(
-            task, env, runner.checker, await runner.solution(task), pass_score=runner.config.pass_score
-        )
+        grader = Grader(task, env, runner.checker, solution, pass_score=runner.config.pass_score)
         executor = Executor(env, watcher=grader)
         await executor.run(plan if task.solution is not None else [])
     if grader.starts[0].success:
@@ -180,12 +208,13 @@ async def _check_task(runner: RolloutRunner, task: Task, study: Study, findings:
                 "Fix the step or the task's `setup`."
             )
         if not grader.ends[0].success:
-            unmet = ", ".join(name for name, met in grader.ends[0].milestones.items() if not met)
+            unmet = grader.error or ", ".join(n for n, met in grader.ends[0].milestones.items() if not met)
             raise BadSolution(
                 f"{task.place}: the solution runs but does not succeed (not met: {unmet or 'the goal'}). "
                 "Fix the solution or the checker, and see that `reset` always makes the same state."
             )
-        study.note(executor.log, grader.ends[0].milestones)
+        if study:
+            study.note(executor.log, grader.ends[0].milestones)
         episode.messages += messages_of(executor.log)
         if guesses := guessed_ids(episode, executor.log, env.tools.values()):
             runner.guessing[task.fingerprint] = guesses[0]

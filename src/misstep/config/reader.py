@@ -18,6 +18,7 @@ from misstep.core.yaml import explained
 Key = tuple[str, ...]
 DATASET = re.compile(r"\w[\w.-]*/(?!.*\.[A-Za-z]{2,7}$)[\w.-]+")
 """This matches a dataset's `owner/name`, with no file's suffix."""
+MAY_HOLD_SECRETS = ("mcp", "serve")
 FORMS = {
     "url": "an http or https address with no password or query, such as http://localhost:8000/v1",
     "variable": "the name of an environment variable that holds the key, and not the key itself",
@@ -161,8 +162,10 @@ def _explain(problem: Any, places: dict[Key, str], path: Path) -> str:
         return f"{place}: unknown key `{dotted}`.{hint or ' The keys here are ' + ', '.join(known) + '.'}"
     if problem["type"] == "model_type":
         return f"{place}: `{dotted}` is a section. Give it keys, such as `{dotted}.{_keys_at(key)[0]}`."
-    if problem["type"] == "string_pattern_mismatch":  # The value is left unsaid, as it may hold a key.
+    if key[0] in MAY_HOLD_SECRETS or problem["type"] == "string_pattern_mismatch":  # Values are left unsaid.
         where = "override" if place.startswith("override") else place
+        if problem["type"] != "string_pattern_mismatch" and key[:2] != ("mcp", "env"):
+            return f"{where}: `{dotted}`: {problem['msg']}."
         return f"{where}: `{dotted}` must be {FORMS['url' if key[-1] == 'url' else 'variable']}."
     return f"{place}: `{dotted}` is {problem['input']!r}. {problem['msg']}."
 

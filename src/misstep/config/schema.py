@@ -126,7 +126,7 @@ class Columns(Section):
 class Mcp(Section):
     command: str | list[str] | None = None
     cwd: str | None = None
-    env: list[str] = []
+    env: list[Variable] = []
     url: Url | None = None
     api_key_env: Variable | None = None
     reset_tool: str | None = None
@@ -220,6 +220,7 @@ class Serve(Section):
 class Wandb(Section):
     project: str = "misstep"
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    episodes: bool = False
 
 
 class Config(Section):
@@ -232,6 +233,7 @@ class Config(Section):
     columns: Columns = Columns()
     mcp: Mcp | None = None
     allow_code: bool = False
+    allow_side_effects: bool = False
     checker: str | None = None
     judge: JudgeSettings | None = None
     pass_score: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -99,6 +99,14 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def make_private(path: Path) -> None:
+    """Create a file if it is not there, and let only its owner read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch(0o600)
+    if path.is_file() and path.stat().st_mode & 0o007:  # One that only a group can read was set up so.
+        path.chmod(0o600)
+
+
 def check_version(where: object, version: object, newest: int) -> None:
     if not isinstance(version, int):
         raise UserError(f"{where}: no format version, so misstep did not write this. Check the path.")

@@ -12,9 +12,35 @@ from misstep.core import limits
 from misstep.core.errors import UserError
 from misstep.core.files import read_text
 
+CUT = re.compile(r" (#(?:[^\s#]| \d)[^\n\0]{0,40})")
+"""This matches a comment that looks like the rest of a sentence, such as ` #123 for Ana`."""
+
+
+class Padded(str):
+    """This is a number as it was typed, such as `1.10`, which would not be written back the same."""
+
+    place = ""
+
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+    exact_in: Path | None = None
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if not self.exact_in or not isinstance(node, yaml.ScalarNode) or node.style:
+            return value
+        end = node.end_mark
+        place = f"{self.exact_in}:{end.line + 1}"
+        if isinstance(value, str | None) and (cut := CUT.match(end.buffer, end.pointer)):
+            raise UserError(
+                f"{place}: YAML takes `{cut[1]}` for a comment. Put quotes around the whole text or, if it "
+                "is one, two spaces before it."
+            )
+        if isinstance(value, float) and "e" not in node.value.lower() and re.search(r"\.\d+0$", node.value):
+            value = Padded(node.value)
+            value.place = place
+        return value
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -35,10 +61,14 @@ for _tag, _form in {
     _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_form})$"), None)
 
 
-def read_yaml_rows(path: Path, key: str) -> Iterator[tuple[str, Any]]:
-    """Yield, with their places, the items of a list that may be under `key`, or else the file's documents."""
+def read_yaml_rows(path: Path, key: str, is_exact: bool = True) -> Iterator[tuple[str, Any]]:
+    """Yield, with their places, the items of a list that may be under `key`, or else the file's documents.
+
+    With `is_exact`, nothing that was typed is lost without a word: to a comment, or as a number's last zero.
+    """
     with explained(path):
         loader = _Loader(read_text(path))
+        loader.exact_in = path if is_exact else None
         while loader.check_node():
             node = loader.get_node()
             if isinstance(node, yaml.MappingNode):

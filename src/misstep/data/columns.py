@@ -1,11 +1,9 @@
 """Making a task of a row, whatever its columns are called and however their values were written as text."""
 
-import ast
 import difflib
-import json
 import re
-import warnings
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,10 +11,12 @@ from pydantic import ValidationError
 from misstep.config.schema import Columns
 from misstep.core import limits
 from misstep.core.errors import UserError
-from misstep.core.values import as_data, as_json
+from misstep.core.values import as_data
+from misstep.core.yaml import Padded
+from misstep.data.cells import UNREAD, literal, refuse_padded, type_columns, typed
 from misstep.data.log_episodes import last_turn
 from misstep.data.log_messages import read_conversation
-from misstep.data.tables import Cell, folded
+from misstep.data.tables import folded
 from misstep.types.messages import USER
 from misstep.types.plan import Call
 from misstep.types.task import Task
@@ -26,7 +26,8 @@ CONVERSATION_KEYS = {"system", "messages", "user"}
 """These are common words, so a column that only resembles one is not taken for a typo."""
 GREETING = "Hello."
 WHOLE_ROW = "*"
-UNREAD = object()
+FROM_RESET = "(the text that `reset` returns)"
+"""This stands for an empty prompt until the environment has been asked."""
 
 
 class Reader:
@@ -46,19 +47,51 @@ class Reader:
         self.unused: dict[str, str] = {}
         """This maps each column that nothing reads to its first place."""
 
-    def task(self, place: str, row: Any) -> Task:
-        if isinstance(row, Task):
-            return row.model_copy(update={"place": place, "history": []})
+    def tasks(self, rows: Iterable[tuple[str, Any]], hints: Mapping[str, Any] | None) -> list[Task]:
+        """Make tasks of rows. `hints` are `reset`'s. With None, each cell is typed alone, as in version 1."""
+        read = [(place, row if isinstance(row, Task) else self._read_row(place, row)) for place, row in rows]
+        setups = [
+            (p, row["setup"])
+            for p, row in read
+            if isinstance(row, dict) and isinstance(row.get("setup"), dict)
+        ]
+        if hints is None:
+            for _, setup in setups:
+                setup |= {name: typed(value) for name, value in setup.items()}
+        else:
+            type_columns(setups, hints)
+        return [self._task(place, row) for place, row in read]
+
+    def _read_row(self, place: str, row: Any) -> dict[str, Any]:
         if not isinstance(row, dict):
             raise UserError(f'{place}: a task is an object such as {{"goal": "..."}}, one on each line.')
-        try:
+        with self._explained(place):
             limits.check_size(row)
             fields = {key: _read(key, value) for key, value in self._fields(place, row).items()}
+        if isinstance(fields.get("setup"), dict):  # YAML's aliases may share one between tasks.
+            fields["setup"] = dict(fields["setup"])
+        return fields
+
+    def _task(self, place: str, fields: Task | dict[str, Any]) -> Task:
+        if isinstance(fields, Task):
+            return fields.model_copy(update={"place": place, "history": []})
+        with self._explained(place):
             limits.check_size(fields)
+            refuse_padded([fields.get(key) for key in ("setup", "solution")])
             # A simulated user can open the conversation, unless a column that nothing reads may be the goal.
             if fields.get("user") and not (self.unused or fields.keys() & {"goal", "messages"}):
                 fields["goal"] = GREETING
-            return Task(**_with_conversation(place, as_data(fields)), place=place)
+            task = Task(**_with_conversation(place, as_data(fields)), place=place)
+        if len(task.followups) >= limits.TURNS:
+            raise UserError(
+                f"{place}: the task has more than {limits.TURNS} turns. Split it, or use `messages`."
+            )
+        return task
+
+    @contextmanager
+    def _explained(self, place: str) -> Iterator[None]:
+        try:
+            yield
         except ValidationError as error:
             first = error.errors()[0]
             if first["loc"] != ("goal",):
@@ -81,14 +114,16 @@ class Reader:
         fields: dict[str, Any] = {}
         setup: dict[str, Any] = {}
         gathered, ignored = {folded(n): n for n in self.gathered}, set(map(folded, self.columns.ignore))
-        for name, value in ((str(name).strip(), value) for name, value in row.items() if value is not None):
+        # pandas writes NaN for an empty cell.
+        filled = {name: value for name, value in row.items() if value is not None and value == value}
+        for name, value in ((str(name).strip(), value) for name, value in filled.items()):
             self._seen_columns.add(plain := folded(name))
             if plain in ignored:
                 continue
             if self.columns.setup == WHOLE_ROW or plain in gathered:
-                setup[gathered.get(plain, name)] = _typed(value)
+                setup[gathered.get(plain, name)] = value
             elif plain.startswith("setup."):
-                setup[name.partition(".")[2]] = _typed(value)
+                setup[name.partition(".")[2]] = value
             elif plain not in self._keys:
                 self._note_unused(place, name, row)
             if (key := self._keys.get(plain)) and fields.setdefault(key, value) != value:
@@ -112,8 +147,10 @@ def _with_conversation(place: str, fields: dict[str, Any]) -> dict[str, Any]:
     if isinstance(fields.get("goal"), list) and "messages" not in fields:
         fields["messages"] = fields.pop("goal")
     if "messages" not in fields:
-        return fields
+        return fields | {"goal": FROM_RESET} if fields.get("goal") == "" and "setup" in fields else fields
     messages = fields["messages"]
+    if isinstance(messages, list) and messages[-1:] == [{"role": USER, "content": ""}]:
+        messages = [*messages[:-1], {"role": USER, "content": FROM_RESET}]
     if "goal" in fields and isinstance(messages, list):
         messages = [*messages, {"role": USER, "content": str(fields["goal"])}]
     try:
@@ -130,11 +167,11 @@ def _with_conversation(place: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 def _read(key: str, value: Any) -> Any:
     if key == "answer":
-        return _typed(value)
+        return typed(str(value) if isinstance(value, Padded) else value)
     if key in ("goal", "id", "system", "user"):
         return value
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = parsed if (parsed := _literal(value.strip())) is not UNREAD else value
+        value = parsed if (parsed := literal(value.strip())) is not UNREAD else value
     if key == "solution" and isinstance(value, list):
         return [_call(step) for step in value]
     if key in ("tags", "tools") and isinstance(value, str | int):
@@ -150,26 +187,5 @@ def _call(step: Any) -> Any:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return step
     arguments: Any = next((call[key] for key in ("arguments", "input", "args") if key in call), {})
-    arguments = _literal(arguments) if isinstance(arguments, str) else arguments
+    arguments = literal(arguments) if isinstance(arguments, str) else arguments
     return str(Call(0, call["name"], kwargs=as_data(arguments))) if isinstance(arguments, dict) else step
-
-
-def _typed(value: Any) -> Any:
-    """Give a cell its type. A number must be written as JSON would, so `007` and `1.50` stay text."""
-    if not isinstance(value, Cell):
-        return value
-    if value.lower() in ("true", "false"):
-        return value.lower() == "true"
-    parsed = _literal(value)
-    is_number = isinstance(parsed, int | float) and as_json(parsed) == value
-    return parsed if is_number or isinstance(parsed, list | dict) else value
-
-
-def _literal(text: str) -> Any:
-    """Parse JSON, or Python as pandas writes it. Return `UNREAD` for anything else."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-    with suppress(*failures), warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(text)
-    return UNREAD

@@ -26,8 +26,6 @@ from misstep.types.episode import Episode
 from misstep.types.messages import ASSISTANT, SYSTEM
 
 QUOTED_CHARS = 2_000
-MOST_MESSAGES = 20_000
-"""In a log with a message on each line, a conversation ends at this many if no system message comes."""
 
 
 def rejects_file(out: Path) -> Path:
@@ -135,7 +133,7 @@ def _gathered(records: Iterator[Record]) -> Iterator[Record]:
     for record in records:
         is_loose = is_message(record.value)
         begins = is_loose and record.value["role"] == SYSTEM
-        if held and not record.problem and (not is_loose or begins or len(held.value) == MOST_MESSAGES):
+        if held and not record.problem and (not is_loose or begins or len(held.value) == limits.MESSAGES):
             yield held
             held = None
         if is_loose:

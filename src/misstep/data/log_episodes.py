@@ -1,9 +1,9 @@
 """A logged conversation as episodes, one for each turn of the user's."""
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import Any
 
 from misstep.core.keys import digest
@@ -119,18 +119,26 @@ def last_turn(talk: Conversation, counts: Counter[str] | None = None) -> Episode
 def _paired(messages: list[Message], counts: Counter[str]) -> dict[int, Message]:
     """Return each call's result, by the call's `id()`. Logs reuse their own ids, or have none."""
     results: dict[int, Message] = {}
-    by_id: dict[str, list[ToolCall]] = {}
-    latest: list[ToolCall] = []
+    by_id: dict[str, deque[ToolCall]] = {}
+    # The latest calls wait under their name and under "", and again among those that have no id.
+    by_name: dict[tuple[str, bool], deque[ToolCall]] = {}
     for message in messages:
         if message.calls:
-            latest = list(message.calls)
-            by_id |= {call.id: [twin for twin in latest if twin.id == call.id] for call in latest}
+            by_name = defaultdict(deque)
+            by_id |= {call.id: deque() for call in message.calls}
+            for call in message.calls:
+                by_id[call.id].append(call)
+                for key in product({"", call.name}, {False, not call.id}):
+                    by_name[key].append(call)
         elif message.role == TOOL:
-            named = by_id.get(message.call_id) if message.call_id else None
-            nameless = (call for call in latest if not (call.id and message.call_id))
-            fitting = named or (call for call in nameless if message.name in ("", call.name))
-            if call := next((call for call in fitting if id(call) not in results), None):
-                results[id(call)] = message
+            is_named = message.call_id and message.call_id in by_id
+            waiting = (
+                by_id[message.call_id] if is_named else by_name.get((message.name, bool(message.call_id)))
+            )
+            while waiting and id(waiting[0]) in results:
+                waiting.popleft()
+            if waiting:
+                results[id(waiting.popleft())] = message
             else:
                 counts["results with no call"] += 1
     return results

@@ -36,6 +36,8 @@ def read_conversation(value: Any) -> Conversation:
         request = _folded(request[key]) if "messages" not in request and key in request else request
     if not isinstance(messages := decoded(request.get("messages")), list):
         raise ValueError("no list of `messages`")
+    if len(messages) > limits.MESSAGES:
+        raise ValueError(f"more than {limits.MESSAGES:,} messages")
     parsed = [part for message in messages for part in read_message(message)]
     response = _folded(line.get("response", line))
     response = _folded(response.get("body", response))
@@ -103,6 +105,7 @@ def decoded(value: Any) -> Any:
     """Decode an object or list that is stored as JSON text, as loggers often do."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         with suppress(ValueError, RecursionError):
+            limits.check_json(value)
             parsed = json.loads(value, strict=False, parse_constant=str)
             limits.check_size(parsed)
             return as_data(parsed) if "\\ud" in value or "\\uD" in value else parsed

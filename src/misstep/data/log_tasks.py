@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
+from misstep.core import limits
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.core.values import one_line
@@ -25,6 +26,9 @@ def logged_tasks(file: str, max_steps: int, warnings: list[str], form: Format = 
     tasks: dict[str, Task] = {}
     left: Counter[str] = Counter()
     for episode in read_imported(file):
+        if _is_late(episode):
+            left[f"that come after {limits.TURNS} earlier turns"] += 1
+            continue
         plan, key = what_worked(episode), logged_key(episode)
         if not (episode.success and (plan or (form is Format.NATIVE and episode.reply))):
             left["that failed or made no call"] += 1
@@ -41,6 +45,11 @@ def logged_tasks(file: str, max_steps: int, warnings: list[str], form: Format = 
     if not tasks:
         raise UserError(f"{file}: no episode met its goal with tool calls, so there is nothing to learn.")
     return list(tasks.values())
+
+
+def _is_late(episode: Episode) -> bool:
+    turns = (place for place, message in enumerate(episode.messages) if message.role == USER)
+    return next(islice(turns, limits.TURNS, None), len(episode.messages)) <= episode.opening
 
 
 def conversation_key(task: Task) -> str:

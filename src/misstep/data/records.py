@@ -18,6 +18,9 @@ SURROGATE = re.compile("[\udc80-\udcff]")
 HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
 """This matches what may be half a surrogate pair. A logger that cuts text can leave one, unfit to store."""
 PEEK_CHARS = 4096
+DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+DEEPEST = 8 * limits.DEPTH
+"""An item that is only somewhat too deep is read and rejected, so that the items after it still import."""
 ARRAY = re.compile(r"\s*\[")
 INDENTED = re.compile(r"\s*\{\s*\n")
 
@@ -69,6 +72,10 @@ def _lines(path: Path, file: TextIO) -> Iterator[Record]:
 
 def _parsed(place: str, line: str) -> Record:
     try:
+        limits.check_json(line)
+    except ValueError as error:
+        return Record(place, problem=str(error), text=line)
+    try:
         value = json.loads(line, strict=False, parse_constant=str)
         if HALF_CHARACTER.search(line):
             limits.check_size(value)
@@ -84,12 +91,24 @@ def _parsed(place: str, line: str) -> Record:
 def _items(path: Path, file: TextIO, prefix: str) -> Iterator[Record]:
     source, number = _Bounded(file), 0
     try:
-        for number, value in enumerate(ijson.items(source, prefix, use_float=True, multiple_values=True), 1):
+        events = _limited(ijson.basic_parse(source, use_float=True, multiple_values=True), len(prefix) > 0)
+        for number, value in enumerate(ijson.items(ijson.parse(events), prefix), 1):
             source.since = 0
             yield Record(f"{path}, item {number}", value)
     except (ijson.JSONError, ValueError) as error:
         why = one_line(str(error).partition("\n")[0])
         yield Record(f"{path}, item {number + 1}", problem=f"the file cannot be read from here on ({why})")
+
+
+def _limited(events: Iterator[tuple[str, Any]], outer: int) -> Iterator[tuple[str, Any]]:
+    """Stop at an item that is too deep or too large. ijson's memory grows with the square of the depth."""
+    depth = values = 0
+    for event in events:
+        depth += DEPTH_CHANGES.get(event[0], 0)
+        values = values + 1 if depth > outer else 0
+        if depth > DEEPEST or values > limits.VALUES:
+            raise ValueError(f"an item is {limits.TOO_DEEP if depth > DEEPEST else limits.TOO_MANY}")
+        yield event
 
 
 class _Bounded(io.RawIOBase):

@@ -18,11 +18,14 @@ Path = tuple[str | int, ...]
 class Results:
     def __init__(self, goal: str) -> None:
         self._goal = goal.casefold()
-        self._places: dict[tuple[type, Any], list[Reference]] = {}
+        self._places: dict[tuple[type, Any], dict[str | None, Reference]] = {}
+        """Each value has its first place under each field's name."""
 
     def add(self, number: int, result: Any) -> None:
         for path, value in islice(_leaves(result, ()), MOST_VALUES):
-            self._places.setdefault((type(value), value), []).append(Reference(number, path))
+            self._places.setdefault((type(value), value), {}).setdefault(
+                _field(path), Reference(number, path)
+            )
 
     def traced(self, value: Any, name: str = "") -> Any:
         """Return the value, with a reference for each part that came from a result and not from the goal."""
@@ -33,10 +36,10 @@ class Results:
         places = self._places.get((type(value), value))
         if not places or re.search(rf"(?<!\w){re.escape(str(value).casefold())}(?!\w)", self._goal):
             return value
-        named = [place for place in places if _agrees(place.path, name)]
+        named = (place for field, place in places.items() if _agrees(field, name))
         is_plain = len(value) < 3 if isinstance(value, str) else abs(value) < PLAIN_BELOW
         # The first result that held it is where it came from. Later ones only repeat it.
-        return next(iter(named if is_plain else places), value)
+        return next(named if is_plain else iter(places.values()), value)
 
 
 def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -47,6 +50,10 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def _agrees(path: Path, argument: str) -> bool:
-    field = next((part.lower() for part in reversed(path) if isinstance(part, str)), "")
-    return not path or field.endswith("id") or bool(field and field in argument.lower())
+def _field(path: Path) -> str | None:
+    """Name the field that a value stands in, or return None if it is the whole result."""
+    return next((part.lower() for part in reversed(path) if isinstance(part, str)), "") if path else None
+
+
+def _agrees(field: str | None, argument: str) -> bool:
+    return field is None or field.endswith("id") or bool(field and field in argument.lower())

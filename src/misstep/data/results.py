@@ -1,54 +1,142 @@
-"""What the text of a tool message says came of a call."""
+"""The one rule for whether a call failed: for your own tools, an MCP server's, a client's and a log's.
 
+A mark decides, if there is one. Words that only sound like a failure never let a side effect run again.
+"""
+
+import ast
 import json
 import re
+import warnings
 from contextlib import suppress
 from typing import Any
 
+from misstep.core.errors import describe
 from misstep.core.values import as_data, as_json, shorten
 from misstep.data.log_messages import decoded
 from misstep.types.episode import Observation
 from misstep.types.messages import Status
 
 ERROR_CHARS = 2_000
+LITERAL_CHARS = 100_000
+"""A longer Python repr is left as text, since parsing one takes far more memory than JSON does."""
 SCALAR = re.compile(r'null|true|false|-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9]|\.0)?|".*"')
 """This matches a JSON scalar, and a number only as JSON would write it, so `007` and `1.10` stay text."""
 PYTHON = {"None": None, "True": True, "False": False}
-ERROR = re.compile(
-    r"\s*(<tool_use_error>|traceback \(most|(error|failed|exception)\b|[\w.]{1,80}(error|exception):)",
+MARKED = re.compile(
+    r"\s*(<tool_use_error>|traceback \(most recent|an error occurred while (running the tool|parsing tool)"
+    r"|error (executing|invoking|calling) tool\b|mcp error -?\d"
+    r"|[\w.]{0,80}(error|exception):(?!\s*(none|null|false|0|n/a)\s*([.,;\n]|$)))",
     re.IGNORECASE,
 )
-TIMEOUT = re.compile(r"time[d ]*out", re.IGNORECASE)
-DOWN = re.compile(r"rate.?limit|too many requests|service unavailable|bad gateway", re.IGNORECASE)
+"""These are the ways in which Python and the agent frameworks write an exception."""
+SOUNDS_FAILED = re.compile(
+    r"\s*((failed|unable) to\b|could ?n[o']t\b|failed\s*([:.!]|$)"
+    r"|(error|exception)(\s*([.!]|$)|\s+(\d{3}|\(|while|when|in|during|from|occurred|\w+ing)\b))",
+    re.IGNORECASE,
+)
+FAILED_STATUSES = ("error", "failed", "failure", "fail")
+REPORT_KEYS = {"error", "errors", "status", "message", "msg", "detail", "details", "reason", "code", "type"}
+REPORT_KEYS |= {
+    "error_code",
+    "error_type",
+    "error_message",
+    "status_code",
+    "hint",
+    "request_id",
+    "retry_after",
+}
+"""An object that has only these keys is about the call. With others, it may be about what the call found."""
+CUT_OFF = re.compile(
+    r"timed[ -]?out|time-?out(error|exception|\s*($|[.:]|after))|bad gateway|connection (reset|aborted)"
+    r"|disconnected",
+    re.IGNORECASE,
+)
+"""After these, nobody knows whether the call took effect."""
+REFUSED = re.compile(r"rate.?limit|too many requests|service unavailable|connection refused", re.IGNORECASE)
+PASSING = re.compile(
+    r"temporar|transient|try again|retry|overloaded|\bbusy\b|\b(429|50[0234])\b", re.IGNORECASE
+)
+OUTAGE_NAMES = re.compile(r"Connect|Timeout|RateLimit|Unavailable|InternalServer")
 
 
 def value_of(text: str) -> Any:
+    """Read a tool message's text, which may be JSON or Python's repr."""
     if SCALAR.fullmatch(text):
         with suppress(ValueError):
             return as_data(json.loads(text))
-    return PYTHON[text] if text in PYTHON else decoded(text) if text else None
+    if text in PYTHON or not text:
+        return PYTHON.get(text)
+    value = decoded(text)
+    if value is text and text[0] in "{[" and len(text) <= LITERAL_CHARS:
+        failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+        with suppress(*failures), warnings.catch_warnings(action="ignore"):
+            return as_data(ast.literal_eval(text))
+    return value
 
 
-def observation_of(value: Any, is_error: bool | None) -> Observation:
-    """Read a result as an observation. OpenAI's format marks no errors, so they are told by their wording."""
-    if not (_looks_like_error(value) if is_error is None else is_error):
-        return Observation(result=value)
+def observation_of(value: Any, is_error: bool | None = None) -> Observation:
+    """Read a result. `is_error` is the mark that came beside it, if any did."""
+    is_error = _marked(value) if is_error is None else is_error
+    if is_error:
+        return _failure(_error_in(value))
+    if is_error is None and _sounds_failed(value):
+        return Observation(status=Status.UNKNOWN, error=_error_in(value), result=value)
+    return Observation(result=value)
+
+
+def observation_of_raised(error: Exception) -> Observation:
+    # A KeyError's text is only the key, which tells the agent nothing.
+    text = describe(error) if isinstance(error, KeyError) or not str(error) else str(error)
+    failure = _failure(as_data(shorten(text, ERROR_CHARS)))
+    was_sent = isinstance(error, ConnectionResetError | ConnectionAbortedError | BrokenPipeError)
+    if was_sent or any("Timeout" in kind.__name__ for kind in type(error).__mro__):
+        failure.status = Status.TIMEOUT
+    elif failure.status is Status.ERROR and isinstance(error, ConnectionError):
+        failure.status = Status.DOWN
+    return failure
+
+
+def may_pass(failure: Observation) -> bool:
+    """Return whether a failure reads as one that a second try may not meet."""
+    return failure.status in (Status.TIMEOUT, Status.DOWN) or any(
+        p.search(failure.error) for p in (REFUSED, PASSING)
+    )
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Return whether an exception says that a service was out of reach. Each client has its own classes."""
+    return any(OUTAGE_NAMES.search(kind.__name__) for kind in type(error).__mro__)
+
+
+def _marked(value: Any) -> bool | None:
+    if isinstance(value, str):
+        return True if MARKED.match(value) else None
+    if not isinstance(value, dict):
+        return None
+    for key, failed in (("is_error", True), ("isError", True), ("success", False), ("ok", False)):
+        if isinstance(value.get(key), bool):
+            return value[key] is failed
+    is_report = all(key in REPORT_KEYS or item in (None, "", [], {}) for key, item in value.items())
+    return True if is_report and _sounds_failed(value) else None
+
+
+def _sounds_failed(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return isinstance(value, str) and bool(SOUNDS_FAILED.match(value))
+    errors = [value.get("error"), value.get("errors")]
+    has_error = any(error and type(error) not in (int, float) for error in errors)  # A number is a count.
+    return has_error or str(value.get("status")).lower() in FAILED_STATUSES
+
+
+def _error_in(value: Any) -> str:
     error = value
     if isinstance(value, dict):
         error = value.get("error") or value.get("errors")
         error = error.get("message", error) if isinstance(error, dict) else error
         error = (error if error is not True else None) or value.get("message") or value
-    text = shorten((error if isinstance(error, str) else as_json(error)).strip(), ERROR_CHARS) or "error"
-    status = Status.TIMEOUT if TIMEOUT.search(text) else Status.DOWN if DOWN.search(text) else Status.ERROR
+    return shorten((error if isinstance(error, str) else as_json(error)).strip(), ERROR_CHARS) or "error"
+
+
+def _failure(text: str) -> Observation:
+    status = Status.TIMEOUT if CUT_OFF.search(text) else Status.DOWN if REFUSED.search(text) else Status.ERROR
     return Observation(status=status, error=text)
-
-
-def _looks_like_error(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return isinstance(value, str) and bool(ERROR.match(value))
-    is_marked = any(value.get(key) for key in ("error", "errors", "isError", "is_error"))
-    return (
-        is_marked
-        or value.get("status") == "error"
-        or any(value.get(key) is False for key in ("success", "ok"))
-    )

@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,18 +16,15 @@ from misstep.core.errors import UserError, describe
 from misstep.core.files import read_text
 from misstep.core.values import one_line, shorten
 from misstep.core.yaml import read_yaml_rows
+from misstep.data.cells import Cell
 
 Rows = Iterator[tuple[str, Any]]
 """Each row comes with its place, for error messages."""
 DELIMITERS = ",;\t|"
 TITLE_ROWS = 20
 SPACE = re.compile(r"\s*")
-WRAPPER = re.compile(r'\s*\{\s*"(?:tasks|data)"\s*:\s*(?=\[)', re.IGNORECASE)
+WRAPPERS = ("tasks", "data")
 BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip")
-
-
-class Cell(str):
-    """A cell is text from a format that has no other type."""
 
 
 def folded(name: object) -> str:
@@ -33,7 +32,7 @@ def folded(name: object) -> str:
     return re.sub(r"[\s_-]", "", str(name)).casefold()
 
 
-def read_rows(source: str, goal: str) -> Rows:
+def read_rows(source: str, goal: str, is_exact: bool = True) -> Rows:
     """Read the rows of a file or dataset. `goal` is the column by which a table's header is found."""
     path = Path(source)
     suffix = path.suffix.lower()
@@ -44,11 +43,11 @@ def read_rows(source: str, goal: str) -> Rows:
     if suffix in (".parquet", ".pq"):
         return _parquet(path)
     if suffix in (".yaml", ".yml"):
-        return read_yaml_rows(path, "tasks")
+        return read_yaml_rows(path, "tasks", is_exact)
     text = read_text(path)
     if suffix in (".csv", ".tsv", ".tab") or (suffix == ".txt" and text.lstrip()[:1] not in "[{"):
         return _table(path, text, goal)
-    return _Json(path, text).rows()
+    return _Json(path, text).rows(goal)
 
 
 class _Json:
@@ -56,21 +55,37 @@ class _Json:
 
     def __init__(self, path: Path, text: str) -> None:
         self.path, self.text, self.at, self.line, self.counted = path, text, 0, 1, 0
-        self.decoder = json.JSONDecoder(object_pairs_hook=_once_each)
+        self.decoder = json.JSONDecoder(object_pairs_hook=_once_each, parse_constant=_no_constant)
 
-    def rows(self) -> Rows:
-        if wrapper := WRAPPER.match(self.text):
-            self.at = wrapper.end()
+    def rows(self, goal: str) -> Rows:
+        is_wrapped = self._enters_wrapper(goal)
         is_array = self._takes("[")
         while self._next() and not (is_array and self._next() == "]"):
             yield self._value()
             self._takes(",")
-        if is_array and not (self._takes("]") and (not wrapper or self._takes("}"))):
+        if is_array and not self._takes("]"):
             raise UserError(f"{self._place()}: the list of tasks is not closed here. Is the file cut short?")
+        while is_wrapped and self._takes(","):
+            self._value(), self._takes(":"), self._value()
+        if is_wrapped and not self._takes("}"):
+            raise UserError(f"{self._place()}: the object is not closed here. Is the file cut short?")
         if self._next():
             raise UserError(f"{self._place()}: there is more after the list of tasks. Keep only the list.")
 
+    def _enters_wrapper(self, goal: str) -> bool:
+        """Move to the list of tasks, if the file is an object that has one among other keys."""
+        mark = "{"
+        with suppress(UserError):
+            while self._takes(mark) and folded(name := self._value()[1]) != folded(goal) and self._takes(":"):
+                if folded(name) in WRAPPERS and self._next() == "[":
+                    return True
+                mark = ","
+                self._value()
+        self.at, self.line, self.counted = 0, 1, 0
+        return False
+
     def _value(self) -> tuple[str, Any]:
+        self._next()
         place, start = self._place(), self.at
         try:
             value, self.at = self.decoder.raw_decode(self.text, start)
@@ -115,6 +130,10 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
+def _no_constant(name: str) -> None:
+    raise ValueError(f"JSON has no `{name}`. Write a number, or null for a value that is missing")
+
+
 def _table(path: Path, text: str, goal: str) -> Rows:
     csv.field_size_limit(limits.LINE_CHARS)
     lines = io.StringIO(text).readlines()
@@ -156,7 +175,7 @@ def _header(path: Path, lines: list[str], goal: str) -> tuple[int, str, list[str
             "the column in the config, as `columns: {goal: NAME}`."
         )
     number, mark, names = max(headers, key=lambda reading: len(reading[2]))
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UserError(f"{path}:{number + 1}: two columns are called `{twice[0]}`. Rename or remove one.")
     # A lone column has no delimiter, so its commas are text.
     return number, mark if len(names) > 1 else "\x1f", names

@@ -1,6 +1,8 @@
 """Reading tasks, and splitting them into training, dev and test sets."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from misstep.config.schema import LOGS, Columns, Config
 from misstep.core.errors import UserError
@@ -29,14 +31,16 @@ class Splits:
         return f"{len(self.train)} training, {len(self.dev)} dev and {len(self.test)} test tasks"
 
 
-def load_splits(config: Config) -> Splits:
+def load_splits(config: Config, hints: Mapping[str, Any] | None = None) -> Splits:
+    """Read and split the config's tasks. `hints` are the types that the environment's `reset` takes."""
     warnings: list[str] = []
+    is_v1 = config.format is Format.PLAN_V1  # Its runs must find the very tasks that they began with.
 
     def read(key: str) -> list[Task]:
         if config.env == LOGS:
             return logged_tasks(getattr(config, key), config.agent.max_plan_steps, warnings, config.format)
-        tasks = read_tasks(getattr(config, key), key, config.columns, warnings)
-        return [*map(_without_conversation, tasks)] if config.format is Format.PLAN_V1 else tasks
+        tasks = read_tasks(getattr(config, key), key, config.columns, warnings, hints, is_v1)
+        return [*map(_without_conversation, tasks)] if is_v1 else tasks
 
     train = read("tasks")
     given = len(train)
@@ -48,6 +52,12 @@ def load_splits(config: Config) -> Splits:
         dev = read("dev_tasks")
     else:
         train, dev = _hold_out(train, DEV_SHARE, "dev", at_least=0)
+    held = {task.fingerprint for task in [*dev, *test]}
+    if not is_v1 and 0 < len(kept := [task for task in train if task.fingerprint not in held]) < len(train):
+        warnings.append(
+            f"{len(train) - len(kept)} tasks are also dev or test tasks, so they are not trained on."
+        )
+        train = kept
     return Splits(_by_turn(train), _by_turn(dev), _by_turn(test), given, warnings)
 
 
@@ -74,13 +84,22 @@ def first_few(tasks: list[Task], limit: int | None) -> list[Task]:
 
 
 def read_tasks(
-    source: str, key: str, columns: Columns | None = None, warnings: list[str] | None = None
+    source: str,
+    key: str,
+    columns: Columns | None = None,
+    warnings: list[str] | None = None,
+    hints: Mapping[str, Any] | None = None,
+    is_v1: bool = False,
 ) -> list[Task]:
     """Read the tasks in a file or a dataset, or those that a function named as `path.py:name` returns."""
     reader = Reader(columns or Columns())
     is_function = ":" in source and source.rpartition(":")[2].isidentifier()
-    rows = generated_rows(source, key, "task") if is_function else read_rows(source, reader.columns.goal)
-    tasks = [reader.task(place, row) for place, row in rows]
+    rows = (
+        generated_rows(source, key, "task")
+        if is_function
+        else read_rows(source, reader.columns.goal, not is_v1)
+    )
+    tasks = reader.tasks(rows, None if is_v1 else hints or {})
     if not tasks:
         raise UserError(
             f'{source}: holds no tasks. Add lines such as {{"goal": "...", "solution": ["..."]}}.'

@@ -27,9 +27,9 @@ class Faulty:
         env: Environment,
         rates: Faults,
         key: str,
-        fresh: Callable[[], AbstractAsyncContextManager[Environment]],
+        fresh: Callable[[], AbstractAsyncContextManager[Environment]] | None,
     ) -> None:
-        """Wrap `env`. `fresh` opens it as it was at the start, which is where stale results come from."""
+        """Wrap `env`. `fresh` opens it as it was at the start, for stale results, if that can be done."""
         self.tools, self.messages = env.tools, env.messages
         self._env, self._rates, self._key, self._fresh = env, rates.model_dump(), key, fresh
         self._calls: Counter[str] = Counter()
@@ -84,6 +84,8 @@ class Faulty:
             return seen
         if fault is Fault.EMPTY:
             result = type(seen.result)() if isinstance(seen.result, list | dict | None) else ""
+        elif not self._fresh:
+            return seen
         else:
             async with self._fresh() as old:
                 [before] = await old.run([call])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_type_hints
 
 from misstep import plugins
 from misstep.config.schema import LOGS, MCP, NO_TOOLS, Config
@@ -37,7 +37,11 @@ def load_environments(config: Config, key: str = "env", repeats: bool = True) ->
         factory, name = partial(Functions, source), source.path.name
     else:
         factory = plugins.load(config.env, key)
-    return _opener(factory, name, config)
+    environments = _opener(factory, name, config)
+    is_allowed = config.allow_side_effects or bool(config.mcp and config.mcp.allow_side_effects)
+    environments.is_live, environments.must_rebuild = not repeats, repeats and not is_allowed
+    environments.is_rebuilt = config.env != MCP or bool(config.mcp and config.mcp.reset_tool)
+    return environments
 
 
 def environments_of(tools: Any, config: Config) -> Environments:
@@ -69,7 +73,7 @@ def _opener(factory: Callable[[], Any], name: str, config: Config) -> Environmen
     # A log is graded on the arguments as they were written.
     align = config.agent.align_arguments and config.env != LOGS
     environments = Environments(factory, config.agent.tool_timeout, align)
-    environments.name = name or environments.name
+    environments.name, environments.is_live = name or environments.name, True
     environments.allows_code, environments.keeps_time = config.allow_code, config.env == MCP
     return environments
 
@@ -81,6 +85,17 @@ def _mcp(config: Config, repeats: bool) -> Callable[[], Any]:
     from misstep.envs import mcp_sessions  # The SDK takes a second to import.
 
     server = mcp_sessions.shared_server(config.mcp, config.agent.tool_timeout)
-    if repeats:
+    if repeats and not config.allow_side_effects:
         server.check_repeatable()
     return partial(mcp_sessions.Session, server)
+
+
+def setup_hints(environments: Environments) -> dict[str, Any]:
+    """Return the types that `reset` asks for, by argument, where they can be read without making one."""
+    factory = environments.factory
+    is_module = isinstance(factory, partial) and factory.func is Functions
+    owner = factory.args[0].module if isinstance(factory, partial) and is_module else factory
+    try:
+        return get_type_hints(owner.reset)
+    except (AttributeError, NameError, TypeError):
+        return {}

@@ -24,6 +24,9 @@ class Logged:
     def begin_turn(self) -> None:
         self.made: dict[str, bool] = {}
 
+    def snapshot(self) -> Any:
+        return {"made": self.made}
+
     def list_tools(self) -> Sequence[Tool]:
         return self._tools
 

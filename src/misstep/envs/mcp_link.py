@@ -29,12 +29,19 @@ from misstep.types.tools import Tool
 
 START_SECONDS = 60.0
 RETRY_SECONDS = 0.5
+NOT_MADE = (401, 402, 403, 407, 429, 503)
+HTTP_ERROR = -31000
+"""This code is misstep's own, outside the range that JSON-RPC reserves."""
 WRAPPED = "result"
 """The SDK's servers put a structured result that is not an object in this field."""
 
 
 class ToolFailed(Exception):
     """The server answered, with an error for the agent to read."""
+
+
+class TurnedAway(ConnectionRefusedError):
+    """An HTTP status said that the call was not made, through no fault of its own."""
 
 
 class Link:
@@ -109,6 +116,9 @@ class Link:
         except TimeoutError:
             raise
         except Exception as error:
+            if isinstance(error, MCPError) and error.code == HTTP_ERROR:
+                kind = TurnedAway if error.data in NOT_MADE else ConnectionError
+                raise kind(error.message) from None
             if isinstance(error, MCPError) and not _is_lost(error):
                 raise ToolFailed(error.message) from None
             with self._lock:
@@ -136,7 +146,8 @@ class Link:
             if settings.url:
                 key = api_key(settings.api_key_env, "mcp")
                 headers = {"Authorization": f"Bearer {key}"} if key else {}
-                http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(START_SECONDS, read=None))
+                timeout, hooks = httpx2.Timeout(START_SECONDS, read=None), {"response": [_mark_status]}
+                http = httpx2.AsyncClient(headers=headers, timeout=timeout, event_hooks=hooks)
                 transport = streamable_http_client(
                     settings.url, http_client=await held.enter_async_context(http)
                 )
@@ -170,6 +181,18 @@ class Link:
             read_only=bool(hints.read_only_hint),
             idempotent=bool(hints.idempotent_hint),
         )
+
+
+async def _mark_status(response: httpx2.Response) -> None:
+    """Put an HTTP failure into the reply's body, since the SDK would report it as the call's own error."""
+    status = response.status_code
+    if response.request.method != "POST" or not (status in NOT_MADE or status == 408 or status >= 500):
+        return
+    hint = "; check `mcp.api_key_env`" if status in (401, 403) else ""
+    error = {"code": HTTP_ERROR, "message": f"the MCP server answered HTTP {status}{hint}", "data": status}
+    await response.aclose()
+    reply = httpx2.Response(status, json={"jsonrpc": "2.0", "id": None, "error": error})
+    vars(response).update(vars(reply), _request=response.request)
 
 
 def _process(settings: Mcp) -> StdioServerParameters:

@@ -12,7 +12,7 @@ from typing import Any
 
 from misstep.config.schema import Mcp
 from misstep.core.errors import UserError, suggest
-from misstep.envs.mcp_link import Link, ToolFailed
+from misstep.envs.mcp_link import Link, ToolFailed, TurnedAway
 from misstep.types.protocols import Invocation
 from misstep.types.tools import Tool
 
@@ -80,6 +80,9 @@ class Session:
         if self._settings.reset_tool or self._settings.state_tool:
             self._run(None)
 
+    def snapshot(self) -> Any:
+        return {"state": self.state}
+
     def list_tools(self) -> list[Tool]:
         return list(self._server.tools.values())
 
@@ -100,6 +103,8 @@ class Session:
         self._server.link.reach()
         try:
             return self._call(call)
+        except TurnedAway:
+            raise
         except ConnectionError:
             if call and not self._server.tools[call[0]].repeatable:
                 raise TimeoutError from None  # Which tells the agent that it may have taken effect.

@@ -8,6 +8,7 @@ from typing import Any
 
 from misstep.core.errors import UserError
 from misstep.envs.frameworks import is_framework_tool
+from misstep.envs.state import is_state
 
 
 class Source:
@@ -46,13 +47,13 @@ class Functions:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Functions":
         twin = Functions(self._source)
-        twin._globals.update(copy.deepcopy(_data(self._globals), memo))
+        twin._globals.update(copy.deepcopy(state_globals(self), memo))
         return twin
 
-    def snapshot(self) -> Any:
-        if inspect.isfunction(snapshot := self._globals.get("snapshot")):
-            return snapshot()
-        return {name: value for name, value in _data(self._globals).items() if not name.startswith("_")}
+
+def state_globals(functions: Functions) -> dict[str, Any]:
+    names = functions._globals
+    return {name: value for name, value in names.items() if not name.startswith("__") and is_state(value)}
 
 
 def tool_names(functions: Functions) -> list[str]:
@@ -82,15 +83,3 @@ def hints_last(functions: Functions) -> bool:
 
 def _is_own(value: Any, module: ModuleType) -> bool:
     return getattr(value, "__module__", None) == module.__name__
-
-
-def _data(names: dict[str, Any]) -> dict[str, Any]:
-    """Keep plain data and instances of the module's own classes. Clients, loggers and such are no state."""
-    plain = (dict, list, set, tuple, str, int, float, type(None))
-    return {
-        name: value
-        for name, value in names.items()
-        if not name.startswith("__")
-        if isinstance(value, plain) or type(value).__module__ in (names["__name__"], "collections")
-        if not (isinstance(value, list | tuple) and value and is_framework_tool(value[0]))
-    }

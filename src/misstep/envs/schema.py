@@ -2,16 +2,23 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, get_args, get_origin, get_type_hints, is_typeddict
+from itertools import count
+from typing import Annotated, Any, get_args, get_origin, get_type_hints, is_typeddict
 
 import docstring_parser
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 from misstep.core.values import as_result
 from misstep.types.tools import MARKS, TYPES, Tool
 
+MOST_REFERENCES = 10_000
+"""No more of one schema's references are followed. A few that nest can stand for billions."""
 DOCSTRING_TYPES = {kind.__name__: name for name, kind in TYPES.items()}
 
 
@@ -26,19 +33,24 @@ class Method:
         notes = {parameter.arg_name: parameter.description for parameter in doc.params}
         schema: dict[str, Any] = {"type": "object", "properties": {}, "required": []}
         self._adapters: dict[str, TypeAdapter[Any]] = {}
+        self._fields: dict[str, FieldInfo] = {}
         for parameter in inspect.signature(function).parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 schema["additionalProperties"] = True
             if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
                 continue
-            hint = hints.get(parameter.name, Any)
+            hint, default = hints.get(parameter.name, Any), parameter.default
+            if isinstance(default, FieldInfo):  # Only a framework would put its value in its place.
+                hint = Annotated[hint, Field(description=default.description), *default.metadata]
+                self._fields[parameter.name] = default
+                default = parameter.empty if default.is_required() else default.default
             self._adapters[parameter.name], described = _describe(
-                hint if parameter.default is not None else hint | None
+                hint if default is not None else hint | None
             )
             if note := notes.get(parameter.name):
                 described["description"] = note
             schema["properties"][parameter.name] = described
-            if parameter.default is parameter.empty:
+            if default is parameter.empty:
                 schema["required"].append(parameter.name)
         self.tool = Tool(
             name=name,
@@ -55,7 +67,10 @@ class Method:
 
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Convert arguments to their hinted types, or raise a ValueError that the agent can act on."""
-        converted = dict(arguments)
+        omitted = {name: field for name, field in self._fields.items() if name not in arguments}
+        converted = arguments | {
+            n: field.get_default(call_default_factory=True) for n, field in omitted.items()
+        }
         for name, adapter in self._adapters.items():
             if name in arguments:
                 try:
@@ -108,7 +123,7 @@ def _describe(hint: Any) -> tuple[TypeAdapter[Any], dict[str, Any]]:
 
 def inlined(schema: dict[str, Any]) -> dict[str, Any]:
     """Return the schema with its definitions inlined, so that a signature can show them."""
-    return _inline(schema, schema.get("$defs") or schema.get("definitions") or {})
+    return _inline(schema, schema, (), count())
 
 
 def schema_fields(schema: Any) -> list[str]:
@@ -120,16 +135,23 @@ def schema_fields(schema: Any) -> list[str]:
     return list(schema.get("properties", ()))
 
 
-def _inline(schema: Any, definitions: dict[str, Any]) -> Any:
+def _inline(schema: Any, root: dict[str, Any], within: tuple[str, ...], followed: Iterator[int]) -> Any:
     if isinstance(schema, list):
-        return [_inline(item, definitions) for item in schema]
+        return [_inline(item, root, within, followed) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    if isinstance(schema.get("$ref"), str):
-        name = schema["$ref"].rsplit("/", 1)[-1]
-        # Dropping the definition on the way in ends a recursive type.
-        return _inline(definitions.get(name, {}), {k: v for k, v in definitions.items() if k != name})
-    return {key: _inline(value, definitions) for key, value in schema.items() if key != "$defs"}
+    target: Any = {}
+    # A recursive type ends where it would repeat. Nothing that is not local is fetched.
+    if isinstance(ref := schema.get("$ref"), str) and ref not in within and next(followed) < MOST_REFERENCES:
+        with suppress(Unresolvable):
+            resolver = Registry().resolver_with_root(DRAFT202012.create_resource(root))
+            target = _inline(resolver.lookup(ref).contents, root, (*within, ref), followed)
+    rest = {
+        key: _inline(value, root, within, followed)
+        for key, value in schema.items()
+        if key != "$defs" and not (key == "$ref" and isinstance(ref, str))
+    }
+    return target | rest if isinstance(target, dict) else rest
 
 
 def _fields(hint: Any) -> list[str]:

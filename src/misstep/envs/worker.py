@@ -1,22 +1,27 @@
-"""A thread to run users' blocking code on."""
+"""The threads that users' code runs on: one for each environment, and an event loop that all share."""
 
 import asyncio
 import contextvars
 import inspect
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 Calls = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+BLOCKED_SECONDS = 1.0
+"""After a timeout, a loop that takes longer than this to answer is taken to be blocked."""
 
 
 class Worker:
     """A worker's thread is a daemon, unlike a pool's, so a tool that hangs cannot keep the process alive."""
 
-    def __init__(self) -> None:
-        self._calls = _started()
+    def __init__(self, awaits_in_place: bool = False) -> None:
+        """With `awaits_in_place`, async code runs on the caller's loop, to which its clients may be tied."""
+        self._calls, self._awaits_in_place = _started(), awaits_in_place
+        self._loop: _ToolLoop | None = None
 
     async def call(self, function: Callable[[], Any]) -> Any:
         """Run `function` on the thread and return its result, awaited if it is async."""
@@ -24,15 +29,58 @@ class Worker:
         context = contextvars.copy_context()
         self._calls.put((future, lambda: context.run(function)))
         result = await asyncio.wrap_future(future)
-        return await result if inspect.isawaitable(result) else result
+        if not inspect.isawaitable(result):
+            return result
+        if self._awaits_in_place:
+            return await _contained(result)
+        self._loop = _free_loop()
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(_contained(result), self._loop.loop)
+        )
 
     def stop(self) -> None:
         self._calls.put(None)
 
-    def abandon(self) -> None:
-        """Leave a thread that may never come back, and go on with a new one."""
+    async def abandon(self) -> None:
+        """Leave a thread or a loop that may never come back, and go on with a new one."""
         self.stop()
         self._calls = _started()
+        if self._loop:
+            self._loop.is_free.clear()
+            self._loop.loop.call_soon_threadsafe(self._loop.is_free.set)
+            await asyncio.to_thread(self._loop.is_free.wait, BLOCKED_SECONDS)
+
+
+class _ToolLoop:
+    """This loop lasts as long as the process, since an async client keeps connections on its first loop."""
+
+    def __init__(self) -> None:
+        self.loop, self.is_free = asyncio.new_event_loop(), threading.Event()
+        self.is_free.set()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            with suppress(SystemExit):  # From a task that a tool started. Whoever awaits it is told too.
+                self.loop.run_forever()
+
+
+_loops: list[_ToolLoop] = []
+_choosing = threading.Lock()
+
+
+def _free_loop() -> _ToolLoop:
+    with _choosing:
+        if not any(loop.is_free.is_set() for loop in _loops):
+            _loops.append(_ToolLoop())
+        return next((loop for loop in _loops if loop.is_free.is_set()), _loops[-1])
+
+
+async def _contained(work: Awaitable[Any]) -> Any:
+    try:
+        return await work
+    except SystemExit as error:
+        raise RuntimeError(f"SystemExit {error}") from None
 
 
 def _started() -> Calls:

@@ -7,7 +7,7 @@ from misstep.types.episode import PLANNER, ROLES, Prompt, Turn
 from misstep.types.protocols import Policy, Request
 from misstep.types.reflection import Cause
 
-BRIEFED_TOKENS = 128
+BRIEFED_TOKENS = 192
 CRITIC_BRIEF = """
 Given only a goal, list what it needs on one line, like this:
 lend Dune; renew Emma

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from misstep.core.values import as_json
+from misstep.types.plan import written_name
 from misstep.types.tools import ENDINGS, Tool
 
 STRING = r'"([^"\\\x00-\x1f]|\\["\\nt])*"'
@@ -25,7 +26,9 @@ def plan_pattern(tools: Iterable[Tool], stepwise: bool = False) -> str:
 
 def _call(tool: Tool) -> str:
     """Return a call's pattern. Arguments are in schema order, and only leading required ones may be bare."""
-    named = [rf"{_literal(name)}={_value(schema, DEPTH)}" for name, schema in tool.properties.items()]
+    named = [
+        rf"{_literal(written_name(name))}={_value(schema, DEPTH)}" for name, schema in tool.properties.items()
+    ]
     needed = [name in tool.required for name in tool.properties]
     leading = [*needed, False].index(False)
     bare = [_value(schema, DEPTH) for schema in list(tool.properties.values())[:leading]]

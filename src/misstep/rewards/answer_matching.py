@@ -1,6 +1,9 @@
 """Matching the agent's answer against the expected one."""
 
+import math
 import re
+import unicodedata
+from decimal import Decimal
 from typing import Any
 
 from misstep.core.values import one_line
@@ -19,13 +22,13 @@ CLAUSE_END = re.compile(r"(?<=[.!?])\s+(?=[A-Z])|[\n;]|,\s+(?=and\b|but\b|so\b)"
 
 
 def same_answer(given: Any, expected: Any, goal: str = "", may_ask: bool = False) -> bool:
-    """Compare two answers. Text matches whatever its case and spacing, and 3 matches 3.0 and "3".
+    """Compare two answers. Case, spacing and Unicode form do not count, and 1500 matches "1,500.00".
 
     With `may_ask`, an expected text that ends in `?` is a question for the user, and any wording will do.
     """
     if isinstance(expected, Cannot) or isinstance(given, Cannot) or given is None:
         return isinstance(expected, Cannot) and isinstance(given, Cannot)
-    if given == expected or _spellings(given) & _spellings(expected):
+    if _is_same(given, expected):
         return True
     if not isinstance(given, Prose) or isinstance(expected, dict):  # Words cannot be held to a dict's keys.
         return False
@@ -62,10 +65,27 @@ def _numbers(text: str) -> list[float]:
     return [float(numeral.replace(",", "")) for numeral in NUMERAL.findall(text)]
 
 
-def _spellings(value: Any) -> set[str]:
-    is_whole = type(value) in (int, float) and abs(value) < 2**53 and value == int(value)
-    return {str(int(value)), str(float(value))} if is_whole else {_folded(value)}
+def _is_same(given: Any, expected: Any) -> bool:
+    if isinstance(given, dict) and isinstance(expected, dict):
+        return given.keys() == expected.keys() and all(_is_same(given[key], expected[key]) for key in given)
+    if isinstance(given, list) and isinstance(expected, list):
+        return len(given) == len(expected) and all(map(_is_same, given, expected))
+    ours, theirs = _number(given), _number(expected)
+    if ours is None or theirs is None:
+        return _folded(given) == _folded(expected)
+    is_rounded = any(isinstance(value, float) and not value.is_integer() for value in (given, expected))
+    return ours == theirs or (is_rounded and math.isclose(ours, theirs, rel_tol=1e-12))
+
+
+def _number(value: Any) -> Decimal | None:
+    """Return the number that a value is or spells. With a leading zero, as in `007`, it is a code."""
+    if type(value) in (int, float):
+        return Decimal(str(value))
+    text = value.strip() if isinstance(value, str) else ""
+    return (
+        Decimal(text.replace(",", "")) if NUMERAL.fullmatch(text) and not re.match(r"-?0\d", text) else None
+    )
 
 
 def _folded(value: Any) -> str:
-    return one_line(str(value)).casefold()
+    return unicodedata.normalize("NFC", one_line(str(value)).casefold())

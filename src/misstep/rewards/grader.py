@@ -7,8 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from misstep.core.keys import digest
+from misstep.data.results import is_outage
 from misstep.rewards.answer_matching import same_answer
-from misstep.rewards.solution import Solution, leaves
+from misstep.rewards.solution import (
+    ABSENT,
+    Leaves,
+    Solution,
+    changes,
+    leaves,
+    private_parts,
+    without,
+)
 from misstep.types.episode import Step, answer_in
 from misstep.types.grade import Grade
 from misstep.types.protocols import Inspectable, Unavailable
@@ -38,7 +47,13 @@ class Grader:
     ends: list[Grade] = field(default_factory=list)
     declinable: list[bool] = field(default_factory=list)
     """For each attempt, this says whether declining at its end would have been right."""
+    error: str = ""
+    """The checker or `snapshot()` last raised this, on a state that the agent had made."""
     _steps: list[Step] = field(default_factory=list)
+    _writes: list[tuple[Step, Leaves]] = field(default_factory=list)
+    """Each step that may have had side effects is kept with what it changed in the state."""
+    _start: Any = None
+    _leaves: Leaves = field(default_factory=dict)
     _verdicts: dict[str, bool] = field(default_factory=dict)
 
     async def attempt_began(self) -> None:
@@ -46,7 +61,7 @@ class Grader:
 
     async def step_ended(self, step: Step) -> None:
         self._steps.append(step)
-        self.after[step.number] = await self.grade(answer_in([step]))
+        self.after[step.number] = await self.grade(answer_in([step]), step)
 
     async def attempt_ended(self) -> None:
         took_steps = self._steps and self._steps[-1].attempt == len(self.ends)
@@ -68,34 +83,65 @@ class Grader:
             float(self._verdicts[key]), self._verdicts[key], {GOAL: self._verdicts[key]}, grade.state
         )
 
-    async def grade(self, answer: Any) -> Grade:
-        state = await self.env.state()
+    async def grade(self, answer: Any, step: Step | None = None) -> Grade:
+        """Grade the state as it stands. `step` is the one that has just ended, if any."""
+        try:
+            return await self._grade(answer, step)
+        except Unavailable as error:
+            cause = error.__cause__
+            # It worked on the first state. So unless a service is down, it is the agent that broke it.
+            if not self.starts or cause is None or is_outage(cause):
+                raise
+            self.error = self.error if isinstance(answer, Cannot) and not answer else str(error)
+            unmet = dict.fromkeys(self.starts[0].milestones, False)
+            last = self.after[max(self.after)] if self.after else self.starts[0]
+            milestones = unmet if all(last.milestones.values()) else last.milestones
+            return Grade(0.0, False, milestones, digest(str(error)))
+
+    async def _grade(self, answer: Any, step: Step | None) -> Grade:
+        state = self._observe(await self.env.state(), step)
         verdict = await self.env.inspect(lambda instance: self._ask_user(instance, answer))
         if isinstance(verdict, dict):
-            return Grade(float(all(verdict.values())), all(verdict.values()), verdict, digest(state))
+            return Grade(float(all(verdict.values())), all(verdict.values()), verdict, state)
         if self.judge and verdict is None and self.solution is None and self.task.answer is None:
             self.judged, verdict = True, 0.0
-        success, milestones = self._match(state, answer)
+        success, milestones = self._match(answer)
         if verdict is not None:
             # The solution still names the steps on the way, but the user's own verdict decides.
             success = verdict >= self.pass_score
             milestones = dict.fromkeys(milestones, True) if success else milestones
             milestones = milestones if self.solution else {GOAL: success}
-        return Grade(float(success) if verdict is None else verdict, success, milestones, digest(state))
+        return Grade(float(success) if verdict is None else verdict, success, milestones, state)
+
+    def _observe(self, state: Any, step: Step | None) -> str:
+        """Note the state, and return a hash of how it differs from the first."""
+        if self.solution:
+            before, now = self._leaves, without(leaves(state), self.solution.noise)
+            if step and step.read_only:
+                self.solution = self.solution.ignoring(private_parts(changes(before, now)), hides=True)
+            elif step and step.may_have_written:
+                self._writes.append((step, changes(before, now)))
+            self._leaves = without(now, self.solution.noise)
+        self._start = self._start if self.starts else state
+        if not (isinstance(state, dict) and isinstance(self._start, dict)):
+            return digest(state)
+        noise = self.solution.noise if self.solution else frozenset()
+        changed = {k: v for k, v in state.items() if self._start.get(k, ABSENT) != v and (k,) not in noise}
+        return digest(changed, sorted(self._start.keys() - state.keys()))
 
     def _ask_user(self, instance: Any, answer: Any) -> Any:
         if self.checker:
             return _then(self.checker(self.task, instance, answer), "the checker")
         return _then(instance.get_reward(), "get_reward") if hasattr(instance, "get_reward") else None
 
-    def _match(self, state: Any, answer: Any) -> tuple[bool, dict[str, bool]]:
+    def _match(self, answer: Any) -> tuple[bool, dict[str, bool]]:
         expected = self.task.answer
         milestones: dict[str, bool] = {}
         same_state = self.solution is not None or expected is not None
         if self.solution:
-            now = leaves(state)
-            milestones = self.solution.milestones(now, self._steps)
-            same_state = now == self.solution.states[-1]
+            unseen = [step for step, changed in self._writes if not without(changed, self.solution.noise)]
+            milestones = self.solution.milestones(self._leaves, self._steps, unseen)
+            same_state = self._leaves == self.solution.states[-1]
             expected = answer_in(self.solution.steps) if expected is None else expected
         if expected is not None:
             # A value that was given apart, or read from a result, is no question even if it ends in `?`.
@@ -118,7 +164,7 @@ def _verdict(value: Any, source: str) -> float | dict[str, bool]:
     if isinstance(value, Mapping) and value:
         return {str(name): bool(met) for name, met in value.items()}
     if not hasattr(value, "__float__") or math.isnan(value):
-        raise Unavailable(
+        raise ValueError(
             f"{source} returned {value!r}; return a bool, a score from 0 to 1, or a dict of named milestones"
         )
     return min(1.0, max(0.0, float(value)))

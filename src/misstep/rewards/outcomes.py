@@ -1,6 +1,7 @@
 """Giving every step an outcome and an explanation."""
 
 from collections.abc import Awaitable, Callable
+from itertools import pairwise
 
 from misstep.core.keys import digest
 from misstep.rewards.grader import Grader
@@ -57,6 +58,9 @@ def _judge(
     twins = [s for s in episode.steps if s.number < step.number and s.ok and s.action == step.action]
     solution = grader.solution.steps if grader.solution else []
     in_solution = sum(known.action == step.action for known in solution) > len(twins)
+    if twins and twins[-1].number == step.number - 1 and after.state == before.state:
+        # A call that the solution makes again later is still needless straight after itself.
+        in_solution &= any(one.action == other.action == step.action for one, other in pairwise(solution))
     if lost and not in_solution:
         return Outcome.HARMFUL, f"breaks: {', '.join(lost)}"
     if set(gained) - met:

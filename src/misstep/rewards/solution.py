@@ -1,12 +1,14 @@
 """What a task's solution does when it is really run, and grading an end state against that."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from misstep.envs.executor import Executor
+from misstep.envs.state import UNREADABLE
 from misstep.render.matches import name_of
 from misstep.types.episode import Step, answer_in
 from misstep.types.plan import Plan
@@ -14,7 +16,8 @@ from misstep.types.protocols import Inspectable
 from misstep.types.task import Task
 
 Open = Callable[[Task], AbstractAsyncContextManager[Inspectable]]
-Leaves = dict[tuple[str | int, ...], Any]
+Path = tuple[str | int, ...]
+Leaves = dict[Path, Any]
 NOTHING_ELSE = "no other change"
 ABSENT = object()
 
@@ -24,6 +27,27 @@ class Solution:
     steps: list[Step]
     states: list[Leaves]
     """This holds the state before the first step, and after each one."""
+    noise: frozenset[Path] = frozenset()
+    """These private attributes are not compared, since a read changes them or they differ from run to run."""
+    hides: bool = False
+    """The noise may hold real state too, such as a private database in which reads are logged."""
+
+    def ignoring(self, noise: frozenset[Path], hides: bool) -> "Solution":
+        if noise <= self.noise:
+            return self
+        states = [without(state, noise) for state in self.states]
+        return Solution(self.steps, states, self.noise | noise, self.hides or hides)
+
+    @cached_property
+    def unseen(self) -> list[Step]:
+        """Return the calls that may have changed something that the state does not show."""
+        pairs = zip(self.steps, self.states, self.states[1:], strict=False)
+        return [step for step, before, after in pairs if step.may_have_written and before == after]
+
+    @cached_property
+    def is_blind(self) -> bool:
+        """Return whether there is state that cannot be read, so that calls have to be compared as well."""
+        return self.hides or UNREADABLE in self.states[0].values() or (self.only_reads and bool(self.unseen))
 
     @cached_property
     def effects(self) -> dict[str, Leaves]:
@@ -40,15 +64,17 @@ class Solution:
                 effects.setdefault(name_of(step), {}).update(lasting)
         return effects
 
-    def milestones(self, state: Leaves, steps: list[Step]) -> dict[str, bool]:
+    def milestones(self, state: Leaves, steps: list[Step], unseen: list[Step]) -> dict[str, bool]:
+        """Grade a state, given the steps that led to it and those of them that left no trace in it."""
         met = {
-            name: all(state.get(path, ABSENT) == value for path, value in changes.items())
-            for name, changes in self.effects.items()
+            name: all(state.get(path, ABSENT) == value for path, value in effect.items())
+            for name, effect in self.effects.items()
         }
-        if self.only_reads:
-            made = {step.action for step in steps if step.ok}
-            met |= {name_of(step): step.action in made for step in self.steps}
-        met[NOTHING_ELSE] = all(
+        made = {step.action for step in steps if step.ok}
+        needed = self.steps if self.only_reads else self.unseen if self.is_blind else []
+        met |= {name_of(step): step.action in made for step in needed}
+        extra = Counter(step.action for step in unseen) - Counter(step.action for step in self.steps)
+        met[NOTHING_ELSE] = not (self.is_blind and extra) and all(
             any(known.get(path, ABSENT) == state.get(path, ABSENT) for known in self.states)
             for path in state.keys() | self.states[0].keys()
         )
@@ -61,11 +87,57 @@ class Solution:
 
 
 async def replay(task: Task, plan: Plan, open_env: Open) -> Solution:
+    solution = await _replay_once(task, plan, open_env)
+    # A private text or float may be a time or a scratch folder, which only a second run can show.
+    if any(
+        path and is_private(path[-1]) and isinstance(v, str | float)
+        for path, v in solution.states[-1].items()
+    ):
+        again = await _replay_once(task, plan, open_env)
+        pairs = zip(solution.states, again.states, strict=False)
+        varying = (
+            path
+            for one, other in pairs
+            for path in changes(one, other)
+            if not isinstance(one.get(path), type)
+        )
+        solution = solution.ignoring(
+            frozenset(path for path in varying if path and is_private(path[-1])), False
+        )
+    for step, before, after in zip(solution.steps, solution.states, solution.states[1:], strict=False):
+        solution = (
+            solution.ignoring(private_parts(changes(before, after)), True) if step.read_only else solution
+        )
+    return solution
+
+
+async def _replay_once(task: Task, plan: Plan, open_env: Open) -> Solution:
     async with open_env(task) as env:
         recorder = _Recorder(env)
         executor = Executor(env, watcher=recorder)
         await executor.run(plan)
     return Solution(executor.log, recorder.states)
+
+
+def changes(before: Leaves, after: Leaves) -> Leaves:
+    paths = before.keys() | after.keys() if before != after else ()
+    return {path: value for path in paths if (value := after.get(path, ABSENT)) != before.get(path, ABSENT)}
+
+
+def private_parts(paths: Iterable[Path]) -> frozenset[Path]:
+    """Return the private attributes that these paths lie within."""
+    ends = ((path, next((i for i, part in enumerate(path, 1) if is_private(part)), 0)) for path in paths)
+    return frozenset(path[:end] for path, end in ends if end)
+
+
+def without(state: Leaves, noise: frozenset[Path]) -> Leaves:
+    if not (lengths := {len(path) for path in noise}):
+        return state
+    return {path: value for path, value in state.items() if not any(path[:n] in noise for n in lengths)}
+
+
+def is_private(name: str | int) -> bool:
+    return isinstance(name, str) and name.startswith("_")
 
 
 def leaves(state: Any) -> Leaves:
@@ -89,7 +161,7 @@ class _Recorder:
         pass
 
 
-def _walk(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+def _walk(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, dict | list):
         # Marks the container itself, so that an empty one differs from none at all.
         yield path, type(value)

@@ -25,6 +25,8 @@ class Broken:
 
 
 def broken_attempt(runner: RolloutRunner, breaker: Breaker, task: Task, key: str) -> Broken | None:
+    if not runner.environments.is_rebuilt:  # A wrong call would be made for real.
+        return None
     tools = tools_of(runner, task)
     for number in range(TRIES if solution_plan(task) else 0):
         made = breaker.broken(solution_plan(task), tools, keyed_random(key, number))

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from misstep.rollouts.rates import rate, share
+from misstep.rollouts.rates import conversations, rate, share
 from misstep.rollouts.review_metrics import measure_reviews, reviews_in
 from misstep.types.episode import LARGE, Episode, Stop
 
 
 def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
-    kept = [episode for episode in episodes if not episode.excluded]
+    kept = [episode for episode in episodes if episode.is_measured]
     claims = [episode for episode in kept if episode.stop is Stop.FINISHED]
     by_tag = {
         tag: [e.success for e in kept if tag in e.task.tags]
         for tag in sorted({tag for e in kept for tag in e.task.tags})
     }
     return {
-        **rate([episode.success for episode in kept]),
+        **rate([episode.success for episode in kept], conversations(kept)),
         "score": fmean(episode.score or 0.0 for episode in kept) if kept else None,
         **_by_attempt(kept),
         "false_success": share(not e.success for e in claims) or 0.0,
@@ -27,6 +27,7 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
         **_costs(kept),
         "stops": dict(Counter(str(e.stop) for e in kept)),
         "excluded": len(episodes) - len(kept),
+        "checker_errors": sum(bool(episode.grading_error) for episode in kept),
         "by_tag": {tag: {"success": share(results), "n": len(results)} for tag, results in by_tag.items()},
     }
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from misstep.agents.spec import RolloutSpec
 from misstep.config.schema import Config
 from misstep.rewards.rubric import Rubric
+from misstep.rollouts.isolation import note_sharing
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode, Stop
 from misstep.types.tools import Tool
@@ -24,6 +25,7 @@ def rescore(episodes: Sequence[Episode], config: Config, replay: bool) -> list[E
     # Which tools are routine was learnt from the run's solutions, and a replay reads no tasks.
     routine = {step.tool for episode in episodes for step in episode.steps if step.routine}
     runner.environments.studied = {name: Tool(name=name, routine=True) for name in routine}
+    asyncio.run(note_sharing(runner, [episode.task for episode in episodes]))
     replayed = runner.run(specs, {})
     for old, new in zip(episodes, replayed, strict=True) if runner.loop.strategy.searches else ():
         new.cost = old.cost  # The search is not on record, but it was paid for.

@@ -21,7 +21,7 @@ class Review(NamedTuple):
 
 def reviews_in(episodes: Sequence[Episode]) -> list[Review]:
     """Return the reviews of whole goals. A milestone's is left out, since the grade is of the goal."""
-    attempts = ((e, a) for e in episodes if not e.excluded for a in e.attempts if not a.milestone)
+    attempts = ((e, a) for e in episodes if e.is_measured for a in e.attempts if not a.milestone)
     return [Review(e, a, reflection) for e, a in attempts if (reflection := e.reflection_on(a))]
 
 

@@ -4,7 +4,7 @@ import asyncio
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from misstep import plugins
 from misstep.agents.loop import Loop
@@ -13,11 +13,14 @@ from misstep.agents.spec import RolloutSpec
 from misstep.backends.endpoints import RemotePolicy, remote_policies
 from misstep.backends.formats import settle_format
 from misstep.config.schema import Config
+from misstep.core.errors import UserError
 from misstep.core.keys import digest
+from misstep.data.columns import FROM_RESET
+from misstep.data.config_secrets import check_whole
 from misstep.data.tasks import Splits, first_few, load_splits
 from misstep.envs.executor import Executor
 from misstep.envs.faults import Faulty
-from misstep.envs.loading import load_environments
+from misstep.envs.loading import load_environments, setup_hints
 from misstep.rewards.grader import Grader
 from misstep.rewards.judge import Judge
 from misstep.rewards.oracle import oracle_reflection
@@ -39,6 +42,7 @@ REMEMBERED = 4096
 
 class RolloutRunner:
     def __init__(self, config: Config) -> None:
+        check_whole(config, "mcp", "roles")
         self._follow(config)
         self.environments = load_environments(config)
         self.checker = plugins.load(config.checker, "checker") if config.checker else None
@@ -65,7 +69,21 @@ class RolloutRunner:
 
     @cached_property
     def splits(self) -> Splits:
-        return load_splits(self.config)
+        splits = load_splits(self.config, setup_hints(self.environments))
+        if unset := [task for task in (*splits.train, *splits.dev, *splits.test) if task.goal == FROM_RESET]:
+            asyncio.run(self._take_goals(unset))
+        return splits
+
+    async def _take_goals(self, tasks: Sequence[Task]) -> None:
+        """Give each task the text that `reset` returns as its goal, as TRL does for an empty prompt."""
+        for task in tasks:
+            async with self.environments.open(task) as env:
+                task.goal = env.preamble
+            if not task.goal:
+                raise UserError(
+                    f"{task.place}: the prompt is empty, and `reset` returns no text in its place. Say what "
+                    "the agent should do."
+                )
 
     @cached_property
     def remote(self) -> dict[str, RemotePolicy]:
@@ -85,7 +103,8 @@ class RolloutRunner:
         on_done: Callable[[], None] = lambda: None,
     ) -> list[Episode]:
         """Return a graded and scored episode for each spec. Fully scripted specs need no policies."""
-        return asyncio.run(collect(specs, self.play, policies, self.config.runtime.concurrency, on_done))
+        at_once = 1 if self.environments.is_shared else self.config.runtime.concurrency
+        return asyncio.run(collect(specs, self.play, policies, at_once, on_done))
 
     async def play(self, spec: RolloutSpec, policies: Mapping[str, Policy]) -> Episode:
         task = spec.task
@@ -105,6 +124,7 @@ class RolloutRunner:
                     return episode
                 grade = await grader.final_grade(episode.answer)
                 episode.success, episode.score, episode.judged = grade.success, grade.score, grader.judged
+                episode.grading_error = "" if grade.success else grader.error
             current_cost.set(None)  # Replays are the grader's work, not the agent's.
             await assign_outcomes(episode, grader, lambda steps: self._replay(task, steps, solution))
         except Unavailable as error:
@@ -113,10 +133,22 @@ class RolloutRunner:
         for attempt in episode.attempts:
             attempt.truth = oracle_reflection(episode, attempt, grader)
         down = next((step for step in episode.steps if step.status is Status.DOWN), None)
+        await self.rubric.score(episode)
         if down and not episode.success:
             episode.excluded = f"`{down.tool}` is down: {down.error}"
-        await self.rubric.score(episode)
+            episode.success = False if await self._is_solvable(task) else None
         return episode
+
+    async def _is_solvable(self, task: Task) -> bool:
+        """Return whether the solution runs just now. If so, an outage is no excuse for a failure."""
+        if not task.solution or not self.environments.is_rebuilt:
+            return False
+        try:
+            return all(
+                step.ok for step in (await replay(task, solution_plan(task), self.environments.open)).steps
+            )
+        except Unavailable:
+            return False
 
     async def solution(self, task: Task) -> Solution | None:
         if task.solution is None:
@@ -140,7 +172,8 @@ class RolloutRunner:
         if not (spec.faults and self.config.faults.enabled):
             return env
         key = digest(spec.faults, spec.task.fingerprint)
-        return Faulty(env, self.config.faults, key, lambda: self.environments.open(spec.task))
+        fresh = None if self.environments.is_shared else partial(self.environments.open, spec.task)
+        return Faulty(env, self.config.faults, key, fresh)
 
     async def _replay(self, task: Task, steps: list[Step], solution: Solution | None) -> Grade | None:
         plan = [call for step in steps for call in parse_plan(step.call, start=step.number)]

@@ -104,6 +104,20 @@ class Observation(BaseModel):
             return Observation(status=Status.TIMEOUT, error="timed out")
         return Observation(status=Status.UNKNOWN, error="timed out; whether it took effect is unknown")
 
+    def as_seen_by(self, tool: Tool) -> "Observation":
+        """Settle what is in doubt by the tool's marks, so that no side effect happens twice on a guess."""
+        if self.status is Status.TIMEOUT and not tool.repeatable:
+            return Observation(
+                status=Status.UNKNOWN, error=f"{self.error}; whether it took effect is unknown"
+            )
+        if self.status is not Status.UNKNOWN:
+            return self
+        # A read that finds a failed payment has worked.
+        is_found = tool.read_only and self.result is not None
+        return (
+            Observation(result=self.result) if is_found else Observation(status=self.status, error=self.error)
+        )
+
     @property
     def ok(self) -> bool:
         return self.status.ok
@@ -129,6 +143,10 @@ class Step(Observation):
     """This is the step's advantage, if its rollout was sampled in a group."""
     state: str = ""
     """This hashes where the step was taken from: the environment's state and the results seen so far."""
+
+    @property
+    def may_have_written(self) -> bool:
+        return self.status in (Status.OK, Status.UNKNOWN) and not self.read_only and self.tool not in ENDINGS
 
     @property
     def action(self) -> str:
@@ -250,7 +268,9 @@ class Episode(BaseModel):
     judged: bool = False
     """The judge graded the episode, for want of a checker."""
     excluded: str = ""
-    """This says why the episode is left out of training and of every measure."""
+    """This says why the episode is left out of training. Without a grade, no measure counts it either."""
+    grading_error: str = Field(default="", exclude_if=not_)
+    """The checker raised this on what the agent had left, which is a failure."""
 
     _stored_earlier: list[Earlier] | None = None
     """Version 1 stored `earlier` itself, with notes on each step that messages do not hold."""
@@ -318,6 +338,10 @@ class Episode(BaseModel):
         """Return the words with which the conversation ends, if it ends in the assistant's."""
         last = self.messages[-1] if self.messages else None
         return last.text if last and last.role == ASSISTANT and not last.calls else ""
+
+    @property
+    def is_measured(self) -> bool:
+        return not self.excluded or self.success is not None
 
     @property
     def has_ended(self) -> bool:

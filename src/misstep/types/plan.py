@@ -8,7 +8,6 @@ Text is parsed with `ast` and never evaluated.
 """
 
 import ast
-import keyword
 import math
 import re
 import warnings
@@ -21,11 +20,11 @@ from misstep.types.task import LOOK, Task
 from misstep.types.tools import ANSWER, ENDINGS
 
 LINE = re.compile(r"(?:(\d{1,6})[.)]\s*)?(\d*[A-Za-z_][\w.\-/]*)\s*\((.*)\)", re.DOTALL)
+STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+BARE_NAME = r"""[^\s"'=,(){}]+"""
+"""An argument's name that this does not match is written in quotes."""
 # Strings come first so that nothing inside them is rewritten.
-NOT_PYTHON = re.compile(
-    r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\$(\d{1,6})|(?<![\w.\-])"""
-    rf"({'|'.join(keyword.kwlist)}|[A-Za-z_]\w*(?:[.\-]\w+)+)(?=\s*=)"
-)
+NOT_PYTHON = re.compile(rf"({STRING})(\s*=)?|(?<![^\s,])({BARE_NAME})(?=\s*=)|\$(\d{{1,6}})")
 REFERENCE, KEYWORD = "__step_", "__keyword_"
 JSON_NAMES = {"true": True, "false": False, "null": None}
 MALFORMED = 'not a call; write tool(name="value")'
@@ -70,7 +69,7 @@ class Call:
     def __str__(self) -> str:
         if self.problem:
             return shorten(one_line(self.source), 80)
-        named = (f"{name}={_render(value)}" for name, value in self.kwargs.items())
+        named = (f"{written_name(name)}={_render(value)}" for name, value in self.kwargs.items())
         return f"{self.tool}({', '.join([*map(_render, self.args), *named])})"
 
     @property
@@ -157,9 +156,9 @@ def _parse_call(source: str, number: int) -> Call:
     match = LINE.fullmatch(source)
     if not match:
         return malformed
-    python = NOT_PYTHON.sub(lambda m: m[1] or (REFERENCE + m[2] if m[2] else _hidden(m[3])), match[3])
     try:
         with warnings.catch_warnings(action="ignore"):
+            python = NOT_PYTHON.sub(_as_python, match[3])
             node = ast.parse(f"f({python})", mode="eval").body
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
             return malformed
@@ -174,8 +173,19 @@ def _parse_call(source: str, number: int) -> Call:
     return Call(int(match[1] or number), match[2], args, kwargs, source=malformed.source)
 
 
+def _as_python(match: re.Match[str]) -> str:
+    text, equals, name, step = match.groups()
+    if text:
+        return f"{_hidden(ast.literal_eval(text))}=" if equals else text
+    return REFERENCE + step if step else _hidden(name)
+
+
+def written_name(name: str) -> str:
+    return name if re.fullmatch(BARE_NAME, name) else as_json(name)
+
+
 def _hidden(name: str) -> str:
-    """An argument's name that Python would refuse, such as `from` or `max-results`, as one that it takes."""
+    """Turn an argument's name into one that Python takes, as it would not take `from` or `$top`."""
     return KEYWORD + name.encode().hex()
 
 

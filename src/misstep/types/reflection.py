@@ -46,14 +46,26 @@ class Next(StrEnum):
     GIVE_UP = "give_up"
 
 
-_ITEM = r"[a-zA-Z][a-zA-Z0-9_ ]{0,29}"
+_ITEM = r"[^\x00-\x20:;][^\x00-\x1f:;]{0,47}"
 _ENTRY = rf"{_ITEM}: ([1-9][0-9]?|missing)"
-CHECKLIST_PATTERN = rf"{_ITEM}(; {_ITEM}){{0,3}}"
-PATTERN = (
-    rf"evidence: {_ENTRY}(; {_ENTRY}){{0,3}}\nverdict: (solved\nnext: finish|failed\nstep: ([1-9][0-9]?|none)"
-    rf"\ncause: ({'|'.join(Cause)})\nnext: (retry|replan|escalate|give_up)\nadvice: [!-~][ -~]{{0,79}})"
-)
-"""This matches well-formed reflections, short enough that a rambling model reaches its verdict."""
+FEWEST_ITEMS, MOST_ITEMS = 4, 32
+
+
+def checklist_pattern(items: int) -> str:
+    return rf"{_ITEM}(; {_ITEM}){_more(items)}"
+
+
+def reflection_pattern(items: int) -> str:
+    """Return a pattern for reflections of up to so many items, so that a rambling model reaches a verdict."""
+    return (
+        rf"evidence: {_ENTRY}(; {_ENTRY}){_more(items)}\nverdict: (solved\nnext: finish|failed"
+        rf"\nstep: ([1-9][0-9]?|none)\ncause: ({'|'.join(Cause)})\nnext: (retry|replan|escalate|give_up)"
+        r"\nadvice: [^\x00-\x20][^\x00-\x1f]{0,119})"
+    )
+
+
+def _more(items: int) -> str:
+    return f"{{0,{min(max(items, FEWEST_ITEMS), MOST_ITEMS) - 1}}}"
 
 
 class Evidence(BaseModel):
