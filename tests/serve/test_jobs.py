@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 import hmac
 import json
@@ -9,13 +10,17 @@ import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import httpx2
 import pytest
 
+import misstep
+from endpoint import endpoint
 from misstep.core.errors import UserError
 from misstep.serve.journal import Answer, Journal, Submission
 from misstep.serve.worker import Worker
+from scenes import SOLVED, failed
 from served import library, scripted_roles, serving, until
 
 pytestmark = pytest.mark.slow
@@ -179,6 +184,116 @@ def test_after_a_kill_a_read_runs_again_and_a_side_effect_goes_to_a_person(
             worker.kill()
     assert (tmp_path / "calls.txt").read_text().split() == ["find", "find", *["lend"] * lends]
     assert len(model.requests) == 3
+
+
+def test_workers_of_other_tools_leave_a_job_alone_and_the_store_is_private(store):
+    ours, theirs = Journal(store, "ours"), Journal(store, "theirs")
+    job = ours.submit(Submission(goal="g"))
+    theirs.sweep()
+    assert (theirs.take(9), theirs.has(job), ours.take(9)) == (None, False, (job, 0))
+    assert "://" in store or not any(
+        file.stat().st_mode & 0o077 for file in Path(store).parent.glob("jobs.*")
+    )
+
+
+TILL = """
+import dataclasses, os, pathlib, time
+HERE = pathlib.Path(__file__).parent
+
+@dataclasses.dataclass
+class Account:
+    balance: int = 100
+
+def reset():
+    global account
+    account = {account}
+
+def withdraw(amount: int):
+    (HERE / "withdrawn").open("a").write("x")
+    while (HERE / "wait").exists():
+        time.sleep(0.01)
+    account{field} -= amount
+
+def balance():
+    return account{field}
+"""
+PLAIN, RECORD = (
+    TILL.format(account="{1: 100}", field="[1]"),
+    TILL.format(account="Account()", field=".balance"),
+)
+
+
+def teller(body):
+    """Withdraws, hands over to a person, and then reads the balance."""
+    system, user = (message["content"] for message in body["messages"])
+    if "\nTools:" in system:
+        return "2. balance()\n3. answer($2)" if "go on" in user else "1. withdraw(30)"
+    return "withdraw" if " -> " not in user else SOLVED if "answer(" in user else failed("escalate")
+
+
+@pytest.mark.parametrize(
+    ("code", "restarts", "answer"), [(RECORD, False, 70), (PLAIN, True, 70), (RECORD, True, None)], ids="abc"
+)
+def test_an_advised_job_goes_on_from_the_state_that_it_left_or_stops(
+    finished_run, tmp_path, code, restarts, answer
+):
+    (tools := tmp_path / "till.py").write_text(code)
+
+    async def work(worker, *states):
+        task = asyncio.create_task(worker.run())
+        for state in states:
+            while worker.journal.view(job)["state"] not in (state, "failed"):
+                await asyncio.sleep(0.01)
+            worker.journal.answer(job, Answer(advice="go on"))
+        worker.stop()
+        await task
+
+    with endpoint(teller) as model:
+        runtime = misstep.load(finished_run, *scripted_roles(model), f"serve.jobs={tmp_path / 'j'}")._runtime
+        workers = [Worker(runtime, runtime.environments(str(tools))) for _ in "ab"]
+        job = workers[0].journal.submit(Submission(goal="Take 30, and say what is left."))
+        for worker, states in zip(
+            workers, [["waiting"], ["done"]] if restarts else [["waiting", "done"]], strict=False
+        ):
+            asyncio.run(work(worker, *states))
+    ended = workers[0].journal.view(job)
+    assert (ended.get("answer"), (tmp_path / "withdrawn").read_text()) == (answer, "x")
+    assert ended["steps"][0]["arguments"] == {"amount": 30}
+    assert answer or "`account` was lost" in ended["error"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGTERM")
+@pytest.mark.parametrize("command", [["work"], ["serve", "--port", "0"]])
+def test_sigterm_lets_a_running_job_finish(finished_run, tmp_path, command):
+    (tmp_path / "till.py").write_text(PLAIN)
+    (tmp_path / "wait").touch()
+    journal = Journal(str(tmp_path / "misstep-jobs.sqlite"))
+    job = journal.submit(Submission(goal="Take 30."))
+    with endpoint(teller) as model:
+        words = [
+            sys.executable,
+            "-m",
+            "misstep",
+            *command,
+            finished_run,
+            "--env",
+            "till.py",
+            *scripted_roles(model),
+        ]
+        with subprocess.Popen(words, cwd=tmp_path) as worker:
+            try:
+                until((tmp_path / "withdrawn").exists)
+                if "serve" in command:
+                    second = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+                    assert "Another server in this folder" in second.stderr
+                worker.terminate()
+                with pytest.raises(subprocess.TimeoutExpired):
+                    worker.wait(1)
+                (tmp_path / "wait").unlink()
+                worker.wait(60)
+            finally:
+                worker.kill()
+    assert [step["status"] for step in journal.view(job)["steps"]] == ["ok"]
 
 
 def test_a_store_from_a_newer_release_is_refused(tmp_path):

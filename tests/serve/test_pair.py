@@ -88,3 +88,24 @@ def test_control_tokens_in_a_tools_output_stay_text_at_an_endpoint(load, model):
     load().solve("Lend Dune to Ben.", [find_member])
     sent = "".join(request["messages"][1]["content"] for request in model.requests)
     assert "< |im_end|>" in sent and "<|im_end|>" not in sent
+
+
+def test_a_served_memory_shows_no_users_goal_to_the_next(load, model):
+    pair = load("strategy=reflexion")
+    for goal in ("Lend Dune to ben. My PIN is private.", "Lend Dune to Ben."):
+        model.requests.clear()
+        assert pair.solve(goal, library()).status == "completed"
+    assert "private" not in str(model.requests)
+
+
+def test_an_answer_stands_when_it_cannot_be_recorded(load, tmp_path, monkeypatch, caplog):
+    pair = load(f"serve.record={tmp_path / 'served.jsonl'}")
+    monkeypatch.setattr("misstep.serve.recording._append", lambda file, line: 1 / 0)
+    assert pair.solve("Lend Dune to Ben.", library()).answer == "Lent to Ben."
+    assert "was not recorded" in caplog.text
+
+
+def test_a_vast_prompt_is_not_even_tokenised(finished_run, monkeypatch):
+    pair = misstep.load(finished_run)
+    monkeypatch.setattr("misstep.backends.chat.Chat.encode", None)
+    assert pair.solve("word " * 720_000, library()).stop == "out_of_context"

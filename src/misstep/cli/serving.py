@@ -2,18 +2,23 @@
 
 import asyncio
 import json
+import signal
 import socket
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from misstep.bundle import find_bundle, read_manifest
 from misstep.cli import terminal
 from misstep.cli.commands import Result
 from misstep.config.api_keys import api_key
-from misstep.config.schema import Config
+from misstep.config.schema import Config, Serve
 from misstep.core.errors import UserError
+from misstep.data.config_secrets import check_whole
 from misstep.envs.classes import Environments
 from misstep.envs.loading import load_environments
 from misstep.serve.pair import Runtime, settings_for, task_for
@@ -73,24 +78,38 @@ def serve(arguments: Namespace) -> None:
         raise UserError(
             f"Cannot listen on {host}:{arguments.port} ({error}). Choose another --port."
         ) from None
-    with listener:
+    with listener, ExitStack() as held:
         # Headers and body are written apart, and would otherwise wait 40 ms for each other.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         runtime, worker = _started(arguments, config)
+        if worker and config.serve.jobs == Serve().jobs:
+            held.enter_context(_only_server(worker.tools))
         app = create_app(runtime, key, worker)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         print(f"Serving at {url}", file=sys.stderr, flush=True)
         if arguments.json:
             print(json.dumps({"url": url}), file=sys.__stdout__, flush=True)
-        settings = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10)
+        settings = uvicorn.Config(app, log_level="warning")
         uvicorn.Server(settings).run([listener])
 
 
 def work(arguments: Namespace) -> None:
     """Run background jobs from the queue of a `misstep serve`."""
     _, worker = _started(arguments, _settings(arguments))
+    signal.signal(signal.SIGTERM, lambda *_: worker.stop())
     print("Waiting for jobs.", file=sys.stderr, flush=True)
     asyncio.run(worker.run())
+
+
+def _only_server(tools: str) -> AbstractContextManager[Any]:
+    """Lock the default store's queue. The same file of tools may be set up otherwise in a second server."""
+    try:
+        return FileLock(f".{Serve().jobs}.{tools}.lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(
+            "Another server in this folder runs jobs on the same tools, and each would take the other's. Add "
+            f"serve.jobs=FILE to keep them apart, or serve.jobs=./{Serve().jobs} to share them."
+        ) from None
 
 
 def _started(arguments: Namespace, config: Config) -> tuple[Runtime, Any]:
@@ -106,6 +125,7 @@ def _started(arguments: Namespace, config: Config) -> tuple[Runtime, Any]:
 def _settings(arguments: Namespace) -> Config:
     config = settings_for(read_manifest(find_bundle(arguments.bundle)), arguments.config, arguments.overrides)
     config.env = arguments.env or ""
+    check_whole(config, "roles", *(("mcp", "serve") if config.env else ()))
     return config
 
 

@@ -45,9 +45,9 @@ def create_app(runtime: Runtime, key: str = "", worker: Worker | None = None) ->
     async def working(app: FastAPI) -> AsyncIterator[None]:
         task = asyncio.create_task(worker.run()) if worker and runtime.config.serve.workers else None
         yield
-        if task:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+        if worker and task:
+            worker.stop()
+            await task
 
     app, routes = (
         FastAPI(lifespan=working, openapi_url=None),
@@ -210,7 +210,8 @@ class _Routes:
                     413, f"The body is over {most:,} bytes. Shorten it, or raise `serve.max_body_bytes`."
                 )
         try:
-            limits.check_size(value := json.loads(data))
+            limits.check_json(text := data.decode("utf-8-sig"))
+            limits.check_size(value := json.loads(text))
             return form.model_validate(as_data(value))
         except ValidationError as error:
             first = error.errors()[0]

@@ -66,6 +66,8 @@ async def as_agent(runtime: Runtime, request: ChatRequest) -> Reply:
     episode = await runtime.run(runtime.spec(task, key=task.id, **replayed), env)
     if episode.stop is Stop.BROKEN:
         raise Unavailable(episode.excluded)
+    if episode.stop is Stop.OUT_OF_CONTEXT and not episode.turns:
+        raise UserError("The system prompt, tools and last message do not fit in the context. Shorten them.")
     if episode.stop is Stop.PAUSED and not env.wanted:
         raise UserError(f"This conversation does not fit this agent ({episode.reason}). Start a new one.")
     old = [*before.turns, *before.asides, *filter(None, [before.checklist])]
@@ -171,7 +173,7 @@ class _ClientTools:
             )
         if step.status is Status.TIMEOUT:
             return Observation.timed_out(tool.repeatable)
-        return Observation(status=step.status, result=step.result, error=_unlabelled(step))
+        return Observation(status=step.status, result=step.result, error=_unlabelled(step)).as_seen_by(tool)
 
 
 def _tool_call(key: str, name: str, arguments: Any) -> dict[str, Any]:

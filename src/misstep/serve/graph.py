@@ -48,8 +48,8 @@ def build_graph(runtime: Runtime, tools: Any, hand_over: bool) -> StateGraph[Sta
         raise UserError("The graph needs a critic. Load a bundle that was trained with `strategy: reflect`.")
     graph = StateGraph(State)
     for name, move in ((PLANNER, _plan), (EXECUTOR, _execute), (CRITIC, _critique)):
-        node = partial(_node, runtime, tools, move)
-        graph.add_node(name, RunnableLambda(partial(_blocking, node), node, name=name))
+        blocking, awaited = (partial(_node, runtime, tools, move, in_place) for in_place in (False, True))
+        graph.add_node(name, RunnableLambda(partial(_blocking, blocking), awaited, name=name))
     graph.add_node(PERSON, _ask)
 
     def after(following: str) -> Callable[[State], str]:
@@ -95,13 +95,16 @@ def _ask(state: State) -> State:
     return {"record": state["record"] | going | {"advice": str(advice)}}
 
 
-async def _node(runtime: Runtime, tools: Any, move: Move, state: State, config: RunnableConfig) -> State:
+async def _node(
+    runtime: Runtime, tools: Any, move: Move, in_place: bool, state: State, config: RunnableConfig
+) -> State:
     record = dict(state.get("record", {}))
     if record and (
         record["episode"]["stop"] != Stop.PAUSED or record["episode"]["task"]["goal"] != state["goal"]
     ):
         record = {}  # A new goal on an old thread.
-    async with _resumed(runtime, config.get("configurable", {}).get("tools", tools), state, record) as agent:
+    tools = config.get("configurable", {}).get("tools", tools)
+    async with _resumed(runtime, tools, in_place, state, record) as agent:
         episode = agent.state.episode
         try:
             await move(agent, record)
@@ -127,12 +130,12 @@ def _blocking(node: Callable[..., Any], state: State, config: RunnableConfig) ->
 
 @asynccontextmanager
 async def _resumed(
-    runtime: Runtime, tools: Any, state: State, record: dict[str, Any]
+    runtime: Runtime, tools: Any, in_place: bool, state: State, record: dict[str, Any]
 ) -> AsyncIterator[FullAgent]:
     if tools is None or isinstance(tools, type | str):
         raise UserError("A graph's tools must outlive its nodes. Give a list of functions, or an object.")
     task = task_for(state.get("goal", ""), {})
-    async with runtime.environments(tools).open(task) as env:
+    async with runtime.environments(tools, in_place).open(task) as env:
         agent = FullAgent(EpisodeState(runtime.spec(task), env, runtime.policies, runtime.config))
         if record:
             advice = Reflection(advice=record["advice"]) if record.get("advice") else None

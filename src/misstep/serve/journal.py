@@ -8,6 +8,7 @@ set of entries that are each written once, atomically. A worker that dies or sta
     begun/N/T  try T of call N is starting answer/N   a person's answer to halt N
     seen/N     what came of call N         sent/N     halt N's webhook needs no more tries
     cancel                                 outage/N, tried/N/T   failures so far
+    tools      whose job it is             attempt/N  the Nth attempt has begun
 """
 
 import json
@@ -26,7 +27,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from misstep.core.errors import UserError, describe
 from misstep.core.extras import require
-from misstep.core.files import check_version
+from misstep.core.files import check_version, make_private
 from misstep.types.protocols import Unavailable
 
 VERSION = 1
@@ -54,10 +55,15 @@ class Answer(BaseModel):
 
 
 class Journal:
-    def __init__(self, place: str) -> None:
-        """Open the journal at `place`, which is a file or a redis:// URL."""
+    def __init__(self, place: str, tools: str = "") -> None:
+        """Open the journal at `place`, which is a file or a redis:// URL.
+
+        `tools` names whose jobs these are. Each name has a queue of its own, and sees no other's jobs.
+        """
+        self._tools = tools
         try:
-            self._entries, self._open = (_storage(name, place) for name in ("misstep", "misstepopen"))
+            names = ("misstep", "misstepopen", f"misstep{tools}", f"misstepopen{tools}")
+            self._entries, self._unowned, self._queue, self._open = (_storage(name, place) for name in names)
             self.add("", "version", VERSION)
             check_version("`serve.jobs`", self.get("", "version"), VERSION)
         except (Unavailable, OSError, sqlite3.Error) as error:
@@ -81,11 +87,13 @@ class Journal:
         )
 
     def has(self, job: str) -> bool:
-        return self.get(job, "job") is not None
+        return self.get(job, "job") is not None and self.get(job, "tools") in (None, self._tools)
 
     def submit(self, asked: Submission) -> str:
         job = f"job_{secrets.token_hex(12)}"
         self.add(job, "job", asked.model_dump() | {"created": int(time.time())})
+        if self._tools:
+            self.add(job, "tools", self._tools)
         self._wake(job)
         return job
 
@@ -122,7 +130,7 @@ class Journal:
         """Lease a queued job that no live worker holds, and return it with the number of the lease."""
         while True:
             with _explained():
-                data = self._entries.dequeue()
+                data = self._queue.dequeue()
             if not data:
                 return None
             leases = self.series(job := bytes(data).decode(), "lease")
@@ -143,10 +151,29 @@ class Journal:
     def sweep(self) -> None:
         """Queue again each open job that nobody holds."""
         with _explained():
-            for key in () if self._entries.queue_size() else self._open.result_items():
-                leases = self.series(job := key.decode() if isinstance(key, bytes) else key, "lease")
+            for job in _keys(self._unowned) if self._tools else ():  # Version 1 did not say whose a job was.
+                self.add(job, "tools", self._tools)
+                if self.has(job):
+                    self._wake(job)
+                    self._unowned.delete_data(job)
+            for job in () if self._queue.queue_size() else _keys(self._open):
+                leases = self.series(job, "lease")
                 if not leases or leases[-1] < time.time():
-                    self._entries.enqueue(job.encode())
+                    self._queue.enqueue(job.encode())
+
+    def steps(self, job: str) -> list[dict[str, Any]]:
+        """Return the calls that were begun, as far as the journal knows what came of them."""
+        begun = takewhile(bool, (self.get(job, f"begun/{number}/0") for number in count()))
+        unknown = {"status": "unknown", "result": None, "error": "it was begun, and its end is not on record"}
+        seen = ((call, self.get(job, f"seen/{number}") or unknown) for number, call in enumerate(begun))
+        return [
+            {
+                "number": number,
+                **(call if isinstance(call, dict) else {}),
+                **{key: end[key] for key in unknown},
+            }
+            for number, (call, end) in enumerate(seen, 1)
+        ]
 
     def open_count(self) -> int:
         with _explained():
@@ -155,12 +182,20 @@ class Journal:
     def _wake(self, job: str) -> None:
         with _explained():
             self._open.put_data(job, b"1")
-            self._entries.enqueue(job.encode())
+            self._queue.enqueue(job.encode())
+
+
+def is_redis(place: str) -> bool:
+    return place.startswith(("redis://", "rediss://"))
+
+
+def _keys(storage: Any) -> list[str]:
+    return [key.decode() if isinstance(key, bytes) else key for key in storage.result_items()]
 
 
 def _storage(name: str, place: str) -> Any:
-    if not place.startswith(("redis://", "rediss://")):
-        Path(place).parent.mkdir(parents=True, exist_ok=True)
+    if not is_redis(place):
+        make_private(Path(place))  # SQLite gives its other files the same rights.
         return SqliteStorage(name, filename=place, fsync=True, timeout=30)
     require("redis")
     return RedisStorage(name, blocking=False, url=place)

@@ -1,6 +1,7 @@
 """A bundle, loaded and ready to work."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,7 @@ from misstep.types.settings import Format
 from misstep.types.task import Task
 
 Result = TypeVar("Result")
+log = logging.getLogger(__name__)
 V1_EARLIER_TURNS = 3
 """A `plan-v1` bundle is shown no more of a client's turns, so that its answers stay as they were."""
 FROM_CONFIG = ("roles", "hierarchy", "memory", "mcp", "allow_code", "serve")
@@ -74,7 +76,7 @@ class Pair:
             tools: A list of functions or an object, used as they are. Or a class or "path.py:name", which
                 is made anew and reset with `setup`.
         """
-        return run_to_end(self.asolve(goal, tools, setup=setup, system=system))
+        return run_to_end(self._solve(goal, self._runtime.environments(tools), setup, system))
 
     async def asolve(
         self,
@@ -84,6 +86,15 @@ class Pair:
         setup: Mapping[str, Any] | None = None,
         system: str = "",
     ) -> Episode:
+        return await self._solve(goal, self._runtime.environments(tools, awaits_in_place=True), setup, system)
+
+    async def _solve(
+        self,
+        goal: str | Sequence[Any],
+        environments: Environments,
+        setup: Mapping[str, Any] | None,
+        system: str,
+    ) -> Episode:
         if isinstance(goal, str):
             task = task_for(goal, setup or {}, system=system)
         else:
@@ -92,7 +103,7 @@ class Pair:
                 raise UserError("These messages go on after the user's last one. End them there.")
             task = task_for(turn.task.goal, setup or {}, system=system or turn.system)
             task.messages = turn.context
-        async with self._runtime.environments(tools).open(task) as env:
+        async with environments.open(task) as env:
             return await self._runtime.run(self._runtime.spec(task), env)
 
     def review(self, messages: Sequence[Any]) -> Reflection:
@@ -140,9 +151,9 @@ class Runtime:
             if self.manifest.untrained and PLANNER in local and config.format is not Format.NATIVE:
                 self.policies[PLANNER] = Briefed(self.policies[PLANNER], PLANNER)
 
-    def environments(self, tools: Any) -> Environments:
+    def environments(self, tools: Any, awaits_in_place: bool = False) -> Environments:
         environments = environments_of(tools, self.config)
-        environments.studied = self.known
+        environments.studied, environments.awaits_in_place = self.known, awaits_in_place
         return environments
 
     def spec(self, task: Task, **changes: Any) -> RolloutSpec:
@@ -166,8 +177,12 @@ class Runtime:
         self, spec: RolloutSpec, env: Environment, policies: Mapping[str, Policy] | None = None
     ) -> Episode:
         episode = await self.loop.run(spec, env, policies or self.policies)
-        if episode.has_ended and self.loop.strategy.remembers:
-            self._memory().remember([episode])
+        # A lesson quotes its goal, and would show one user's to the next.
+        if episode.has_ended and self.loop.strategy.remembers and self.config.memory.path:
+            try:
+                self._memory().remember([episode])
+            except UserError as error:  # The user's work is done, and must still be reported to them.
+                log.warning("%s", error)
         if episode.has_ended and self._recorder:
             self._recorder.add(episode, env.tools.values())
         return episode

@@ -7,7 +7,8 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from misstep.core.errors import UserError
+from misstep.core.errors import UserError, describe
+from misstep.core.files import make_private
 from misstep.data.log_episodes import assign_outcomes
 from misstep.data.redaction import Redactor
 from misstep.types.episode import HANDED_BACK, Episode, Origin, Stop
@@ -20,13 +21,18 @@ class Recorder:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, FileLock(path.with_name(f".{path.name}.lock"))
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
+            make_private(path)
         except OSError as error:
             raise UserError(f"`serve.record`: {path}: {error.strerror}. Give a file to write to.") from None
 
     def add(self, episode: Episode, tools: Iterable[Tool]) -> None:
         """Append a redacted copy of the episode, whose `success` is the agent's own claim."""
+        try:
+            self._add(episode, tools)
+        except Exception as error:  # The user's work is done, and must still be reported to them.
+            log.warning("%s: an episode was not recorded (%s).", self._path, describe(error))
+
+    def _add(self, episode: Episode, tools: Iterable[Tool]) -> None:
         copy = episode.model_copy(deep=True)
         copy.task.messages = []  # The episode holds them too.
         copy.success = None if copy.stop in HANDED_BACK else copy.stop is Stop.FINISHED
@@ -38,11 +44,10 @@ class Recorder:
         redactor.learn(data)
         origin = Origin(place="served", tools=[redactor.clean_tool(tool) for tool in tools])
         line = Episode.model_validate(redactor.clean(data) | {"origin": origin}).model_dump_json()
-        try:
-            with self._lock, self._path.open("r+b") as file:
+        with self._lock:
+            make_private(self._path)  # It may have been rotated away.
+            with self._path.open("r+b") as file:
                 _append(file, line.encode() + b"\n")
-        except OSError as error:  # The user's work is done, and must still be reported to them.
-            log.warning("%s: an episode was not recorded (%s).", self._path, error.strerror)
 
 
 def _append(file: BinaryIO, line: bytes) -> None:

@@ -2,26 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
+import os
+from contextlib import AsyncExitStack, suppress
 from itertools import count
+from pathlib import Path
 from typing import Any
 
+from misstep.config.schema import MCP, Config
 from misstep.core.errors import UserError, describe
 from misstep.core.keys import digest
-from misstep.envs.classes import Environments
+from misstep.envs.classes import Environments, PlainEnvironment
 from misstep.serve import webhooks
 from misstep.serve.chat import outcome_of
-from misstep.serve.journal import WAITING, Journal
+from misstep.serve.journal import WAITING, Journal, is_redis
 from misstep.serve.pair import Runtime, task_for
-from misstep.types.episode import PERSON, Observation, Prompt, Stop, Turn
-from misstep.types.protocols import Boundless, Environment, Invocation, Paused, Policy, Request, Unavailable
+from misstep.serve.replay import Journalled, Person, Play, Replayed
+from misstep.types.episode import PERSON, Stop
+from misstep.types.protocols import Unavailable
+from misstep.types.task import Task
 
 POLL_SECONDS = 0.2
 WEBHOOK_TRIES, LONGEST_WAIT = 36, 3600.0
 """A webhook's tries last about a day in all."""
 OUTAGES = 5
+MOST_KEPT = 256
 log = logging.getLogger(__name__)
 
 
@@ -29,12 +33,22 @@ class Worker:
     def __init__(self, runtime: Runtime, environments: Environments) -> None:
         self._runtime, self._environments, self._settings = runtime, environments, runtime.config.serve
         webhooks.secret_of(self._settings)
-        self.journal = Journal(self._settings.jobs)
+        self.tools = _name_of_tools(runtime.config)
+        self.journal = Journal(self._settings.jobs, self.tools)
+        self._is_stopping = False
+        self._kept: dict[str, tuple[int, AsyncExitStack, PlainEnvironment]] = {}
+        """A job that waits keeps its environment open, with the number of calls that were made on it."""
+
+    def stop(self) -> None:
+        """Take no more jobs, so that `run` returns once those under way have finished."""
+        self._is_stopping = True
 
     async def run(self) -> None:
         lease, running = self._settings.lease_seconds, set[asyncio.Task[None]]()
         async with asyncio.TaskGroup() as group:
             for tick in count():
+                if self._is_stopping:
+                    break
                 try:
                     while len(running) < max(1, self._settings.workers) and (
                         taken := self.journal.take(lease)
@@ -47,6 +61,8 @@ class Worker:
                     log.warning("%s", error)
                     await asyncio.sleep(lease)
                 await asyncio.sleep(POLL_SECONDS)
+        while self._kept:
+            await self._kept.popitem()[1][1].aclose()
 
     async def _hold(self, job: str, lease: int) -> None:
         """Renew a job's lease while working on it. If this fails, it runs out and the job is taken again."""
@@ -73,7 +89,7 @@ class Worker:
                 if isinstance(error, Unavailable) and outages < OUTAGES:
                     journal.add(job, f"outage/{outages}")
                     return 2.0**outages
-                halt = {"state": "failed", "error": str(error)}
+                halt = {"state": "failed", "error": str(error), "steps": journal.steps(job)}
             journal.add(job, f"halt/{len(halts)}", halt)
         return await self._announce(job)
 
@@ -82,16 +98,18 @@ class Worker:
         answers = {
             halt["about"]: self.journal.get(job, f"answer/{number}") for number, halt in enumerate(halts)
         }
-        play = _Play(self.journal, job, answers)
+        play = Play(self.journal, job, answers)
         task = task_for(asked["goal"], asked["setup"], asked["tags"], asked.get("system", ""))
         if self.journal.get(job, "cancel") and not self.journal.get(job, "begun/0/0"):
             return {"state": "cancelled", "steps": []}
-        policies = {role: _Replayed(play, policy) for role, policy in runtime.policies.items()}
-        async with self._environments.open(task) as env:
-            tools = _Journalled(play, env)
-            episode = await runtime.run(
-                runtime.spec(task, key=job), tools, policies | {PERSON: _Person(play)}
-            )
+        policies = {role: Replayed(play, policy) for role, policy in runtime.policies.items()}
+        async with AsyncExitStack() as held:
+            tools = Journalled(play, env := await self._environment(job, task, held))
+            episode = await runtime.run(runtime.spec(task, key=job), tools, policies | {PERSON: Person(play)})
+            if episode.stop is Stop.BROKEN or (episode.stop is Stop.PAUSED and play.halt["state"] == WAITING):
+                self._kept[job] = len(self.journal.steps(job)), held.pop_all(), env
+        if len(self._kept) > MOST_KEPT:
+            await self._kept.pop(next(iter(self._kept)))[1].aclose()
         if episode.stop is Stop.BROKEN:
             raise Unavailable(episode.excluded)
         shown = {"number", "tool", "arguments", "status", "result", "error"}
@@ -99,6 +117,16 @@ class Worker:
         if episode.stop is not Stop.PAUSED:
             return {"state": "done"} | outcome_of(episode) | steps
         return play.halt | steps
+
+    async def _environment(self, job: str, task: Task, held: AsyncExitStack) -> PlainEnvironment:
+        """Return the job's environment as it was left, unless another worker has gone on since."""
+        if job in self._kept:
+            calls, stack, env = self._kept.pop(job)
+            if calls == len(self.journal.steps(job)):
+                held.push_async_exit(stack)
+                return env
+            await stack.aclose()
+        return await held.enter_async_context(self._environments.open(task))
 
     async def _announce(self, job: str) -> float:
         """Send each halt's webhook in order, and return the seconds until the next try, or 0.
@@ -125,101 +153,13 @@ class Worker:
         return 0
 
 
-@dataclass
-class _Play:
-    journal: Journal
-    job: str
-    answers: dict[str, Any]
-    """This holds people's answers, by what they were asked about."""
-
-    def __post_init__(self) -> None:
-        self.halt: dict[str, Any] = {"state": "cancelled"}
-
-    def check_wanted(self) -> None:
-        """Pause if the job was cancelled. Call this before doing anything that is not on record."""
-        if self.journal.get(self.job, "cancel"):
-            raise Paused
-
-    def ask(self, about: str, question: str, **more: Any) -> Any:
-        if not self.answers.get(about):
-            is_wanted = not self.journal.get(self.job, "cancel")
-            self.halt = (
-                {"state": WAITING, "question": question, "about": about} if is_wanted else self.halt
-            ) | more
-            raise Paused
-        return self.answers[about]
-
-    def settle(self, name: str, value: Any) -> Any:
-        """Write an entry, and return what the journal then holds: another worker's, if that was first."""
-        return value if self.journal.add(self.job, name, value) else self.journal.get(self.job, name)
-
-
-@dataclass
-class _Replayed:
-    play: _Play
-    policy: Policy
-
-    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
-        [request], play = requests, self.play
-        name = f"turn/{digest(request.role, request.key)}"
-        if (kept := play.journal.get(play.job, name)) is None:
-            play.check_wanted()
-            [turn] = await self.policy.complete(requests)
-            kept = play.settle(name, turn.model_dump(exclude={"prompt"}, exclude_defaults=True))
-        return [Turn(**kept, prompt=request.prompt)]
-
-    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
-        return self.policy.fits(prompt, max_tokens)
-
-    def length(self, prompt: Prompt) -> int:
-        return self.policy.length(prompt)
-
-
-@dataclass
-class _Person(Boundless):
-    play: _Play
-
-    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
-        [request] = requests
-        answer = self.play.ask(f"turn/{request.key}", request.prompt[-1]["content"])
-        return [Turn(role=PERSON, prompt=request.prompt, text=answer["advice"])]
-
-
-class _Journalled:
-    def __init__(self, play: _Play, env: Environment) -> None:
-        self.tools, self.messages = env.tools, env.messages
-        self._play, self._env, self._numbers = play, env, count()
-
-    async def begin_attempt(self) -> None:
-        await self._env.begin_attempt()
-
-    def copy(self) -> AbstractAsyncContextManager[Environment]:
-        return self._env.copy()
-
-    async def run(self, calls: Sequence[Invocation]) -> list[Observation]:
-        play, numbered = self._play, {next(self._numbers): call for call in calls}
-        seen = {number: self._known(number, call) for number, call in numbered.items()}
-        if new := [number for number, observation in seen.items() if observation is None]:
-            for number, observation in zip(new, await self._env.run([numbered[n] for n in new]), strict=True):
-                seen[number] = play.settle(f"seen/{number}", observation.model_dump(mode="json"))
-        return [Observation.model_validate(observation) for observation in seen.values()]
-
-    def _known(self, number: int, call: Invocation) -> Any:
-        """Return the call's recorded observation, or None once this worker, and no other, may make it."""
-        play, (name, arguments) = self._play, call
-        if seen := play.journal.get(play.job, f"seen/{number}"):
-            return seen
-        for tries in count():
-            entry = f"begun/{number}/{tries}"
-            if not play.journal.get(play.job, entry):
-                play.check_wanted()
-            if play.journal.add(play.job, entry):
-                return None
-            if not self.tools[name].repeatable:
-                question = f"A worker stopped during `{name}`. Did the call take effect?"
-                answer = play.ask(entry, question, call={"tool": name, "arguments": arguments})
-                if answer["happened"]:
-                    return play.settle(
-                        f"seen/{number}", Observation(result=answer["result"]).model_dump(mode="json")
-                    )
-        return None
+def _name_of_tools(config: Config) -> str:
+    """Name the tools that a store's jobs are for, alike for every worker that should take them."""
+    if config.env == MCP and config.mcp:
+        return digest(config.mcp.url, config.mcp.command)
+    file, _, name = config.env.partition(".py")
+    if not Path(f"{file}.py").is_file():
+        return digest(config.env)
+    # Workers on other machines may keep the file in another place.
+    store = config.serve.jobs
+    return digest(Path(file).name if is_redis(store) else os.path.relpath(file, Path(store).parent), name)
