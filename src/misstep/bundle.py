@@ -25,6 +25,8 @@ class Manifest(BaseModel):
     version: int = VERSION
     model: str
     revision: str | None
+    base_weights: str = ""
+    """This is the base model's fingerprint. Version 1 has none."""
     prompt_format: int = PROMPT_FORMAT
     format: Format = Format.PLAN_V1
     """Version 1 had no other format, and did not name it."""

@@ -40,6 +40,10 @@ class RunFolder:
         return self.path / "config.yaml"
 
     @property
+    def split_file(self) -> Path:
+        return self.path / "split.json"
+
+    @property
     def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
 

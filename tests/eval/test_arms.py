@@ -49,7 +49,11 @@ def test_every_control_runs_on_the_same_tasks_and_those_that_train_do_so_once(cl
     stages = [
         {line["stage"] for line in RunFolder(run / f"controls/{name}-4").metrics()} for name in CONTROLS[2::3]
     ]
-    assert stages == [{"warm_start_planner", "rl", "dev"}, {"supervised", "dev"}]
+    assert stages == [{"warm_start_planner", "rl", "dev"}, {"rl", "dev"}]
+    supervised = [
+        line for line in RunFolder(run / "controls/supervised_only-4").metrics() if "reward" in line
+    ]
+    assert all(line["planner/lessons"] and "planner/entropy" not in line for line in supervised)
     assert cli("eval", run, *asked)["arms"] == results["arms"]
     assert "Training the control" not in cli.stderr
 

@@ -259,13 +259,14 @@ def test_a_sweep_hands_over_the_least_likely_plans_first_and_counts_only_a_lead_
     assert sweep["curve"][1]["cost_per_task"] == (4 + 10.25) / 5
 
 
-def test_with_a_screen_the_sweep_uses_screened_episodes_and_random_escalation_does_not():
+def test_with_a_screen_the_sweep_and_random_escalation_both_use_screened_episodes():
     alone = [outcome(True, 10, large_calls=3)] * 5
     played = {"small_alone": [planned(c > 0.4, c) for c in CHANCES], "large_alone": alone, "hierarchy": alone}
     found = hierarchy.summarise(
         played | {"large_screened": [outcome(True, 5, large_calls=1)] * 5}, Fitted(SURE)
     )
-    assert (found["sweep"]["large_calls"], found["sweep"]["random_calls"]) == pytest.approx((2 / 5, 2.4))
+    assert (found["sweep"]["large_calls"], found["sweep"]["random_calls"]) == pytest.approx((2 / 5, 0.8))
+    assert found["random_calls"] == pytest.approx(1)
 
 
 def test_plans_that_are_all_equally_likely_give_no_sweep():

@@ -90,3 +90,20 @@ def test_eval_exits_with_3_when_a_bundle_does_worse_than_another(finished_run, p
         assert main(["eval", str(worse), "--against", str(finished_run), "--config", str(project)]) == 3
         assert main(["eval", str(finished_run), "--against", str(worse)]) == 0
     assert "A regression of more than 2 points" in capsys.readouterr().out
+
+
+def test_an_export_of_an_export_has_its_own_commands_and_the_same_results(cli, finished_run, tmp_path):
+    cli("export", finished_run, tmp_path / "first")
+    cli("export", tmp_path / "first", tmp_path / "second", "--format", "merged")
+    card = (tmp_path / "second/README.md").read_text()
+    assert "| `trained` |" in card and "--dtype float32" in card and "--enable-lora" not in card
+
+
+def test_a_base_model_that_has_changed_is_refused(cli, finished_run, tiny, tmp_path):
+    file = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
+    save_file({name: weight * 1.1 for name, weight in load_file(file).items()}, file, {"format": "pt"})
+    other, run = f"model={file.parent}", shutil.copytree(finished_run, tmp_path / "run")
+    with pytest.raises(misstep.UserError, match="does not have the weights"):
+        misstep.load(run, other)
+    for command in (["eval", run], ["export", run, tmp_path / "out"]):
+        assert "does not have the weights" in cli(*command, other)["error"]

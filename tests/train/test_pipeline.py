@@ -55,7 +55,8 @@ def test_a_killed_run_resumes_to_the_same_weights_and_metrics(finished_run, proj
     subprocess.run([*command, "--resume"], check=True, capture_output=True)
     assert all(map(torch.equal, weights(run / "bundle"), weights(finished_run / "bundle")))
     assert untimed(run) == untimed(finished_run)
-    assert len({file.name for file in run.glob("wandb/offline-run-*/*.wandb")}) == 1
+    [logged] = run.glob("wandb/offline-run-*/*.wandb")
+    assert b"warm_start_planner/loss" in logged.read_bytes()
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_to_resume_from(cli, finished_run, project, monkeypatch):

@@ -19,6 +19,7 @@ from misstep.backends.completions import Completion
 from misstep.backends.local import LocalPolicy
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
+from misstep.bundle import read_manifest
 from misstep.config.schema import Config
 from misstep.core.errors import describe
 from misstep.types.episode import Prompt, Turn
@@ -125,6 +126,7 @@ class Batcher:
 def _loaded(config: Config, adapters: Mapping[str, Path]) -> Sampler:
     model = Model(config.model, config.revision, config.runtime)
     for role, folder in adapters.items():
+        model.check_same(read_manifest(folder.parent).base_weights, folder.parent)
         model.load_adapter(role, folder)
     return Sampler(model)
 

@@ -7,6 +7,9 @@ from misstep.backends.completions import Completion, Engine
 from misstep.types.episode import Prompt, Turn, is_native
 from misstep.types.protocols import Policy, Request
 
+MOST_CHARS_IN_A_TOKEN = 12
+"""No real text averages this many. Prose has about four."""
+
 
 @dataclass(frozen=True)
 class LocalPolicy:
@@ -48,7 +51,11 @@ class LocalPolicy:
         )
 
     def fits(self, prompt: Prompt, max_tokens: int) -> bool:
-        return self.length(prompt) + max_tokens <= self.sampler.model.context
+        context = self.sampler.model.context
+        # Tokenising megabytes would take seconds, and memory that is never handed back.
+        if sum(len(message.get("content") or "") for message in prompt) > MOST_CHARS_IN_A_TOKEN * context:
+            return False
+        return self.length(prompt) + max_tokens <= context
 
     def length(self, prompt: Prompt) -> int:
         return len(self.sampler.model.chat.encode(prompt))

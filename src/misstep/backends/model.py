@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError
@@ -42,7 +43,10 @@ class Model:
         self.hardware = choose_hardware(runtime)
         self.base, tokenizer = _load(name, revision, self.hardware.dtype)
         self.base.to(self.hardware.device).eval().requires_grad_(False)
-        self.revision: str | None = getattr(self.base.config, "_commit_hash", None) or revision
+        self.revision: str | None = _commit_of(name, revision)
+        samples = (weight.flatten()[:64].bfloat16().tolist() for weight in self.base.parameters())
+        self.fingerprint = digest(*samples)
+        """This hashes a little of every weight, and is the same in fp32 and bf16."""
         stop_ids = self.base.generation_config.eos_token_id
         self.chat = Chat(tokenizer, stop_ids if isinstance(stop_ids, list) else [])
         self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
@@ -59,6 +63,14 @@ class Model:
         """This budget is lowered whenever a training pass runs out of memory."""
         self.stems: list[Stem] = []
         """The stems make up the prefix that is being held, from its start."""
+
+    def check_same(self, fingerprint: str, trained: Path) -> None:
+        """Refuse weights other than those that something was trained on, if it says which they were."""
+        if fingerprint and fingerprint != self.fingerprint:
+            raise UserError(
+                f"{self.name} does not have the weights that {trained} was trained on, so its adapters would "
+                "not fit. Set `model` or `revision` to those weights, or train again."
+            )
 
     def add_adapter(self, name: str, lora: Lora, seed: int) -> None:
         torch.manual_seed(int(digest(seed, name), 16))
@@ -219,6 +231,12 @@ class Model:
         if problem:
             log.warning("%s cannot use %s (%s), so the slower plain path is used.", self.name, path, problem)
         return not problem
+
+
+def _commit_of(name: str, revision: str | None) -> str | None:
+    """Return the Hub commit that was loaded, which names the cache's folder. A local model has none."""
+    file = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(file).parent.name if isinstance(file, str) else revision
 
 
 def _load(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any]:

@@ -25,11 +25,12 @@ from misstep.config.reader import read_config
 from misstep.core.errors import UserError
 from misstep.core.values import shorten
 from misstep.data.importing import stored_episodes
+from misstep.data.run_split import as_trained, read_split
 from misstep.eval import summary
 from misstep.export.adapters import export_bundle, push
 from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
-from misstep.train.run_lock import RUNS, choose_folder, kept_settings
+from misstep.train.run_lock import RUNS, choose_folder, kept_settings, reserve
 
 SHOWN_CHARS = 6000
 REGRESSED = 3
@@ -124,7 +125,8 @@ def train(arguments: Namespace) -> Result | None:
     from misstep.train.pipeline import training
 
     context = TrainContext(runner)
-    run = context.ranks.on_main(lambda: folder)
+    is_new = runner.config.output_dir is None and not arguments.resume
+    run = context.ranks.on_main(lambda: reserve(folder) if is_new else folder)
     with training(context, findings, run) as tracker:
         results = arms.evaluate(context, run)
         tracker.summarise(results)
@@ -177,6 +179,7 @@ def evaluate(arguments: Namespace) -> Result:
     config = folder.config(arguments.overrides)
     config.revision = read_manifest(find_bundle(folder.path)).revision
     runner = RolloutRunner(config)
+    runner.splits = as_trained(folder, config, runner.splits)
     checks.check(runner)
     from misstep.eval import arms
     from misstep.train.context import TrainContext
@@ -194,6 +197,12 @@ def _against(arguments: Namespace) -> Result:
         raise UserError("--tolerance is in points, from 0 to 100.")
     kept = [] if arguments.config else kept_settings(run)
     runner = sized_runner(arguments.config or run.config_file, [*kept, *arguments.overrides])
+    if not arguments.config:
+        runner.splits = as_trained(run, runner.config, runner.splits)
+    trained = {name for bundle in (new, old) for name in read_split(RunFolder(bundle.resolve().parent)).train}
+    runner.splits.test[:] = [task for task in runner.splits.test if task.fingerprint not in trained]
+    if not runner.splits.test:
+        raise UserError("One run or the other was trained on every test task. Give others as `eval_tasks`.")
     checks.check(runner)
     from misstep.eval import regression
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from misstep.agents.spec import RolloutSpec, Run
@@ -12,6 +11,7 @@ from misstep.config.schema import LOGS
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
 from misstep.data.episode_files import write_episodes
+from misstep.data.run_split import read_split
 from misstep.eval import baselines, controls, conversations, hierarchy, repairs
 from misstep.eval.fitting import fit
 from misstep.eval.report import write_report
@@ -52,7 +52,7 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
         arms.play_hierarchy()
     for name, folder in others.items():  # Last, since each takes the trained adapters' place.
         arms.play_baseline(name, folder)
-    played = arms.played
+    played, trained_on = arms.played, read_split(run).trained_on(context.runner.splits)
     pairs = [
         ("warm_start", "base"),
         *((arm, "warm_start") for arm in ("trained", *context.config.eval.extra_arms)),
@@ -63,6 +63,8 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
         "step": arms.step,
         "untrained": not is_trained,
         "executed": context.config.env != LOGS,
+        "leaked": sum(spec.task.fingerprint in trained_on for spec in arms.specs),
+        "rewarded_steps": _rewarded_steps(run, arms.step),
         "arms": {arm: measure(episodes) | probed.get(arm, {}) for arm, episodes in played.items()},
         "comparisons": [
             {
@@ -84,6 +86,13 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
         return results
 
     return context.ranks.on_main(write)
+
+
+def _rewarded_steps(run: RunFolder, last: int) -> int:
+    """Count the RL steps up to `last` in which some group's rewards differed, so that GRPO had a gradient."""
+    return sum(
+        line["stage"] == "rl" and line["step"] <= last and line["flat_groups"] < 1 for line in run.metrics()
+    )
 
 
 class _Arms:
@@ -139,8 +148,11 @@ class _Arms:
         if name == "untrained_critic":
             episodes = context.run(specs, CURRENT | {CRITIC: None}, title, untrained=CRITIC)
         elif name == "shuffled_advice":
-            planner = partial(context.run, adapters={PLANNER: CURRENT[PLANNER]}, title=title)
-            episodes = controls.shuffled_advice(specs, self.played["trained"], planner)
+            episodes = controls.shuffled_advice(
+                [replace(spec, calibration=self.calibrations[CURRENT[CRITIC]]) for spec in specs],
+                self.played["trained"],
+                lambda advised, wrap: context.run(advised, title=title, wrap_critic=wrap),
+            )
         else:
             episodes = context.run([replace(spec, strategy=name) for spec in specs], title=title)
         self._keep(name, episodes)
@@ -205,7 +217,7 @@ class _Arms:
         return run
 
     def _keep(self, arm: str, episodes: list[Episode]) -> None:
-        if episodes and all(episode.excluded for episode in episodes):
+        if episodes and not any(episode.is_measured for episode in episodes):
             raise UserError(
                 f"Every test episode was left out ({episodes[0].excluded}). "
                 f"Fix that, then run `misstep eval {self.folder.path}`."

@@ -1,15 +1,18 @@
 """Controls: what the trained pair must beat before reflection can be said to have helped."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from misstep.agents.spec import RolloutSpec, Run
+from misstep.agents.spec import RolloutSpec
 from misstep.agents.strategies import Strategy
 from misstep.config.schema import Config
 from misstep.core.keys import keyed_random
-from misstep.types.episode import CRITIC, PLANNER, Episode, Stop, Turn
-from misstep.types.reflection import Next, Reflection, Verdict
+from misstep.types.episode import CRITIC, PLANNER, Episode, Prompt, Turn
+from misstep.types.protocols import Policy, Request
+from misstep.types.reflection import Next, field_spans
 
 NEED_A_CRITIC = {"no_critic", "untrained_critic", "shuffled_advice"}
+Wrap = Callable[[Policy], Policy]
 
 
 def applicable_controls(config: Config, strategy: Strategy) -> list[str]:
@@ -26,31 +29,46 @@ def applicable_controls(config: Config, strategy: Strategy) -> list[str]:
     ]
 
 
-def shuffled_advice(
-    specs: Sequence[RolloutSpec], trained: Sequence[Episode], run_planner: Run
-) -> list[Episode]:
-    """Play with the checker's verdicts, each with the rest of the critic's reflection on another task.
+@dataclass(frozen=True)
+class Shuffled:
+    """This critic says all that the trained one does, but with advice that it gave on another task."""
 
-    `run_planner` has no critic, so it pauses at each of its turns. The grade is read only then, between runs.
-    """
-    reflections = [(e.task.id, r) for e in trained for r in e.reflections if r.verdict and not r.problem]
-    episodes = run_planner(specs)
-    while waiting := [i for i, e in enumerate(episodes) if e.stop is Stop.PAUSED and not e.excluded]:
-        going = []
-        for episode in (episodes[index] for index in waiting):
-            solved = bool(episode.attempts[-1].success)
-            others = [r for task, r in reflections if task != episode.task.id and r.is_solved == solved]
-            bare = (
-                Reflection(verdict=Verdict.SOLVED, next=Next.FINISH)
-                if solved
-                else Reflection(verdict=Verdict.FAILED)
-            )
-            reflection = keyed_random(episode.id, len(episode.turns)).choice(others or [bare])
-            going.append(
-                RolloutSpec.after(episode, script=[*episode.turns, Turn(role=CRITIC, text=str(reflection))])
-            )
-        for index, episode in zip(waiting, run_planner(going), strict=True):
-            if len(episode.turns) <= len(episodes[index].turns):
-                episode.excluded = episode.excluded or "the tools answered differently when it was replayed"
-            episodes[index] = episode
-    return episodes
+    critic: Policy
+    advice: Sequence[tuple[str, str]]
+    """Each piece of advice comes with the goal that it was given on."""
+
+    @property
+    def is_batched(self) -> bool:
+        return getattr(self.critic, "is_batched", True)
+
+    async def complete(self, requests: Sequence[Request]) -> list[Turn]:
+        return [self.swapped(turn) for turn in await self.critic.complete(requests)]
+
+    def swapped(self, turn: Turn) -> Turn:
+        if not (span := field_spans(turn.text).get("advice")):
+            return turn
+        seen, own = turn.prompt[-1]["content"], turn.text[slice(*span)]
+        others = [advice for goal, advice in self.advice if advice != own and goal not in seen]
+        borrowed = keyed_random(seen).choice(others or [""])
+        return turn.model_copy(update={"text": turn.text[: span[0]] + borrowed})
+
+    def fits(self, prompt: Prompt, max_tokens: int) -> bool:
+        return self.critic.fits(prompt, max_tokens)
+
+    def length(self, prompt: Prompt) -> int:
+        return self.critic.length(prompt)
+
+
+def shuffled_advice(
+    specs: Sequence[RolloutSpec],
+    trained: Sequence[Episode],
+    run: Callable[[list[RolloutSpec], Wrap], list[Episode]],
+) -> list[Episode]:
+    """Play again each episode in which the planner was given advice. The others could not differ."""
+    repairs = [[r.advice for r in episode.reflections if r.next is Next.REPLAN] for episode in trained]
+    advice = [
+        (e.task.goal, text) for e, given in zip(trained, repairs, strict=True) for text in given if text
+    ]
+    advised = [spec for spec, given in zip(specs, repairs, strict=True) if given]
+    played = iter(run(advised, lambda critic: Shuffled(critic, advice)))
+    return [next(played) if given else episode for episode, given in zip(trained, repairs, strict=True)]

@@ -17,7 +17,7 @@ def whole_tasks(episodes: Sequence[Episode], run: Run) -> dict[str, Any]:
     """Return the share of conversations with every turn solved. Each ends at its first failure."""
     going = [episode for episode in episodes if episode.task.followups and not episode.task.history]
     ended: list[bool] = []
-    while going := [episode for episode in going if not episode.excluded]:
+    while going := [episode for episode in going if episode.is_measured]:
         ended += [bool(e.success) for e in going if not (e.success and e.task.followups)]
         tasks = [
             e.task.next_turn(_calls_made(e), _as_shown(e)) for e in going if e.success and e.task.followups

@@ -63,7 +63,7 @@ def fit(runner: RolloutRunner, run_for: Callable[[str], Run], calibration: Calib
         played[LARGE_ROUTE] = run_for(LARGE_ROUTE)(handed)
     for route in (DIRECT, *aims.executors) if aims.router or aims.executors else ():
         played[route] = run_for(route)([replace(spec, route=route) for spec in specs])
-    kept = [i for i in range(len(specs)) if not any(episodes[i].excluded for episodes in played.values())]
+    kept = [i for i in range(len(specs)) if all(episodes[i].is_measured for episodes in played.values())]
     return choose({route: [episodes[i] for i in kept] for route, episodes in played.items()}, aims)
 
 

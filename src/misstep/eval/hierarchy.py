@@ -56,26 +56,29 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
         return summary
     handed = SCREENED if SCREENED in played else LARGE_ALONE
     arms = (played[arm] for arm in (SMALL_ALONE, LARGE_ALONE, WHOLE, handed))
-    tasks = [row for row in zip(*arms, strict=True) if not any(episode.excluded for episode in row)]
+    tasks = [row for row in zip(*arms, strict=True) if all(episode.is_measured for episode in row)]
     if not tasks:
         return summary
-    small, large, whole = (fmean(bool(row[arm].success) for row in tasks) for arm in range(3))
-    alone, calls = (fmean(large_calls(row[arm]) for row in tasks) for arm in (1, 2))
-    # Sending a share of the tasks to the large model at random recovers that share of the gap.
+    small, large, whole, given = (fmean(bool(row[arm].success) for row in tasks) for arm in range(4))
+    calls, given_calls = (fmean(large_calls(row[arm]) for row in tasks) for arm in (2, 3))
+
+    def at_random(success: float) -> float:
+        """Return the calls that random hand-overs need for this success, screened if the hierarchy's are."""
+        share = (success - small) / (given - small) if given > small else 1.0
+        return given_calls * min(1.0, max(0.0, share))
+
     recovered = (whole - small) / (large - small) if large > small else None
-    random = None if recovered is None else alone * min(1.0, max(0.0, recovered))
+    sweep = _sweep([(row[0], row[3]) for row in tasks], small, large)
     return summary | {
         "gap": large - small,
         "recovered": recovered,
         "large_calls": calls,
-        "random_calls": random,
-        "sweep": _sweep([(row[0], row[3]) for row in tasks], small, large, alone),
+        "random_calls": None if recovered is None else at_random(whole),
+        "sweep": sweep and sweep | {"random_calls": at_random(small + MOST * (large - small))},
     }
 
 
-def _sweep(
-    tasks: Sequence[tuple[Episode, Episode]], small: float, large: float, alone: float
-) -> dict[str, Any] | None:
+def _sweep(tasks: Sequence[tuple[Episode, Episode]], small: float, large: float) -> dict[str, Any] | None:
     """Return what each threshold for the first plan would give, with no escalation after it.
 
     A goal that is handed over untouched ends as it did on the large route, so nothing need be run.
@@ -102,7 +105,6 @@ def _sweep(
         "curve": [*curve[: -1 : 1 + len(curve) // CURVE_POINTS], curve[-1]],
         "recovered": MOST,
         "large_calls": held[-1]["large_calls_per_task"] if held else None,
-        "random_calls": MOST * alone,
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from misstep.bundle import check_roles, read_manifest
 from misstep.core.errors import UserError
+from misstep.eval.summary import has_too_few
 from misstep.rollouts.metrics import measure
 from misstep.rollouts.rates import paired
 from misstep.rollouts.runner import RolloutRunner
@@ -17,11 +18,13 @@ def against(runner: RolloutRunner, new: Path, old: Path, tolerance: float) -> di
     """Compare two bundles. `tolerance` is the share of tasks by which the new one may fall short."""
     played = {name: _play(runner, name, bundle) for name, bundle in (("new", new), ("old", old))}
     comparison = {"arm": "new", "baseline": "old", **paired(played["new"], played["old"])}
-    if not comparison["n"]:
+    if not comparison["n"] or has_too_few(comparison):
         why = next(
             episode.excluded for episodes in played.values() for episode in episodes if episode.excluded
         )
-        raise UserError(f"Every test episode was left out ({why}). Fix that, and compare again.")
+        raise UserError(
+            f"{comparison['excluded']} test tasks were left out ({why}). Fix that, and compare again."
+        )
     return {
         "arms": {name: measure(episodes) for name, episodes in played.items()},
         "comparisons": [comparison],

@@ -55,7 +55,7 @@ def try_repairs(runner: RolloutRunner, broken: Sequence[Broken], run: Run) -> li
         greedy, *sampled = islice(episodes, 1 + samples)
         reflection = greedy.reflections[0] if greedy.reflections else None
         named = reflection.verdict == "failed" and reflection.step in entry.made.steps if reflection else None
-        tried.append(Tried(entry.made.kind, named, [_is_repaired(e) for e in sampled if not e.excluded]))
+        tried.append(Tried(entry.made.kind, named, [_is_repaired(e) for e in sampled if e.is_measured]))
     return tried
 
 

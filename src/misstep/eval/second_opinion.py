@@ -13,7 +13,7 @@ from misstep.types.episode import Episode, Step, answer_in
 
 def second_opinion(judge: Judge, episodes: Sequence[Episode]) -> dict[str, Any]:
     """Return how often the judge agrees with the checker, and prefers the end to the first attempt."""
-    kept = [episode for episode in episodes if not episode.excluded and episode.attempts]
+    kept = [episode for episode in episodes if episode.is_measured and episode.attempts]
     revised = [e for e in kept if len(e.attempts) > 1 or e.answer != _first(e)[1]]
 
     async def ask() -> list[list[Any]]:

@@ -44,6 +44,8 @@ NUMBERS = {
 }
 """These measures are shown as numbers, each with this many decimal places."""
 BETTER, WORSE, UNCLEAR = "better", "worse", "inconclusive"
+MOST_EXCLUDED = 0.1
+"""With more than this share of its tasks left out, a comparison shows nothing."""
 NOT_EXECUTED = (
     "Nothing was executed: calls were answered from the logs, and a task counts as solved only if its "
     "plan makes just the calls that worked there."
@@ -105,7 +107,17 @@ def details(results: dict[str, Any]) -> list[list[str]]:
 
 def answers(results: dict[str, Any]) -> list[Answer]:
     against = {c["baseline"]: c for c in results["comparisons"] if c["arm"] == "trained"}
-    return [_did_training_help(results, against), _did_reflection_help(results, against)]
+    given = [_did_training_help(results, against), _did_reflection_help(results, against)]
+    if leaked := results.get("leaked"):
+        reason = f"{leaked} test tasks were trained on. Give `eval_tasks` that are not in `tasks`."
+        return [Answer(answer.question, "Inconclusive", reason) for answer in given]
+    return given
+
+
+def has_too_few(comparison: dict[str, Any]) -> bool:
+    """Return whether so many tasks were left out that they could have changed the result."""
+    excluded = comparison.get("excluded", 0)
+    return bool(excluded) and excluded > MOST_EXCLUDED * (comparison["n"] + excluded)
 
 
 def sentence(comparison: dict[str, Any]) -> str:
@@ -118,6 +130,10 @@ def remarks(results: dict[str, Any]) -> list[str]:
         lines.append("The bundle holds the base model: no checkpoint did as well on dev tasks.")
     elif results["step"] == 0:
         lines.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
+    if errors := sum(arm.get("checker_errors", 0) for arm in results.get("arms", {}).values()):
+        lines.append(
+            f"The checker raised on what the agent left in {errors} episodes, which count as failed."
+        )
     if gain := results.get("repair_gain"):
         lines.append(f"Repair@1 on broken plans, trained against warm_start: {_gap(gain)}.")
     if hierarchy := results.get("hierarchy"):
@@ -187,9 +203,15 @@ def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answ
     warm_up = next(_word(c) for c in results["comparisons"] if c["baseline"] == "base")
     rl = _word(against["warm_start"])
     reason = f"The base model solved {base}, the warm start {warm} and the trained model {trained}. "
-    reason += f"RL's part: {_gap(against['warm_start'])}."
+    if results["step"] and results.get("rewarded_steps") == 0:
+        reason += "RL's part: none, since no group's rewards differed. "
+        reason += f"Expert iteration's, which is supervised: {_gap(against['warm_start'])}."
+    else:
+        reason += f"GRPO and expert iteration together: {_gap(against['warm_start'])}."
     if "supervised_only" in against:
-        reason += f" Against as much supervised training: {_gap(against['supervised_only'])}."
+        reason += (
+            f" GRPO's own part, against as much supervised training: {_gap(against['supervised_only'])}."
+        )
     if results.get("untrained"):
         reason = f"The base model did best on dev tasks. Here it solved {base}, and the warm start {warm}."
         return Answer("Did training help?", "No", reason)
@@ -213,6 +235,7 @@ def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> An
     closest = min(controls.values(), key=lambda comparison: comparison["ci95"][0])
     if lost := [comparison for comparison in controls.values() if _word(comparison) == WORSE]:
         return Answer(question, "No", f"Against {lost[0]['baseline']}: {_gap(lost[0])}.")
+    closest = next((c for c in (closest, *controls.values()) if _word(c) == UNCLEAR), closest)
     if _word(closest) == UNCLEAR:
         return Answer(question, "Inconclusive", f"Against {closest['baseline']}: {_gap(closest)}.")
     if set(controls) == {"first_attempt"}:
@@ -230,12 +253,17 @@ def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> An
 
 def _word(comparison: dict[str, Any]) -> str:
     low, high = comparison["ci95"]
+    # A result must also survive the worst that the tasks left out could have been.
+    lead = abs(comparison.get("gained", 1) - comparison.get("lost", 0))
+    if has_too_few(comparison) or comparison.get("excluded", 0) >= max(1, lead):
+        return UNCLEAR
     return BETTER if low > 0 else WORSE if high < 0 else UNCLEAR
 
 
 def _gap(comparison: dict[str, Any]) -> str:
     low, high = comparison["ci95"]
     interval = f"paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
+    interval += f"; {excluded} tasks left out" if (excluded := comparison.get("excluded")) else ""
     return f"{100 * comparison['difference']:+.1f} points ({interval}), {_word(comparison)}"
 
 

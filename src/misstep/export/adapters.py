@@ -8,7 +8,7 @@ from typing import Any
 from misstep.bundle import Manifest, fill_bundle, find_bundle, read_manifest
 from misstep.config.reader import override
 from misstep.core.errors import UserError, describe
-from misstep.core.files import new_folder
+from misstep.core.files import new_folder, read_text
 from misstep.core.values import one_line, shorten
 from misstep.data.episode_files import read_episodes
 from misstep.export.card import commands, model_card
@@ -51,7 +51,9 @@ def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] =
         samples = {role: _samples(role, manifest, run if is_run else None) for role in manifest.roles}
         checks = write_weights(kind, partial, bundle, manifest, model, samples)
         trained, results = (run.config(), run.results()) if is_run else (None, None)
-        card = model_card(manifest, trained, results, commands(kind, Path(), manifest, partial))
+        results = results if results and results["step"] == manifest.step else None  # Or they are of another.
+        earlier = read_text(bundle / "README.md") if (bundle / "README.md").exists() else ""
+        card = model_card(manifest, trained, results, commands(kind, Path(), manifest, partial), earlier)
         (partial / "README.md").write_text(card, encoding="utf-8")
     return {
         "model": manifest.model,

@@ -1,6 +1,7 @@
 """The model card, and the commands that serve an export."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,15 @@ def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict
     if kind == "merged":
         return {
             f"vllm {role}": shlex.join(
-                ["vllm", "serve", str(folder / "merged" / role), "--served-model-name", role]
+                [
+                    "vllm",
+                    "serve",
+                    str(folder / "merged" / role),
+                    "--served-model-name",
+                    role,
+                    "--dtype",
+                    "float32",
+                ]
             )
             for role in manifest.roles
         }
@@ -43,9 +52,17 @@ def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict
 
 
 def model_card(
-    manifest: Manifest, config: Config | None, results: dict[str, Any] | None, serving: dict[str, str]
+    manifest: Manifest,
+    config: Config | None,
+    results: dict[str, Any] | None,
+    serving: dict[str, str],
+    earlier: str,
 ) -> str:
-    """Return the model card. It names no path on this machine, since it may be published."""
+    """Return the model card. It names no path on this machine, since it may be published.
+
+    An export of an export has no run to ask, so it takes the results from the `earlier` card.
+    """
+    carried = re.search(r"^## Results\n\n(.*?)\n\n## Limits$", earlier, re.DOTALL | re.MULTILINE)
     model = Path(manifest.model).name if Path(manifest.model).is_absolute() else manifest.model
     head = {"base_model": model, "library_name": "peft", "tags": ["lora", "tool-use", "misstep"]}
     source = f"`{Path(config.tasks).name}`" if config else "not recorded in this bundle"
@@ -69,7 +86,7 @@ def model_card(
         + f". The strategy is `{Path(manifest.strategy).name}`, "
         + f"with up to {manifest.agent.max_attempts} attempts.",
         "## Results",
-        _results(results),
+        carried[1] if carried and not results else _results(results),
         "## Limits",
         LIMITS,
     ]

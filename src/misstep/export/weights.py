@@ -27,6 +27,7 @@ Sample = tuple[Prompt, str]
 def load_trained(bundle: Path, manifest: Manifest) -> Model:
     runtime = Runtime(device="cpu", dtype="float32", prefix_tree=False)
     trained = Model(manifest.model, manifest.revision, runtime)
+    trained.check_same(manifest.base_weights, bundle)
     for role in manifest.roles:
         trained.load_adapter(role, bundle / role)
     return trained
@@ -77,7 +78,7 @@ def _exported(kind: str, folder: Path, adapter: Path, manifest: Manifest, tokeni
     if kind == "merged":  # In fp32: a lower precision would round the adapter away.
         PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder / "merged" / role)
         tokenizer.save_pretrained(folder / "merged" / role)
-        return load(folder / "merged" / role, dtype=torch.float32)
+        return load(folder / "merged" / role, dtype="auto")  # As its config tells any other loader to.
     if kind != "gguf":
         return PeftModel.from_pretrained(base, folder / role)
     from misstep.export import gguf

@@ -30,6 +30,7 @@ class State(BaseModel):
 
     version: int = VERSION
     step: int = 0
+    base_weights: str = ""
     metric_lines: int = 0
     dev_success: dict[int, float] = {}
     """This holds the mean score on dev tasks, by step."""
@@ -79,6 +80,7 @@ def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, t
     manifest = Manifest(
         model=model.name,
         revision=model.revision,
+        base_weights=model.fingerprint,
         format=config.format,
         system=systems.pop() if len(systems) == 1 else config.system,
         strategy=config.strategy,

@@ -1,6 +1,6 @@
 """A runner with a model to run it: what the warm start, RL and evaluation all work with."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -19,7 +19,7 @@ from misstep.backends.hardware import choose_hardware, release_memory
 from misstep.backends.local import LocalPolicy, local_policies
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
-from misstep.bundle import MEMORY
+from misstep.bundle import MANIFEST, MEMORY, read_manifest
 from misstep.config.schema import Config
 from misstep.core.extras import require
 from misstep.render.briefs import Briefed
@@ -29,6 +29,7 @@ from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
 from misstep.train.whitening import Whitener, whiteners
 from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode
+from misstep.types.protocols import Policy
 from misstep.types.sample import Sample
 from misstep.types.settings import Format
 
@@ -55,6 +56,8 @@ class TrainContext:
 
     def load(self, folder: Path, names: Mapping[str, str] = CURRENT) -> None:
         """Load the adapters of a checkpoint or a bundle, under these names."""
+        if (folder / MANIFEST).exists():
+            self.model.check_same(read_manifest(folder).base_weights, folder)
         for role in self.runner.local:
             self.model.load_adapter(names[role], folder / role)
 
@@ -128,6 +131,7 @@ class TrainContext:
         adapters: Mapping[str, str | None] = CURRENT,
         title: str = "",
         untrained: str = "",
+        wrap_critic: Callable[[Policy], Policy] | None = None,
     ) -> list[Episode]:
         """Play the specs, and return all the episodes on every rank. A title adds a progress bar.
 
@@ -152,6 +156,8 @@ class TrainContext:
             policies[untrained] = Briefed(
                 LocalPolicy(self.engine, adapters[untrained], can_constrain()), untrained
             )
+        if wrap_critic:
+            policies[CRITIC] = wrap_critic(policies[CRITIC])
         release_memory()
         with self.progress.bar(title, len(mine)) as advance:
             episodes = self.runner.run(mine, policies, advance)

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 
 from misstep.checks.tasks import Findings
 from misstep.core.errors import UserError
-from misstep.core.keys import digest
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State, publish, read_state
 from misstep.train.context import WARM, TrainContext
@@ -29,14 +28,15 @@ def training(
         model.add_adapter(role, config.lora, config.seed)
     context.serve(runner.local)  # So that a server that cannot take them fails before any training.
     with ExitStack() as held:
-        tasks = digest([task.model_dump() for task in splits.train])
-        run_id = ranks.on_main(lambda: claim(run, config, tasks, held))
+        run_id = ranks.on_main(lambda: claim(run, config, splits, held))
         if not all(ranks.gather([run.marker.exists()])):
             raise UserError(
                 f"Some machines cannot see {run.path}. Set `output_dir` to a folder that all share."
             )
         saved = ranks.on_main(run.saved_steps)
         state = read_state(run.checkpoint(saved[-1])) if saved else State()
+        model.check_same(state.base_weights, run.path)
+        state.base_weights = model.fingerprint
         if not seconds and state.step > config.train.max_steps:
             raise UserError(f"{run.path} is already at step {state.step}. Raise `train.max_steps` to go on.")
         for warning in findings.warnings:

@@ -47,7 +47,11 @@ DEV_MEASURES = (
 
 
 class Reinforcement:
-    def __init__(self, context: TrainContext, run: RunFolder, tracker: Tracker, state: State) -> None:
+    def __init__(
+        self, context: TrainContext, run: RunFolder, tracker: Tracker, state: State, uses_grpo: bool = True
+    ) -> None:
+        """Without `uses_grpo`, a step trains only on expert iteration's supervised samples."""
+        self.uses_grpo = uses_grpo
         self.context, self.run, self.tracker, self.state = context, run, tracker, state
         self.settings = context.config.train
         self.gradients = Gradients(context.model, context.ranks, self.settings.max_grad_norm)
@@ -137,7 +141,8 @@ class Reinforcement:
         release_memory()
         tokens = 0
         for role in (role for role, rate in context.rl_rates.items() if rate):
-            rows = [self._row(m) for group in rollouts.groups[role] for m in group if not m.turn.model]
+            groups = rollouts.groups[role] if self.uses_grpo else []
+            rows = [self._row(member) for group in groups for member in group if not member.turn.model]
             tokens += sum(len(row.ids) for row in rows)
             taught = self._taught(expert.examples[role])
             stats = self.gradients.reinforced(trainer, role, rows + taught, WARM[role])

@@ -4,7 +4,7 @@ import glob
 import json
 import secrets
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
@@ -16,6 +16,9 @@ from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
 from misstep.core.values import as_json
+from misstep.data.config_secrets import without_secrets
+from misstep.data.run_split import training_hash, write_split
+from misstep.data.tasks import Splits
 from misstep.run_folder import VERSION, RunFolder
 from misstep.types.settings import Format
 
@@ -30,7 +33,7 @@ FREE_ON_RESUME = (
     "wandb.",
     "serve.",
 )
-SETTLED = ("format", "agent.tool_detail", "agent.max_plan_tokens")
+SETTLED = ("format", "agent.tool_detail", "agent.max_plan_tokens", "agent.max_plan_steps")
 CHANGED_DEFAULTS = (
     *SETTLED,
     "agent.max_result_chars",
@@ -53,9 +56,7 @@ def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:
     if config.output_dir is None:
         if resume:
             return _latest_like(config, name)
-        stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-        paths = (RUNS / (f"{stem}-{n}" if n > 1 else stem) for n in count(1))
-        return RunFolder(next(path for path in paths if not path.exists()))
+        return RunFolder(RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     run = RunFolder(Path(config.output_dir).expanduser())
     if run.marker.exists():
         if not resume:
@@ -72,8 +73,19 @@ def choose_folder(config: Config, name: str, resume: bool) -> RunFolder:
     return run
 
 
-def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
-    """Lock the folder for as long as `held` lasts, and return the run's id. `tasks` is their hash."""
+def reserve(run: RunFolder) -> RunFolder:
+    """Make a new run's folder, under the next free name if another run began in the same second."""
+    for number in count(1):
+        path = run.path.with_name(f"{run.path.name}-{number}") if number > 1 else run.path
+        with suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    return RunFolder(path)
+
+
+def claim(run: RunFolder, config: Config, splits: Splits, held: ExitStack) -> str:
+    """Lock the folder for as long as `held` lasts, and return the run's id."""
+    tasks = training_hash(splits)
     run.path.mkdir(parents=True, exist_ok=True)
     try:
         held.enter_context(FileLock(run.path / ".lock", timeout=0))
@@ -89,13 +101,15 @@ def claim(run: RunFolder, config: Config, tasks: str, held: ExitStack) -> str:
         )
     write_text(run.marker, json.dumps(marker | {"version": VERSION, "tasks": tasks}))
     write_text(
-        run.config_file, config_text(config.model_copy(update={"output_dir": str(run.path.resolve())}))
+        run.config_file,
+        config_text(without_secrets(config).model_copy(update={"output_dir": str(run.path.resolve())})),
     )
+    write_split(run, splits)
     return marker["id"]
 
 
 def _changes(run: RunFolder, config: Config) -> list[str]:
-    changed = differences(run.config(), config) if run.config_file.exists() else {}
+    changed = differences(run.config(), without_secrets(config)) if run.config_file.exists() else {}
     unset = (key for key in CHANGED_DEFAULTS if changed.get(key, (0, 0))[1] is None or key in SETTLED)
     free = (*FREE_ON_RESUME, *(unset if kept_settings(run) else ()))
     return [
