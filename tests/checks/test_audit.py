@@ -4,6 +4,7 @@ from misstep import Task
 from misstep.checks.audit import audit
 from misstep.data.tasks import Splits
 from scenes import ROOT, runner_for, shop
+from talk import runner_of
 
 REWARDS = """
 def errors(episode, attempt):
@@ -104,3 +105,11 @@ def test_a_solution_that_makes_one_call_twice_passes_and_a_gameable_score_is_bla
     assert audited('set("open"); set("shut"); set("open")') == []
     [problem] = audited("push()", lambda task, env, answer: env.pushes / 2)
     assert "Repeating a step beats the solution" in problem and "graded 1, against 0.5" in problem
+
+
+def test_quitting_early_loses_where_the_agent_has_only_one_reply():
+    runner = runner_of(strategy="react", agent={"max_turns": 1})
+    runner.splits = Splits(
+        [Task(goal="Delete m41 and m52.", solution='delete("m41"); delete("m52")')], [], [], 1
+    )
+    assert (audit(runner).problems, audit(runner).played["quitting early"]) == ([], 2)

@@ -76,8 +76,7 @@ def plan_advantages(group: Sequence[Episode], index: int, rubric: Rubric) -> lis
                 made: list[tuple[int | None, int | None]] = [
                     (place, step.line) for step in steps if step.turn == place
                 ]
-                if not (made or turn.message):  # A plan's turn with no call is the decision to stop.
-                    made = [(place, None)]
+                made.append((place, None))  # The decision to stop, if the turn made it.
                 advantages = [fmean([worth[key] for key in made if key in worth] or [outcome])] * len(
                     turn.ids
                 )
@@ -167,7 +166,9 @@ def _decisions(episode: Episode, attempt: Attempt) -> list[Decision]:
     *_, (number, last) = episode.turns_of(attempt).items()
     place = number if last.continues else None
     made_a_call = last.stepwise and any(step.turn == place for step in episode.steps_of(attempt))
-    if last.ended and not made_a_call:
+    # With `agent.max_turns`, a native message's last call is also its decision to stop.
+    is_cut_off = last.message and not any(step.done for step in episode.steps_of(attempt))
+    if last.ended and (is_cut_off or not made_a_call):
         decisions.append(Decision(attempt.state, STOP, stop_score, None, place))
     return decisions
 
