@@ -131,8 +131,8 @@ class PlainEnvironment:
                         f"{task.place}: `tools` lists `{wanted}`, which {name} does not have.{hint}"
                     )
             self.tools = {key: tool for key, tool in self.tools.items() if key in task.tools}
-        is_class = not isinstance(self._instance, Functions)
-        if is_class and self._changing and not self.resets and not await self.has_own_state():
+        is_trained_class = not (self._source.is_live or isinstance(self._instance, Functions))
+        if is_trained_class and self._changing and not self.resets and not await self.has_own_state():
             self._source.note_outside_effects(self._changing[0])
         for turn in task.history:
             await self._hook("begin_turn")

@@ -34,9 +34,7 @@ class Worker:
         if self._awaits_in_place:
             return await _contained(result)
         self._loop = _free_loop()
-        return await asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(_contained(result), self._loop.loop)
-        )
+        return await self._loop.finish(result)
 
     def stop(self) -> None:
         self._calls.put(None)
@@ -59,6 +57,9 @@ class _ToolLoop:
         self.is_free.set()
         threading.Thread(target=self._run, daemon=True).start()
 
+    async def finish(self, work: Awaitable[Any]) -> Any:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_contained(work), self.loop))
+
     def _run(self) -> None:
         while True:
             with suppress(SystemExit):  # From a task that a tool started. Whoever awaits it is told too.
@@ -67,6 +68,11 @@ class _ToolLoop:
 
 _loops: list[_ToolLoop] = []
 _choosing = threading.Lock()
+
+
+async def on_shared_loop(work: Awaitable[Any]) -> Any:
+    """Await a user's coroutine where their tools run, since they may share a client."""
+    return await _free_loop().finish(work)
 
 
 def _free_loop() -> _ToolLoop:

@@ -9,6 +9,7 @@ from typing import Any
 from misstep import plugins
 from misstep.config.schema import Reward
 from misstep.core.errors import UserError, describe, suggest
+from misstep.envs.worker import on_shared_loop
 from misstep.rewards.builtin import BUILT_IN, NOT_DERIVABLE, STEPS
 from misstep.types.cost import current_cost
 from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Score
@@ -52,7 +53,7 @@ class Rubric:
                     continue
                 try:
                     value = part.function(episode, attempt)
-                    value = await value if inspect.isawaitable(value) else value
+                    value = await on_shared_loop(value) if inspect.isawaitable(value) else value
                     if value is not NOT_DERIVABLE:
                         attempt.rewards.setdefault(part.role, {})[name] = _as_score(value)
                 except Exception as error:
