@@ -17,6 +17,7 @@ agent:
 warm_start:
   epochs: 1
   repair_examples: 0
+  rehearsal_examples: 32  # Each costs a tool list, since no two tasks share one.
 
 # RL has added nothing to the warm start on these tasks.
 train:

@@ -8,6 +8,7 @@ with a value left out of the goal, as a question about the first result, and as 
 import random
 import re
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 
 from misstep.algorithms.examples import Examples, Unit
@@ -30,7 +31,7 @@ QUESTION = "Could you tell me the {}?"
 VAGUE = ("someone", "something", "one", "it")
 ANSWERS = ("{value}", "{value}.", "It's {value}.", "The {name} is {value}.")
 REQUESTS = ("What is the {field} for {values}?", "Can you tell me the {field} of {values}?")
-SYSTEMS = ("", "", "You are a helpful assistant. Never guess a value.", "Be brief, and use the tools to act.")
+SYSTEMS = ("", "You are a helpful assistant. Never guess a value.", "Be brief, and use the tools to act.")
 TALK = (
     ("", "Thanks, that is all for today.", "You are welcome. Have a good day."),
     (
@@ -43,6 +44,12 @@ TALK = (
     ("", "I need some help.", "Of course. What would you like me to do?"),
     ("Refunds take {n} working days.", "When will I get my money back?", "A refund takes {n} working days."),
     ("", "Explain what a backup is.", "A backup is a copy of your data, kept in case the original is lost."),
+    ("You work for Oak Travel, at {n} Mill Lane.", "Where are you?", "Oak Travel is at {n} Mill Lane."),
+    ("", "Hi, how can you help?", "Tell me what you need, and I will do it with the tools that I have."),
+    ("The late fee is {n} euros. Be polite.", "How much is the fee?", "The late fee is {n} euros."),
+    ("Always answer in German.", "Hello, are you there?", "Ja, ich bin da. Wie kann ich helfen?"),
+    ("This is the front desk. We open at {n} am.", "What time do you open?", "We open at {n} am."),
+    ("Never discuss prices. Refer people to Sales.", "Is it expensive?", "Please ask Sales about prices."),
     ("Your name is Kit. End each reply with your name.", "Hello!", "Hello! It is good to hear from you. Kit"),
 )
 """Each is a system prompt, a user's message and the reply."""
@@ -64,9 +71,11 @@ class Rehearsal:
         rng = keyed_random(examples.seed, "rehearsal")
         tasks = [task for task in examples.solved if task.solution] if examples.is_native and count else []
         talk = cycle(TALK)
-        kinds = cycle([self._asking, lambda e, rng: _talking(e, next(talk), rng), self._asking, _reporting])
-        played = filter(None, map(examples.demonstration, rng.sample(tasks, min(len(tasks), 2 * count))))
-        retold = (retell(episode, rng) for episode, retell in zip(played, kinds, strict=False))
+        asking = [partial(self._asking, goes_on=goes_on) for goes_on in (True, False, False, False)]
+        kinds = [*asking[:2], lambda e, rng: _talking(e, next(talk), rng), *asking[2:], _reporting]
+        played = filter(None, map(examples.demonstration, rng.sample(tasks, min(len(tasks), count))))
+        retellings = zip(islice(cycle(played), 2 * count), cycle(kinds), strict=False)
+        retold = (retell(episode, rng) for episode, retell in retellings)
         self._retold = list(islice(filter(None, retold), count))
 
     def for_planner(self) -> list[Unit]:
@@ -78,7 +87,9 @@ class Rehearsal:
     def for_critic(self) -> list[Unit]:
         """Return each conversation's checklist and passing review, so the critic lets such replies by."""
         settings, units = self._examples.settings, []
-        for episode, checklist in ((retold.episode, retold.checklist) for retold in self._retold):
+        for episode, checklist in (
+            (retold.episode, retold.checklist) for retold in self._retold if retold.checklist
+        ):
             listed = checklist * settings.checklist_first
             first = [Example(next(checklist_prompts(self._log, episode)), listed)] if listed else []
             review = (
@@ -103,8 +114,8 @@ class Rehearsal:
             if place >= start and message.role == ASSISTANT
         ]
 
-    def _asking(self, episode: Episode, rng: random.Random) -> Retold | None:
-        """Take one argument's value out of the goal, and have the user give it when asked."""
+    def _asking(self, episode: Episode, rng: random.Random, goes_on: bool) -> Retold | None:
+        """Take one argument's value out of the goal and, with `goes_on`, have the user give it when asked."""
         goal, calls = episode.task.goal, [step for step in episode.steps if step.tool not in ENDINGS]
         tools = self._examples.runner.environments.studied
         given = [
@@ -128,10 +139,13 @@ class Rehearsal:
             return None
         asked = [Message(USER, vague), Message(ASSISTANT, QUESTION.format(name))]
         answer = rng.choice(ANSWERS).format(name=name, value=value)
-        system = rng.choice(SYSTEMS)
+        # Another system prompt costs a tool list of its own, so most keep the task's.
+        system = rng.choice(SYSTEMS) if goes_on else ""
         retold, whole = _with_goal(episode, system, asked, answer), _with_goal(episode, system, [], goal)
-        for told in (retold, whole):
-            told.messages += episode.messages[episode.opening + 1 :]
+        whole.messages += episode.messages[episode.opening + 1 :]
+        if not goes_on:
+            return Retold(retold, "", retold.opening - 1, whole)
+        retold.messages += episode.messages[episode.opening + 1 :]
         checklist = "".join(example.text for example in self._examples.checklist(episode.task))
         return Retold(retold, checklist, retold.opening - 1, whole)
 

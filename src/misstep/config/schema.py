@@ -69,7 +69,7 @@ class WarmStart(Section):
     critic_batch_size: PositiveInt = 12
     epochs: NonNegativeInt | None = None
     repair_examples: NonNegativeInt = 32
-    rehearsal_examples: NonNegativeInt = 32
+    rehearsal_examples: NonNegativeInt = 96
     critic_examples: NonNegativeInt = 200
     checklist_examples: NonNegativeInt = 320
     deciding_weight: Positive = 5.0

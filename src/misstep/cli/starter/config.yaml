@@ -7,7 +7,7 @@ agent:
   max_plan_tokens: 64
   max_reflection_tokens: 64
 warm_start:
-  epochs: 1
+  batch_size: 4
   repair_examples: 16
   critic_examples: 96
   checklist_examples: 64
