@@ -46,3 +46,14 @@ def test_the_bundle_holds_the_base_model_if_that_did_best_on_dev_tasks(
     tested = json.loads((run / "episodes/eval-base.jsonl").read_text().splitlines()[0])
     served = misstep.load(run, "runtime.dtype=float32").solve(tested["task"]["goal"], library())
     assert served.turns[0].ids == tested["turns"][0]["ids"]
+
+
+def test_granite_4_goes_through_rl(cli, tmp_path):
+    """Its dense models have a mixture of experts' config, and no router."""
+    dense = {"num_local_experts": 0, "layer_types": ["attention"] * 2, "shared_intermediate_size": 64}
+    model = scenes.write_tiny_model(tmp_path / "model", "GraniteMoeHybrid", scenes.TOOL_TEMPLATE, **dense)
+    config, run = scenes.write_project(tmp_path, model), tmp_path / "run"
+    cli("train", config, *QUICK, "strategy=react", "warm_start.rehearsal_examples=0", f"output_dir={run}")
+    assert [line["planner/grad_norm"] > 0 for line in RunFolder(run).metrics() if line["stage"] == "rl"] == [
+        True
+    ]

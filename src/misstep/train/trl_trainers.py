@@ -109,6 +109,7 @@ class Reinforced(_Stepwise, GRPOTrainer):
         arguments = GRPOConfig(
             **_arguments(model, len(steps)),
             loss_type="dapo",
+            router_aux_loss_coef=0.0,  # TRL takes dense Granite 4 for a mixture of experts, by its config.
             temperature=temperature,
             # The least that TRL accepts. Groups are sampled by misstep.
             num_generations=2,
