@@ -160,6 +160,7 @@ def test_samples_do_not_depend_on_the_path_or_on_how_full_the_store_is(tiny, cap
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])
+@pytest.mark.slow
 def test_sampling_that_runs_out_of_memory_goes_on_in_smaller_batches(tiny, prefix_tree):
     prompts, model = branching(6) * 2, load_tiny(tiny, prefix_tree=prefix_tree)
     expected = [completion.ids for completion in sample(model, prompts, 1.0)]

@@ -312,6 +312,7 @@ def test_a_failed_call_costs_only_its_own_episode_and_never_shows_the_key(monkey
 
 
 @pytest.mark.parametrize(("rate", "warned"), [(0, True), (1e-4, False)])
+@pytest.mark.slow
 def test_rl_with_no_role_left_to_train_is_warned_of(rate, warned):
     with endpoint(str) as server:
         found = check(shop(*server.role("planner"), f"train.critic_learning_rate={rate}"))

@@ -82,6 +82,7 @@ def browser():
         yield browser
 
 
+@pytest.mark.slow
 def test_the_report_answers_first_and_its_viewer_filters_and_explains_episodes(
     browser, finished_run, tmp_path
 ):

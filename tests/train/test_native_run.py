@@ -51,6 +51,7 @@ def test_the_bundle_holds_the_base_model_if_that_did_best_on_dev_tasks(
 def test_granite_4_goes_through_rl(cli, tmp_path):
     """Its dense models have a mixture of experts' config, and no router."""
     dense = {"num_local_experts": 0, "layer_types": ["attention"] * 2, "shared_intermediate_size": 64}
+    dense |= {"mamba_n_heads": 4, "position_embedding_type": "rope"}
     model = scenes.write_tiny_model(tmp_path / "model", "GraniteMoeHybrid", scenes.TOOL_TEMPLATE, **dense)
     config, run = scenes.write_project(tmp_path, model), tmp_path / "run"
     cli("train", config, *QUICK, "strategy=react", "warm_start.rehearsal_examples=0", f"output_dir={run}")

@@ -7,6 +7,7 @@ with a value left out of the goal, as a question about the first result, and as 
 
 import random
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, islice
@@ -65,6 +66,9 @@ class Retold:
     """This has the goal with nothing left out. Beside it, the model can see what makes the difference."""
 
 
+Retell = Callable[[Episode, random.Random], Retold | None]
+
+
 class Rehearsal:
     def __init__(self, examples: Examples, count: int) -> None:
         self._examples, self._log = examples, Log(Format.NATIVE, examples.settings)
@@ -72,7 +76,12 @@ class Rehearsal:
         tasks = [task for task in examples.solved if task.solution] if examples.is_native and count else []
         talk = cycle(TALK)
         asking = [partial(self._asking, goes_on=goes_on) for goes_on in (True, False, False, False)]
-        kinds = [*asking[:2], lambda e, rng: _talking(e, next(talk), rng), *asking[2:], _reporting]
+        kinds: list[Retell] = [
+            *asking[:2],
+            lambda e, rng: _talking(e, next(talk), rng),
+            *asking[2:],
+            _reporting,
+        ]
         played = filter(None, map(examples.demonstration, rng.sample(tasks, min(len(tasks), count))))
         retellings = zip(islice(cycle(played), 2 * count), cycle(kinds), strict=False)
         retold = (retell(episode, rng) for episode, retell in retellings)

@@ -54,7 +54,7 @@ class Redactor:
         elif isinstance(value, list):
             for before, item in zip([None, *value], value, strict=False):
                 is_flag = isinstance(before, str) and before.startswith("--")
-                self.learn(item, before if is_flag and not str(item).startswith("-") else name)
+                self.learn(item, str(before) if is_flag and not str(item).startswith("-") else name)
             if 1 < len(value) < MOST_WORDS and all(isinstance(item, str) for item in value):
                 self._learn_text(" ".join(value))  # It may be a command.
         elif kind := self._kind_of(name, value):

@@ -54,37 +54,11 @@ COOKIES = re.compile(
 COOKIE_VALUE = re.compile(
     r"(?<![\w-])(?!(?:path|domain|expires|max-age|samesite)=)[\w.-]+=([^;\s]{8,})", re.IGNORECASE
 )
-MARKS = (
-    "key",
-    "secret",
-    "pass",
-    "pwd",
-    "token",
-    "auth",
-    "credential",
-    "bearer",
-    "://",
-    "cookie",
-    "sess",
-    "sid",
+MARKS = re.compile(
+    "key|secret|pass|pwd|token|auth|credential|bearer|://|cookie"
+    "|sessid|\\.sid| -|--|identified|pin.?code|cv[vc]|otp|sig(nature)?="
+    "|k[-_]|kia|asia|gh[pousr]_|github_|glpat|xox|hf_|aiza|eyj"
 )
-MARKS += (
-    " -",
-    "--",
-    "identified",
-    "pin",
-    "cv",
-    "otp",
-    "k-",
-    "k_",
-    "kia",
-    "asia",
-    "gh",
-    "github_",
-    "glpat",
-    "xox",
-)
-MARKS += ("hf_", "aiza", "eyj", "sig")
 """A text with none of these is not searched by place, which saves most of an import's time."""
 SHORTEST_BY_FORM = 16
 REMEMBERED_CHARS = 20_000
@@ -108,8 +82,7 @@ def _remembered(text: str) -> tuple[str, ...]:
 
 
 def _found(text: str) -> Iterator[str]:
-    folded = text.lower()
-    if any(mark in folded for mark in MARKS):
+    if MARKS.search(text.lower()):
         for match in (match for place in PLACES for match in place.finditer(text)):
             groups = match.groupdict()
             secret = groups.get("quoted") or match["secret"].rstrip(".)}]")

@@ -94,7 +94,7 @@ def setup_hints(environments: Environments) -> dict[str, Any]:
     """Return the types that `reset` asks for, by argument, where they can be read without making one."""
     factory = environments.factory
     is_module = isinstance(factory, partial) and factory.func is Functions
-    owner = factory.args[0].module if isinstance(factory, partial) and is_module else factory
+    owner: Any = factory.args[0].module if isinstance(factory, partial) and is_module else factory
     try:
         return get_type_hints(owner.reset)
     except (AttributeError, NameError, TypeError):

@@ -203,7 +203,7 @@ def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answ
     warm_up = next(_word(c) for c in results["comparisons"] if c["baseline"] == "base")
     rl = _word(against["warm_start"])
     reason = f"The base model solved {base}, the warm start {warm} and the trained model {trained}. "
-    if results["step"] and results.get("rewarded_steps") == 0:
+    if results.get("rewarded_steps") == 0 and results["step"]:
         reason += "RL's part: none, since no group's rewards differed. "
         reason += f"Expert iteration's, which is supervised: {_gap(against['warm_start'])}."
     else:
