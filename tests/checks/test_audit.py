@@ -3,6 +3,7 @@ import pytest
 from misstep import Task
 from misstep.checks.audit import audit
 from misstep.data.tasks import Splits
+from misstep.types.settings import Format
 from scenes import ROOT, runner_for, shop
 from talk import runner_of
 
@@ -113,3 +114,11 @@ def test_quitting_early_loses_where_the_agent_has_only_one_reply():
         [Task(goal="Delete m41 and m52.", solution='delete("m41"); delete("m52")')], [], [], 1
     )
     assert (audit(runner).problems, audit(runner).played["quitting early"]) == ([], 2)
+
+
+def test_an_answer_that_the_goal_gives_away_earns_nothing_without_the_work():
+    runner = runner_of(form=Format.PLAN)
+    runner.splits = Splits(
+        [Task(goal='Delete m41. Say "done".', solution='delete("m41")', answer="done")], [], [], 1
+    )
+    assert audit(runner).problems == []

@@ -91,8 +91,9 @@ def _first_wrong(log: list[Step], attempt: Attempt, grader: Grader) -> Step | No
 
 
 def _only_signs_off(step: Step, attempt: Attempt) -> bool:
-    """Return whether the step is a reply in words where no answer was asked for, and so just the end."""
-    return isinstance(answer_in([step]), Prose) and ANSWERED not in attempt.milestones
+    """Return whether the step is just the end: the right answer, or words where none was asked for."""
+    is_words = isinstance(answer_in([step]), Prose)
+    return step.tool in ENDINGS and attempt.milestones.get(ANSWERED, is_words)
 
 
 def _stand_in(wrong: Step | None, log: list[Step], attempt: Attempt, grader: Grader) -> Step | None:

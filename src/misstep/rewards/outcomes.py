@@ -8,7 +8,7 @@ from misstep.rewards.grader import Grader
 from misstep.types.episode import Attempt, Episode, Outcome, Step
 from misstep.types.grade import Grade
 from misstep.types.messages import Status
-from misstep.types.tools import ENDINGS
+from misstep.types.tools import CANNOT, ENDINGS
 
 Replay = Callable[[list[Step]], Awaitable[Grade | None]]
 """A replay runs the given steps alone on fresh state, and returns None if one of them fails."""
@@ -52,7 +52,9 @@ def _judge(
     gained = [name for name, now in after.milestones.items() if now and not before.milestones.get(name)]
     lost = [name for name, was in before.milestones.items() if was and not after.milestones.get(name, True)]
     if step.tool in ENDINGS:
-        if after.success or after.score > before.score or (gained and not lost):
+        # An answer that the goal itself gave away is no progress while the work is still undone.
+        is_earned = gained and not lost and (step.uses or step.tool == CANNOT)
+        if after.success or after.score > before.score or is_earned:
             return Outcome.PROGRESS, "the right way to end"
         return Outcome.FAILED, "the wrong way to end"
     twins = [s for s in episode.steps if s.number < step.number and s.ok and s.action == step.action]
