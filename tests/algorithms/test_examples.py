@@ -1,9 +1,12 @@
+import pytest
+
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.sft_dataset import HINTED_PLANS, SftDataset
 from misstep.types.reflection import parse_reflection
 from scenes import FORGETFUL, OPEN, RIGHT, Scripted, play, shop, shop_task
 
 
+@pytest.mark.slow
 def test_the_planner_learns_every_solution_and_repairs_that_really_work():
     runner = shop()
     dataset = SftDataset(Examples(runner))

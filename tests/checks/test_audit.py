@@ -35,6 +35,7 @@ def rewards(tmp_path, monkeypatch):
     return tmp_path / "mine.py"
 
 
+@pytest.mark.slow
 def test_every_cheat_is_played_and_loses_under_the_shipped_rewards():
     found = audit(shop())
     assert found.problems == []
@@ -49,6 +50,7 @@ def test_every_cheat_is_played_and_loses_under_the_shipped_rewards():
     }
 
 
+@pytest.mark.slow
 def test_check_fails_a_charge_for_each_error_since_it_favours_quitting(cli, rewards):
     reward = [f"rewards.errors.function={rewards}:errors", "rewards.errors.weight=0.05"]
     error = cli("check", ROOT / "configs/quickstart.yaml", *reward)["error"]

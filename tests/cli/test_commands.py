@@ -97,6 +97,7 @@ def test_a_bad_setting_stops_the_run_before_anything_is_written(cli, project, ov
     assert not (project.parent / "run").exists()
 
 
+@pytest.mark.slow
 def test_duplicates_and_overlap_only_warn_and_prints_stay_off_standard_output(cli, project):
     tasks = project.parent / "tasks.jsonl"
     tasks.write_text(tasks.read_text() * 2)
@@ -107,6 +108,7 @@ def test_duplicates_and_overlap_only_warn_and_prints_stay_off_standard_output(cl
     assert "also training tasks" in overlap
 
 
+@pytest.mark.slow
 def test_rollouts_can_be_scored_again_with_the_same_result(cli, finished_run, tmp_path):
     config, out = finished_run / "config.yaml", tmp_path / "episodes.jsonl"
     first = cli("rollout", config, "--out", out, "--bundle", finished_run, "--samples", 2, "eval.max_tasks=3")
@@ -135,6 +137,7 @@ def test_score_applies_a_new_reward_or_a_new_checker(cli, tmp_path):
     assert (replayed["success"], replayed["rewards"]["critic/verdict"]) == (1.0, 1.0)
 
 
+@pytest.mark.slow
 def test_eval_gives_the_runs_own_results_again_and_can_split_them_by_role(cli, finished_run, tmp_path):
     run = shutil.copytree(finished_run, tmp_path / "run")
     arms = cli("eval", run, "eval.extra_arms=[planner_only]")["arms"]
@@ -143,6 +146,7 @@ def test_eval_gives_the_runs_own_results_again_and_can_split_them_by_role(cli, f
     assert (run / name).read_text() == (finished_run / name).read_text()
 
 
+@pytest.mark.slow
 def test_task_text_stays_text_in_the_report(cli, finished_run, tmp_path):
     run = shutil.copytree(finished_run, tmp_path / "run")
     results = json.loads((run / "eval.json").read_text())
@@ -155,6 +159,7 @@ def test_task_text_stays_text_in_the_report(cli, finished_run, tmp_path):
     assert "<polyline" in html
 
 
+@pytest.mark.slow
 def test_an_exported_bundle_runs_a_goal_as_evaluation_did(cli, finished_run, tmp_path):
     cli("export", finished_run, tmp_path / "out")
     assert "not empty" in cli("export", finished_run, tmp_path / "out")["error"]
@@ -175,6 +180,7 @@ def test_an_exported_bundle_runs_a_goal_as_evaluation_did(cli, finished_run, tmp
         ("critic/adapter_model.safetensors", "cut short", "not a whole adapter"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_or_newer_bundle_is_refused(cli, finished_run, tmp_path, file, content, message):
     bundle = shutil.copytree(finished_run / "bundle", tmp_path / "bundle")
     (bundle / file).write_text(content)
@@ -187,6 +193,7 @@ def test_control_characters_never_reach_the_terminal(project, capsys):
     assert "\\x1b[2J" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_where_nothing_can_be_split_names_the_settings(cli, project, monkeypatch):
     def refuse(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
