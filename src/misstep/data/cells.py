@@ -65,6 +65,11 @@ def literal(text: str) -> Any:
     """Parse JSON, or Python as pandas writes it. Return `UNREAD` for anything else."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
+    return python_literal(text)
+
+
+def python_literal(text: str) -> Any:
+    """Parse a Python literal without running anything, or return `UNREAD`."""
     failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
     with suppress(*failures), warnings.catch_warnings(action="ignore"):
         return ast.literal_eval(text)

@@ -47,10 +47,8 @@ class Redactor:
 
     def learn(self, value: Any, name: str = "") -> None:
         if isinstance(value, dict):
-            # Headers and variables are often listed as pairs.
-            label = value.get("name", value.get("key")) if "value" in value else None
             for key, item in value.items():
-                self.learn(item, _inner_name(key, name, label))
+                self.learn(item, _inner_name(key, name, value))
         elif isinstance(value, list):
             for before, item in zip([None, *value], value, strict=False):
                 is_flag = isinstance(before, str) and before.startswith("--")
@@ -68,9 +66,8 @@ class Redactor:
 
     def clean(self, value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
-            label = value.get("name", value.get("key")) if "value" in value else None
             return {
-                self._clean_text(key): self.clean(item, _inner_name(key, name, label))
+                self._clean_text(key): self.clean(item, _inner_name(key, name, value))
                 for key, item in value.items()
             }
         if isinstance(value, list):
@@ -138,8 +135,10 @@ class Redactor:
         return self._known[text]
 
 
-def _inner_name(key: str, outer: str, label: Any) -> str:
+def _inner_name(key: str, outer: str, fields: dict[str, Any]) -> str:
     """Return the name that says what a field holds: its own, its pair's label, or `cookies`."""
+    # Headers and variables are often listed as pairs.
+    label = fields.get("name", fields.get("key")) if "value" in fields else None
     if key == "value" and isinstance(label, str):
         return outer if outer.lower() == "cookies" else label
     return outer if outer.lower() == "cookies" and label is None else key

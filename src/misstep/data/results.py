@@ -3,15 +3,14 @@
 A mark decides, if there is one. Words that only sound like a failure never let a side effect run again.
 """
 
-import ast
 import json
 import re
-import warnings
 from contextlib import suppress
 from typing import Any
 
 from misstep.core.errors import describe
 from misstep.core.values import as_data, as_json, shorten
+from misstep.data.cells import UNREAD, python_literal
 from misstep.data.log_messages import decoded
 from misstep.types.episode import Observation
 from misstep.types.messages import Status
@@ -68,9 +67,7 @@ def value_of(text: str) -> Any:
         return PYTHON.get(text)
     value = decoded(text)
     if value is text and text[0] in "{[" and len(text) <= LITERAL_CHARS:
-        failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-        with suppress(*failures), warnings.catch_warnings(action="ignore"):
-            return as_data(ast.literal_eval(text))
+        return text if (parsed := python_literal(text)) is UNREAD else as_data(parsed)
     return value
 
 
