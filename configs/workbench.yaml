@@ -15,15 +15,14 @@ system: >-
 strategy: react
 
 agent:
-  tool_detail: signatures  # Training teaches what the descriptions say, in fewer tokens.
-  max_result_chars: 900
+  tool_detail: compact  # Training teaches what the schemas say, in a quarter of the tokens.
+  max_result_chars: 700
   max_attempts: 2
 
 warm_start:
   # The gold answers hold only the writes. GPT-4's runs of training tasks supply the look-ups.
   episodes: [../rollouts/workbench.py:logs]
-  learning_rate: 4.0e-4
-  batch_size: 4
+  batch_size: 3
   epochs: 1
   repair_examples: 0
   rehearsal_examples: 0  # No task lacks a value, and each example would cost a tool list.
@@ -35,6 +34,10 @@ train:
   critic_groups: 0
   failure_lessons: 0
 
+runtime:
+  concurrency: 137
+
 eval:
-  max_base_tasks: 48
+  max_dev_tasks: 24
+  max_base_tasks: 24
   broken_plans: 0

@@ -15,7 +15,7 @@ from misstep.render.log import Log
 from misstep.rollouts.breaks import Breaker
 from misstep.rollouts.broken import broken_attempt, faulted_attempt, tools_of
 from misstep.rollouts.runner import REMEMBERED, RolloutRunner
-from misstep.types.answers import answer_from
+from misstep.types.answers import answer_from, is_question
 from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome
 from misstep.types.plan import Call, Plan, render_plan, renumber, solution_lines, solution_plan
 from misstep.types.reflection import Next, Reflection
@@ -254,11 +254,13 @@ def _turns_in(episode: Episode) -> Unit:
     attempt = episode.attempts[-1]
     meetings = sorted((e.step, e.label) for e in attempt.truth.evidence if e.step) if attempt.truth else []
     steps, examples = iter(episode.steps_of(attempt)), []
+    has_only_work = episode.task.answer is None and not is_question(episode.reply)
     for turn in episode.turns_of(attempt).values():
         lines = [turn.text]
         if turn.stepwise and turn.role == PLANNER and not turn.message:
             step = next(steps, None)
             aim = next((label for number, label in meetings if step and number >= step.number), "finish")
             lines = [f"{prompts.THOUGHT} {aim}", *filter(None, lines)]
-        examples.append(Example(turn.prompt, "\n".join(lines), message=turn.message))
+        is_summary = bool(examples and turn.message and not turn.message.calls) and has_only_work
+        examples.append(Example(turn.prompt, "\n".join(lines), message=turn.message, is_summary=is_summary))
     return examples

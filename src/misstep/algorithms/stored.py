@@ -12,6 +12,7 @@ from misstep.data.log_tasks import conversation_key, first_mistake, logged_key, 
 from misstep.types.episode import Episode
 from misstep.types.plan import Plan, renumber, solution_plan
 from misstep.types.task import Task
+from misstep.types.tools import ENDINGS
 
 TRIED = 4
 """This many of one task's episodes are replayed."""
@@ -63,10 +64,14 @@ def _with_lookups(examples: Examples, task: Task, episodes: list[Episode]) -> Ta
     if (has_reads or examples.runner.config.env == LOGS) and task.fingerprint not in examples.runner.guessing:
         return None
     ranked = sorted(episodes, key=lambda episode: (not episode.success, len(episode.steps)))
-    tried = (
-        _after(examples, logged_reads(episode, tools), _in_words_of(episode, task)) for episode in ranked
-    )
-    return next(filter(None, tried), None)
+    for episode in ranked:
+        reads = logged_reads(episode, tools)
+        # Its reply may tell of a call that is left out, such as an empty search for a guessed address.
+        calls = sum(step.tool not in ENDINGS for step in episode.steps)
+        is_whole = calls == len(reads) + len(task.solution or ())
+        if solved := _after(examples, reads, _in_words_of(episode, task) if is_whole else task):
+            return solved
+    return None
 
 
 def _by_analogy(examples: Examples, adopted: Sequence[Task]) -> list[Task]:

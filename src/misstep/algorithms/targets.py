@@ -27,6 +27,8 @@ class Example:
     """In the native format, the chat template writes the target from this."""
     is_choice: bool = False
     """What is to be learned of the message is mostly its first token: whether to call a tool or to speak."""
+    is_summary: bool = False
+    """The message reports finished work, and has no answer to get right. Its wording would fill the loss."""
 
 
 def oracle_review(episode: Episode, attempt: Attempt, log: Log, checklist: str) -> Example:
@@ -53,7 +55,8 @@ def encode(example: Example, chat: Chat, deciding_weight: float) -> Sample:
     ids = chat.encode_reply(example.message or example.text)
     if example.message:
         first = deciding_weight**2 if example.is_choice else 1.0
-        return Sample(chat.encode(example.prompt), ids, [first] + [1.0] * (len(ids) - 1))
+        rest = 1 / deciding_weight if example.is_summary else 1.0
+        return Sample(chat.encode(example.prompt), ids, [first] + [rest] * (len(ids) - 1))
 
     def weight(end: int) -> float:
         if any(start < end <= stop for start, stop in example.unknown):

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+from misstep.backends.formats import load_chat
 from misstep.backends.remote import Remote, Reply
-from misstep.config.schema import Config, RoleEndpoint
+from misstep.config.schema import Config, RemoteRole
 from misstep.core.errors import UserError
 from misstep.core.values import as_json
 from misstep.data.log_messages import decoded
 from misstep.render.briefs import briefed
+from misstep.render.native import system_and_tools
 from misstep.types import probes
 from misstep.types.cost import price_of
 from misstep.types.episode import Prompt, Turn, is_native
@@ -30,9 +32,9 @@ log = logging.getLogger(__name__)
 class RemotePolicy:
     is_batched = False
 
-    def __init__(self, role: str, endpoint: RoleEndpoint) -> None:
-        self._role, self._key, self._endpoint = role, f"roles.{role}", endpoint
-        self._remote = Remote(endpoint, self._key)
+    def __init__(self, role: RemoteRole, config: Config) -> None:
+        self._role, self._key, self._endpoint = role, f"roles.{role}", config.roles[role]
+        self._remote, self._base = Remote(self._endpoint, self._key), (config.model, config.revision)
 
     async def check(self) -> None:
         try:
@@ -77,15 +79,17 @@ class RemotePolicy:
         else:
             # Our own adapters must be shown the names that they were trained on.
             names = {name: name for name in names} if endpoint.trained else names
-            messages = [
-                _for_api(entry, names) for entry in prompt if entry["content"] or entry["role"] != SYSTEM
-            ]
-            options |= (
-                {"tools": _defused([_renamed(t, names) for t in prompt[0]["tools"]])}
-                if prompt[0]["tools"]
-                else {}
+            first = prompt[0]
+            system, tools = (
+                system_and_tools(first) if endpoint.trained else (first["content"], first["tools"])
             )
+            messages = [{"role": SYSTEM, "content": system}] if system else []
+            messages += [_for_api(entry, names) for entry in prompt[1:]]
+            options |= {"tools": _defused([_renamed(tool, names) for tool in tools])} if tools else {}
         reply = await self._remote.ask(_defused(messages), **options)
+        message = None if names is None else _message(reply, names)
+        if names and "tools" not in options:  # A server that was given no tools leaves calls in the text.
+            message = load_chat(*self._base)[0].template.parse(reply.text, prompt[0]["tools"])
         # A server that reports no usage must not look free.
         read = reply.prompt_tokens or self.length(prompt)
         written = (
@@ -95,7 +99,7 @@ class RemotePolicy:
             role=request.role,
             prompt=request.prompt,
             text=reply.text,
-            message=None if names is None else _message(reply, names),
+            message=message,
             prompt_tokens=read,
             cut=reply.cut,
             ended=not reply.cut,
@@ -132,7 +136,7 @@ def _renamed(holder: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]
     name = holder["function"]["name"]
     function = holder["function"] | {"name": names.get(name) or NOT_IN_NAMES.sub("_", name)[:64]}
     arguments = {"arguments": as_json(function["arguments"])} if "arguments" in function else {}
-    return holder | {"function": function | arguments}
+    return {key: holder[key] for key in ("id", "type") if key in holder} | {"function": function | arguments}
 
 
 def _for_api(entry: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
@@ -151,4 +155,4 @@ def _message(reply: Reply, names: Mapping[str, str]) -> Message:
 
 
 def remote_policies(config: Config) -> dict[str, RemotePolicy]:
-    return {role: RemotePolicy(role, endpoint) for role, endpoint in config.roles.items()}
+    return {role: RemotePolicy(role, config) for role in config.roles}

@@ -14,7 +14,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from misstep.backends import call_syntax
-from misstep.render.native import chat_prompt, tool_schema
+from misstep.render.native import chat_prompt, system_and_tools, tool_schema
 from misstep.types.episode import Prompt
 from misstep.types.messages import ASSISTANT, SYSTEM, TOOL, USER, Message
 from misstep.types.tools import Tool
@@ -69,9 +69,10 @@ class ToolTemplate:
         first, *rest = entries = json.loads(key)
         if first["role"] == ASSISTANT:
             return self._tokens(self._bridge(entries))
-        system = [{"role": SYSTEM, "content": first["content"]}] if first["content"] else []
+        text, tools = system_and_tools(first)
+        system = [{"role": SYSTEM, "content": text}] if text else []
         opening = rest or [{"role": USER, "content": ""}]  # The assistant may have spoken first.
-        return self._tokens(self._render([*system, *opening], first["tools"]))
+        return self._tokens(self._render([*system, *opening], tools))
 
     def _bridge(self, entries: Prompt) -> str:
         """Return the text from the end of an assistant's message to the start of its next."""

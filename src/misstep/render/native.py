@@ -97,7 +97,15 @@ def tool_schema(tool: Tool, detail: Detail) -> dict[str, Any]:
     description = tool.description if detail == "full" else tool.summary if detail == "summaries" else ""
     parameters = _without(tool.parameters, ANNOTATIONS[:1] if detail == "full" else ANNOTATIONS)
     function = {"name": tool.name, "description": description, "parameters": parameters or {"type": "object"}}
-    return {"type": "function", "function": function}
+    line = {"line": tool.signature(detail)} if detail == "compact" else {}
+    return {"type": "function", "function": function} | line
+
+
+def system_and_tools(first: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
+    """Return what a trained model's template is given. Compact tools are lines of the system prompt."""
+    if lines := [tool["line"] for tool in first["tools"] if "line" in tool]:
+        return "\n".join([first["content"], "", "Tools:", *lines]).lstrip("\n"), []
+    return first["content"], first["tools"]
 
 
 def review_message(reflection: Reflection, steps: Sequence[Step]) -> Message:

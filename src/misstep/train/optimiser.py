@@ -69,15 +69,16 @@ def _orthogonal(matrices: Tensor) -> Tensor:
 
 
 def learning_rate(given: float | None, usual: float, model: Model) -> float:
-    """Return the configured rate or else the usual one, lowered in proportion for a model with small weights.
+    """Return the configured rate or else the usual one, lowered for a model with small weights.
 
-    A Muon step has the same size in every model, and Granite's weights are a tenth the size of SmolLM2's.
+    A Muon step has the same size in every model, and Granite's weights are a sixth the size of SmolLM2's.
+    The power is fitted to those two models.
     """
     if given is not None:
         return given
     matrices = [w for name, w in model.base.named_parameters() if w.dim() == 2 and "lora_" not in name]
     size = median(float(matrix[:64].float().square().mean().sqrt()) for matrix in matrices)
-    return usual * min(1.0, size / FULL_RATE_SIZE)
+    return usual * min(1.0, size / FULL_RATE_SIZE) ** 1.5
 
 
 def optimiser_for(

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from misstep.core.errors import suggest
 from misstep.core.values import as_json, one_line
 
-Detail = Literal["signatures", "summaries", "full"]
+Detail = Literal["compact", "signatures", "summaries", "full"]
 Function = TypeVar("Function")
 MARKS = "__misstep_tool__"
 TYPES: dict[str, type] = {
@@ -93,7 +93,7 @@ class Tool(BaseModel):
         text = f"{self.name}({parameters})"
         if self.result_fields:
             text += f" -> {', '.join(self.result_fields)}"
-        if detail != "signatures" and self.description:
+        if detail in ("summaries", "full") and self.description:
             text += f"  # {one_line(self.description) if detail == 'full' else self.summary}"
         if detail == "full":
             for name, schema in self.properties.items():
