@@ -1,12 +1,14 @@
 """What differs on a GPU. It runs on the CPU too, and `make gpu-check` runs it on a card."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from misstep.backends import flex
 from misstep.backends.attention import Layout, tree_attention
+from misstep.backends.blocks import Blocks
 from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Sampler
@@ -108,9 +110,13 @@ def test_flex_attention_gives_what_the_bands_do(device, monkeypatch):
         monkeypatch.setattr(flex, "_kernel", lambda: flex.flex_attention)
     tree, device = tree_of(sequences()), torch.device(device)
     states = [torch.randn(1, heads, len(tree), 32, device=device) for heads in (4, 2, 2)]
-    layouts = flex.TreeMask.of(tree, device), Layout.of(tree.paths(range(len(tree))), device)
+    layouts = (
+        flex.TreeMask.of(tree, device),
+        Layout(torch.arange(len(tree)), Blocks.of(tree.paths(range(len(tree))), device)),
+    )
     found, expected = (
-        tree_attention(None, *states, None, tree_layout=own, scaling=0.2)[0] for own in layouts
+        tree_attention(SimpleNamespace(layer_idx=0), *states, None, tree_layout=own, scaling=0.2)[0]
+        for own in layouts
     )
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
 

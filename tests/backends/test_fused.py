@@ -87,9 +87,3 @@ def test_each_of_granites_adapted_layers_gets_a_whitener_of_its_inputs_width(tmp
     widths = [len(whitener.directions) for whitener in whiteners(model, "planner", TEXTS)]
     assert widths == [layer.in_features for layer in model.layers("planner")]
     assert sorted(widths) == [32] * 10 + [48] * 2
-
-
-def test_a_granite_with_recurrent_layers_takes_the_plain_path(tmp_path, caplog):
-    settings = SETTINGS["GraniteMoeHybrid"] | {"layer_types": ["mamba", "attention"]}
-    assert not load_tiny(write_tiny_model(tmp_path, "GraniteMoeHybrid", **settings), ()).uses_tree
-    assert "slower plain path" in caplog.text

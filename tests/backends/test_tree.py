@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from misstep.backends import attention, packed
+from misstep.backends import blocks, packed
 from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.pieces import split_by_size
@@ -34,7 +34,7 @@ def plain_logprobs(model, adapter, sequence, start, temperature=1.0):
 
 @pytest.mark.parametrize("architecture", ["Llama", "Qwen2", "Qwen3"])
 def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture, monkeypatch):
-    monkeypatch.setattr(attention, "CPU_BAND_KEYS", 300)
+    monkeypatch.setattr(blocks, "CPU_BAND_KEYS", 300)
     model = load_tiny(write_tiny_model(tmp_path, architecture))
     assert model.uses_tree
     sequences, parameters = branching(), model.parameters("planner")
@@ -49,12 +49,9 @@ def test_tree_logprobs_and_gradients_match_transformers(tmp_path, architecture, 
         assert (gradient - reference).norm() < 1e-4 * reference.norm()
 
 
-@pytest.mark.parametrize(
-    ("architecture", "settings"), [("Mistral", {"sliding_window": 8}), ("Cohere", {"logit_scale": 0.25})]
-)
-def test_a_model_that_cannot_take_the_tree_falls_back_and_says_so(tmp_path, caplog, architecture, settings):
-    model = load_tiny(write_tiny_model(tmp_path, architecture, **settings))
-    assert "slower plain path" in caplog.text
+def test_a_model_that_cannot_take_the_tree_falls_back_and_says_so(tmp_path, caplog):
+    model = load_tiny(write_tiny_model(tmp_path, "Cohere", logit_scale=0.25))
+    assert "a slower path is used" in caplog.text
     [completion] = sample(model, [branching()[0]], temperature=1.0)
     sequence = completion.prompt + completion.ids
     expected = plain_logprobs(model, "planner", sequence, len(completion.prompt))
@@ -90,7 +87,7 @@ def test_attention_grows_with_the_batch_and_not_with_its_square():
         tree, rng = Tree(), random.Random(0)
         for _ in range(count):
             tree.add([*range(100), *(rng.randrange(10**6) for _ in range(rng.randrange(20, 200)))])
-        layout = attention.Layout.of(tree.paths(range(len(tree))), torch.device("cpu"))
+        layout = blocks.Blocks.of(tree.paths(range(len(tree))), torch.device("cpu"))
         return sum(band.visible.numel() for band in layout.bands) / len(tree)
 
     assert scores(200) < 1.2 * scores(20)

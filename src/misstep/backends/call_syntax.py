@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,15 +16,15 @@ SEPARATOR = re.compile(r"[\s,;]*")
 BARE_CALL = re.compile(r'(?=\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)")')
 DECODER = json.JSONDecoder(strict=False, parse_constant=str)
 
-Parser = Callable[[str, list[dict[str, Any]]], Message]
-"""A parser takes a reply and the tools' schemas. A malformed call becomes a call with no name."""
 
+def parser_for(sample: str, tokenizer: Any) -> "JsonCalls | TrlCalls | None":
+    """Choose a parser that reads `sample`, which is how the template writes `PROBE`.
 
-def parser_for(sample: str, tokenizer: Any) -> Parser | None:
-    """Choose a parser that reads `sample`, which is how the template writes `PROBE`."""
-    for make in (JsonCalls.like, TrlCalls.like):
+    A parser takes a reply and the tools' schemas. A malformed call becomes a call with no name.
+    """
+    for kind in (JsonCalls, TrlCalls):
         with suppress(ValueError):
-            parser: Parser = make(sample, tokenizer)
+            parser = kind.like(sample, tokenizer)
             if parser(sample, []).calls == PROBE.calls:
                 return parser
     return None

@@ -58,5 +58,5 @@ class Engine(Protocol):
         ...
 
     def reset(self) -> None:
-        """Drop cached state, before and after each set of episodes. Weights change only between sets."""
+        """Drop cached state. Weights change only after this."""
         ...

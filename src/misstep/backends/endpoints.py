@@ -25,6 +25,7 @@ from misstep.types.protocols import Request, Unavailable
 CHARS_PER_TOKEN = 3
 """This estimate is on the low side, since the endpoint's tokenizer is not known."""
 
+REASONING_TOKENS = 4096
 NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 log = logging.getLogger(__name__)
 
@@ -109,13 +110,13 @@ class RemotePolicy:
         )
 
     def _options(self, max_tokens: int, temperature: float = 0.0) -> dict[str, Any]:
-        """Return a request's options.
-
-        Hosted models may refuse a token limit or a temperature, or need room to reason, so only our own
-        adapters get them.
-        """
-        sampling = {"max_tokens": max_tokens, "temperature": temperature} if self._endpoint.trained else {}
-        return sampling | {"extra_body": self._endpoint.extra_body}
+        """Return a request's options. A hosted model may refuse a temperature, and needs room to reason."""
+        extra = self._endpoint.extra_body
+        if self._endpoint.trained:
+            extra = {"chat_template_kwargs": {"enable_thinking": False}} | extra
+            return {"max_tokens": max_tokens, "temperature": temperature, "extra_body": extra}
+        limit = {} if "max_tokens" in extra else {"max_completion_tokens": max_tokens + REASONING_TOKENS}
+        return limit | {"extra_body": extra}
 
 
 def _defused(prompt: Prompt) -> Prompt:

@@ -1,4 +1,4 @@
-"""The decoder layer of Llama, Qwen and Granite in fewer passes over memory, for CPUs.
+"""The decoder layer of Llama, SmolLM, Qwen and Granite in fewer passes over memory, for CPUs.
 
 transformers' own layer makes a new tensor at each small step, and autograd keeps most of them. This one works
 in place, and its backward pass is written out, so that it keeps only what is dear to make again.
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from misstep.backends.attention import Layout, LongLayout, attend
+from misstep.backends.attention import Layout
 from misstep.backends.packed import can_pack
 from misstep.backends.projection import Projection
 
 LAYERS = (
     "LlamaDecoderLayer",
+    "SmolLM3DecoderLayer",
     "Qwen2DecoderLayer",
     "Qwen3DecoderLayer",
     "GraniteDecoderLayer",
@@ -51,8 +52,8 @@ class FusedLayer:
         self,
         hidden: Tensor,
         *,
-        position_embeddings: tuple[Tensor, Tensor],
-        tree_layout: Layout | LongLayout,
+        position_embeddings: tuple[Tensor, Tensor] | None,
+        tree_layout: Layout,
         **_: Any,
     ) -> Tensor:
         attention, rows = self._attention, hidden[0]
@@ -60,10 +61,11 @@ class FusedLayer:
         query, key, value = (part.view(len(rows), -1, attention.head_dim) for part in states)
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
-        cos, sin = (angles.transpose(0, 1) for angles in position_embeddings)
-        rotate = _Rotation.apply if torch.is_grad_enabled() else _rotate
-        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
-        attended = attend(query, key, value, tree_layout, attention, attention.scaling)
+        if position_embeddings and getattr(attention, "use_rope", True):  # Some layers leave positions out.
+            cos, sin = (angles.transpose(0, 1) for angles in position_embeddings)
+            rotate = _Rotation.apply if torch.is_grad_enabled() else _rotate
+            query, key = rotate(query, cos, sin), rotate(key, cos, sin)
+        attended = tree_layout.attend(attention.layer_idx, query, key, value, attention.scaling)
         return _run(_AfterAttention, self, self.after, rows, attended.flatten(1)).unsqueeze(0)
 
 

@@ -54,6 +54,10 @@ def memory_mb() -> int:
     return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // 2**20
 
 
+def free_gpu_mb(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] // 2**20
+
+
 def release_memory() -> None:
     """Hand freed memory back. glibc keeps it, and sampling and training cannot reuse each other's blocks."""
     if torch.cuda.is_initialized():

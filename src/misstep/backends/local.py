@@ -62,6 +62,4 @@ class LocalPolicy:
 
 
 def local_policies(sampler: Engine, adapters: Mapping[str, str | None]) -> dict[str, Policy]:
-    """Return a policy for each role. The cache is emptied, so that earlier work cannot affect its sums."""
-    sampler.reset()
     return {role: LocalPolicy(sampler, adapter) for role, adapter in adapters.items()}

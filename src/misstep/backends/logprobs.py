@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from misstep.backends.model import Model
+from misstep.backends.pieces import into_paths
 from misstep.backends.tree import Tree
 
 CPU_HEAD_ROWS, GPU_HEAD_ROWS = 128, 1024
@@ -65,12 +67,17 @@ def _through_head(model: Model, hidden: Tensor, targets: Tensor, temperature: fl
 def _over_padding(
     model: Model, sequences: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]], temperature: float
 ) -> Tensor:
+    paths, device = into_paths([list(sequence) for sequence in sequences]), model.hardware.device
+    row_of = {index: row for row, path in enumerate(paths) for index in path}
     # Padding goes on the right, where a causal model never looks.
-    rows = [torch.tensor(sequence, device=model.hardware.device) for sequence in sequences]
-    logits = model.base(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
-    picked = torch.cat([logits[row, [p - 1 for p in positions]] for row, positions in enumerate(wanted)])
-    targets = torch.cat([row[list(positions)] for row, positions in zip(rows, wanted, strict=True)])
-    return _chosen(picked.float(), targets, temperature)
+    ids = pad_sequence([torch.tensor(sequences[path[-1]], device=device) for path in paths], batch_first=True)
+    places = [(row_of[index], position) for index, positions in enumerate(wanted) for position in positions]
+    rows, positions = torch.tensor(places, device=device).T
+    needed, columns = (positions - 1).unique(return_inverse=True)
+    logits = model.base(ids, use_cache=False, logits_to_keep=needed).logits.flatten(0, 1)
+    return _chosen(
+        logits.index_select(0, rows * len(needed) + columns).float(), ids[rows, positions], temperature
+    )
 
 
 def _chosen(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:

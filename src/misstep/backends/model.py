@@ -15,17 +15,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from misstep.backends.attention import KeyStore, Layout, LongLayout, decode, logits
+from misstep.backends.architecture import has_only_attention, outside_text, sliding_window
+from misstep.backends.attention import Layout, decode, logits
 from misstep.backends.chat import Chat
 from misstep.backends.flex import TreeMask
 from misstep.backends.fused import fusable
 from misstep.backends.hardware import choose_hardware
+from misstep.backends.key_store import KeyStore
 from misstep.backends.packed import standing_in
-from misstep.backends.spans import LONG_PATH, Spans
+from misstep.backends.spans import LONG_PATH
 from misstep.backends.stand_ins import StandIns
 from misstep.backends.stems import Stem
 from misstep.backends.tree import Tree
-from misstep.backends.trials import try_flex, try_fused, try_tree
+from misstep.backends.trials import try_flex, try_fused, try_prefix_cache, try_tree
 from misstep.config.schema import Lora, Runtime
 from misstep.core.errors import UserError, is_out_of_memory
 from misstep.core.keys import digest
@@ -49,12 +51,17 @@ class Model:
         """This hashes a little of every weight, and is the same in fp32 and bf16."""
         stop_ids = self.base.generation_config.eos_token_id
         self.chat = Chat(tokenizer, stop_ids if isinstance(stop_ids, list) else [])
-        self.context = runtime.max_context or getattr(self.base.config, "max_position_embeddings", 2048)
+        self.context = runtime.max_context or getattr(
+            self.base.config.get_text_config(), "max_position_embeddings", 2048
+        )
         self.peft: Any = None
-        self.uses_tree = runtime.prefix_tree and self._passes(
-            try_tree(self.base, self.context), "the prefix tree"
+        may_branch = runtime.prefix_tree and has_only_attention(self.base)
+        self.uses_tree = may_branch and self._passes(try_tree(self.base), "the prefix tree")
+        self.uses_prefix_cache = not self.uses_tree and self._passes(
+            try_prefix_cache(self.base), "a prefix cache"
         )
         may_flex = self.uses_tree and runtime.flex_attention and self.hardware.device.type == "cuda"
+        may_flex = may_flex and not 0 < sliding_window(self.base)[0] < self.context
         self.uses_flex = may_flex and self._passes(try_flex(self.base), "FlexAttention")
         fused = fusable(self.base) if self.uses_tree else []
         fused = fused if fused and self._passes(try_fused(self.base), "fused layers") else []
@@ -75,7 +82,11 @@ class Model:
     def add_adapter(self, name: str, lora: Lora, seed: int) -> None:
         torch.manual_seed(int(digest(seed, name), 16))
         config = LoraConfig(
-            r=lora.r, lora_alpha=lora.alpha, target_modules=lora.target_modules, task_type="CAUSAL_LM"
+            r=lora.r,
+            lora_alpha=lora.alpha,
+            target_modules=lora.target_modules,
+            exclude_modules=outside_text(self.base),
+            task_type="CAUSAL_LM",
         )
         try:
             self._attach(name, config)
@@ -165,20 +176,17 @@ class Model:
 
     def hidden(self, tree: Tree) -> Tensor:
         """Return each node's last hidden state. The sequences must have been added in sorted order."""
-        device = self.hardware.device
         if self.stems or self.is_long(max(tree.depths) + 1):
             return self._below_stems(tree)
         if self.uses_flex and torch.is_grad_enabled():
-            return decode(self.base, tree.tokens, tree.depths, TreeMask.of(tree, device))
-        return decode(self.base, tree.tokens, tree.depths, Layout.of(tree.paths(range(len(tree))), device))
+            return decode(self.base, tree.tokens, tree.depths, TreeMask.of(tree, self.hardware.device))
+        return decode(self.base, tree.tokens, tree.depths, Layout.of(self.base, tree, range(len(tree))))
 
     def hidden_of(self, nodes: Sequence[int], tree: Tree, store: KeyStore) -> Tensor:
         """Return these nodes' last hidden states, and add their keys to their ancestors' in the store."""
         tokens, depths = ([values[node] for node in nodes] for values in (tree.tokens, tree.depths))
-        if store.is_by_head or self.is_long(max(depths) + 1):
-            spans = Spans.of(tree, nodes, gathers=True)
-            return decode(self.base, tokens, depths, LongLayout(torch.tensor(nodes), spans, store))
-        return decode(self.base, tokens, depths, Layout.of(tree.paths(nodes), self.hardware.device, store))
+        is_long = store.is_by_head or self.is_long(max(depths) + 1)
+        return decode(self.base, tokens, depths, Layout.of(self.base, tree, nodes, is_long, store))
 
     def read(self, sequences: Sequence[list[int]]) -> None:
         """Run one forward pass over the sequences, for hooks to watch."""
@@ -188,7 +196,7 @@ class Model:
         if self.uses_tree:
             self.logits(self.hidden(tree)[-1:])
         else:  # Much like the sequences end to end, with what they share read once.
-            self.base(torch.tensor([tree.tokens[: self.context]], device=self.hardware.device))
+            self.base(torch.tensor([tree.tokens[: self.context]], device=self.base.device), logits_to_keep=1)
 
     @property
     def head(self) -> nn.Module:
@@ -199,8 +207,8 @@ class Model:
         return logits(self.base, hidden).float()
 
     def _below_stems(self, tree: Tree, growing: Stem | None = None) -> Tensor:
-        spans, start = Spans.of(tree, range(len(tree)), len(self.stems)), self.held_tokens
-        layout = LongLayout(torch.arange(len(tree)), spans, stems=tuple(self.stems), growing=growing)
+        layout = Layout.of(self.base, tree, range(len(tree)), True, stems=self.stems, growing=growing)
+        start = self.held_tokens
         return decode(self.base, tree.tokens, [start + depth for depth in tree.depths], layout)
 
     def _attach(self, name: str, config: LoraConfig) -> None:
@@ -229,7 +237,7 @@ class Model:
 
     def _passes(self, problem: str, path: str) -> bool:
         if problem:
-            log.warning("%s cannot use %s (%s), so the slower plain path is used.", self.name, path, problem)
+            log.warning("%s cannot use %s (%s), so a slower path is used.", self.name, path, problem)
         return not problem
 
 

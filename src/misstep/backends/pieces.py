@@ -30,25 +30,28 @@ def split_by_size(sequences: Sequence[list[int]], budget: int) -> list[list[int]
     return batches
 
 
-def split_at_forks(sequences: Sequence[list[int]], budget: int) -> Fork:
-    """Split so that no token is in two places. Below its stems, a piece has `budget` tokens or one path."""
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i])
-    # A sequence that begins the next, as an episode's earlier turn does, travels with it.
-    paths: list[list[int]] = [[order[0]]]
-    for before, index in pairwise(order):
-        if sequences[index][: len(sequences[before])] != sequences[before]:
+def into_paths(sequences: Sequence[list[int]]) -> list[list[int]]:
+    """Group the indices in sorted order. In a group each sequence begins the next, as turns do."""
+    paths: list[list[int]] = []
+    for index in sorted(range(len(sequences)), key=lambda i: sequences[i]):
+        if not paths or sequences[index][: len(before := sequences[paths[-1][-1]])] != before:
             paths.append([])
         paths[-1].append(index)
+    return paths
+
+
+def split_at_forks(sequences: Sequence[list[int]], budget: int) -> Fork:
+    """Split so that no token is in two places. Below its stems, a piece has `budget` tokens or one path."""
 
     def split(paths: list[list[int]], start: int) -> Fork:
         first, last = sequences[paths[0][-1]], sequences[paths[-1][-1]]
-        end = _shared(first, last) if len(paths) > 1 else start
+        end = shared_length(first, last) if len(paths) > 1 else start
         branches: list[Fork | list[int]] = []
         piece: list[int] = []
         room = 0
         for _, members in groupby(paths, key=lambda path: sequences[path[-1]][end]):
             group = list(members)
-            size = _distinct([sequences[path[-1]][end:] for path in group])
+            size = distinct_tokens([sequences[path[-1]][end:] for path in group])
             if size > budget and len(group) > 1:
                 branches.append(split(group, end))
                 continue
@@ -59,15 +62,15 @@ def split_at_forks(sequences: Sequence[list[int]], budget: int) -> Fork:
             room -= size
         return Fork(first[start:end], branches)
 
-    return split(paths, 0)
+    return split(into_paths(sequences), 0)
 
 
-def _shared(first: list[int], second: list[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Count the leading tokens that two sequences have in common."""
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
 
-def _distinct(ordered: list[list[int]]) -> int:
+def distinct_tokens(ordered: list[list[int]]) -> int:
     """Count the nodes in the tree of these sorted sequences."""
-    return sum(map(len, ordered)) - sum(_shared(*pair) for pair in pairwise(ordered))
+    return sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))

@@ -9,15 +9,16 @@ from itertools import chain, takewhile
 import torch
 from torch import Tensor
 
-from misstep.backends.attention import KeyStore
+from misstep.backends.architecture import key_bytes
 from misstep.backends.completions import Completion
 from misstep.backends.grammar import Grammars, forbid
-from misstep.backends.hardware import memory_mb, release_memory, runs_out
+from misstep.backends.hardware import free_gpu_mb, memory_mb, release_memory, runs_out
+from misstep.backends.key_store import KeyStore
 from misstep.backends.model import Model
 from misstep.backends.ngram_speculation import MAX_GUESSES, NgramSpeculator
 from misstep.backends.picking import pick
+from misstep.backends.prefix_cache import Batch, PrefixCache
 from misstep.backends.tree import Tree
-from misstep.backends.trials import head_shape
 from misstep.core.errors import UserError
 
 PREFILL_TOKENS = 512
@@ -26,6 +27,8 @@ QUOTED_TOKENS = 128
 USUAL_REPLY = 64
 CACHE_MB, LONG_CACHE_SHARE = 900, 0.25
 """Unless `runtime.cache_mb` is set, the store has this size, or this share of memory for long prompts."""
+GPU_CACHE_SHARE = 0.5
+"""On a GPU it has this share of what the weights leave free. The training pass gets it back."""
 TIDY_SHARE = 0.01
 """Reading this share of the store's tokens takes several times as long as rearranging all their keys."""
 log = logging.getLogger(__name__)
@@ -40,13 +43,13 @@ class Sampler:
         self.computed_tokens = 0
         self.typical: dict[str | None, list[tuple[list[int], list[int]]]] = {}
         """Guesses start from these prompts and replies, which are typical of each adapter."""
-        heads, width = head_shape(model.base.config)
-        token_bytes = 2 * model.base.config.num_hidden_layers * heads * width * model.hardware.dtype.itemsize
-        sizes = CACHE_MB, max(CACHE_MB, int(LONG_CACHE_SHARE * memory_mb()))
+        self._token_bytes = key_bytes(model.base)
         self._capacity, self._long_capacity = (
-            min((model.runtime.cache_mb or size) * 2**20 // token_bytes, 2**20) for size in sizes
+            min(size * 2**20 // self._token_bytes, 2**20) for size in _cache_sizes(model)
         )
-        self._most_completions = sys.maxsize if model.uses_tree else PLAIN_ROWS
+        self._most_completions = (
+            sys.maxsize if model.uses_tree else PLAIN_ROWS if model.uses_prefix_cache else 1
+        )
         self.reset()
 
     def reset(self) -> None:
@@ -54,6 +57,8 @@ class Sampler:
         self._tree, self._store = Tree(), KeyStore(self._capacity)
         self._unread: set[int] = set()
         """These nodes have no keys yet, such as those at which completions were paused."""
+        room = self._long_capacity * self._token_bytes * self.model.uses_prefix_cache
+        self._prefixes = PrefixCache(self.model.base, room)
         self._roots: dict[str | None, int] = {}
         self._speculators: dict[str | None, NgramSpeculator] = {}
 
@@ -70,7 +75,11 @@ class Sampler:
         ):
             completion.matcher = self._grammars.matcher(completion.pattern)
         waiting = sorted(completions, key=lambda completion: completion.prompt)
-        write = partial(self._sample_tree, adapter, pauses) if self.model.uses_tree else self._sample_plain
+        write = (
+            partial(self._sample_tree, adapter, pauses)
+            if self.model.uses_tree
+            else partial(self._sample_plain, adapter)
+        )
         self._is_paused = False
         with self.model.using(adapter, sampling=True):
             while not self._is_paused and (
@@ -219,32 +228,16 @@ class Sampler:
         self._unread.difference_update(nodes)
         return self.model.hidden_of(nodes, self._tree, self._store)
 
-    def _sample_plain(self, completions: list[Completion]) -> None:
-        device, texts = (
-            self.model.hardware.device,
-            [completion.prompt + completion.ids for completion in completions],
-        )
-        width = max(map(len, texts))
-        ids = torch.tensor([[0] * (width - len(text)) + text for text in texts], device=device)
-        mask = torch.tensor([[0] * (width - len(text)) + [1] * len(text) for text in texts], device=device)
-        cache = None
-        while live := [row for row, completion in enumerate(completions) if not completion.done]:
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            output = self.model.base(
-                ids,
-                attention_mask=mask,
-                position_ids=positions,
-                cache=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-            self.computed_tokens += ids.numel()
-            self._extend([completions[row] for row in live], output.logits[:, -1].float(), live)
-            cache, ids = (
-                output.cache,
-                torch.tensor([completion.ids[-1:] for completion in completions], device=device),
-            )
-            mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
+    def _sample_plain(self, adapter: str | None, completions: list[Completion]) -> None:
+        states, computed = self._prefixes.read(adapter, [each.prompt + each.ids for each in completions])
+        self.computed_tokens += computed
+        batch = Batch(self.model.base, states)
+        while completions:
+            self._extend(completions, batch.logits, list(range(len(completions))))
+            rows = [row for row, completion in enumerate(completions) if not completion.done]
+            if completions := [completions[row] for row in rows]:
+                batch.advance(rows, [completion.ids[-1] for completion in completions])
+                self.computed_tokens += len(rows)
 
     def _extend(self, completions: list[Completion], logits: Tensor, rows: list[int]) -> None:
         """Give each completion one more token, from its row of `logits`."""
@@ -260,6 +253,16 @@ class Sampler:
             picks = pick(logits, [rows[i] for i in members], temperature, draws)
             for i, (token, logprob) in zip(members, picks, strict=True):
                 completions[i].append(token, logprob, self.model.chat)
+
+
+def _cache_sizes(model: Model) -> tuple[int, int]:
+    """Return the store's megabytes, and what it may grow to for long prompts."""
+    if size := model.runtime.cache_mb:
+        return size, size
+    if model.hardware.device.type == "cuda":
+        size = int(GPU_CACHE_SHARE * free_gpu_mb(model.hardware.device))
+        return size, size
+    return CACHE_MB, max(CACHE_MB, int(LONG_CACHE_SHARE * memory_mb()))
 
 
 def _admissible(completions: list[Completion], tree: Tree, root: int, capacity: int) -> int:

@@ -2,16 +2,33 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 Remake = Callable[[], Tensor]
+_in_checkpoint = ContextVar("in_checkpoint", default=False)
+
+
+def checkpointed(forward: Callable[..., Any], *inputs: Any) -> Any:
+    """Run `forward` and keep only its inputs. The backward pass runs it again."""
+
+    def run(*inputs: Any) -> Any:
+        token = _in_checkpoint.set(True)
+        try:
+            return forward(*inputs)
+        finally:
+            _in_checkpoint.reset(token)
+
+    return checkpoint(run, *inputs, use_reentrant=False)
 
 
 def not_keeping(*recipes: tuple[Tensor, Remake]) -> AbstractContextManager[None]:
-    """Remake each tensor, or any view of it, that the block would save. It cannot run in a checkpoint."""
-    if not torch.is_grad_enabled():
+    """Remake each tensor, or any view of it, that the block would save. A checkpoint saves nothing anyway."""
+    if not torch.is_grad_enabled() or _in_checkpoint.get():
         return nullcontext()
     remakes = {tensor.untyped_storage().data_ptr(): remake for tensor, remake in recipes}
 

@@ -1,6 +1,6 @@
 """The faster or leaner forwards that stand in for a model's own, and the copies of weights that they hold."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from misstep.backends.fused import FusedLayer
 from misstep.backends.packed import PackedLinear, UnpackedLinear, frozen_as
 from misstep.backends.projection import Projection
-from misstep.backends.recompute import gates, whole_layers
-
-Forwards = dict[nn.Module, Callable[..., Any]]
+from misstep.backends.recompute import CPU_KEPT_TOKENS, Forwards, gates, whole_layers
 
 
 class StandIns:
@@ -23,7 +21,7 @@ class StandIns:
         self._for_sampling = frozen_as(PackedLinear, base) if uses_tree else {}
         unpacked = self._is_fp32 and uses_tree
         self._for_training = frozen_as(UnpackedLinear, base) if unpacked else self._for_sampling
-        self._recomputing = (whole_layers if checkpointing else gates)(base)
+        self._gates = gates(base)
         self._merged: dict[str, dict[nn.Module, PackedLinear]] = {}
 
     def merges(self, adapter: str | None, sampling: bool) -> bool:
@@ -31,16 +29,17 @@ class StandIns:
         return bool(adapter and sampling and self._for_sampling and self._is_fp32)
 
     def forwards(self, adapter: str | None, sampling: bool) -> Forwards:
-        forwards: Forwards = {**self._for_sampling} if sampling else self._for_training | self._recomputing
+        forwards: Forwards = {**self._for_sampling} if sampling else self._for_training | self._gates
         if adapter and self.merges(adapter, sampling):
             forwards |= self._merge(adapter)
         elif adapter and self._uses_tree:
             adapted = (layer for layer in self._lora_layers() if adapter in layer.lora_A)
             forwards |= {layer: partial(_adapted, layer, adapter) for layer in adapted}
-        # With no adapter and no sampling, hooks are watching the model's own layers.
-        if sampling or (adapter and not self._checkpointing):
+        if sampling or adapter:  # With neither, hooks are watching the model's own layers.
             projection = partial(_projection, forwards, adapter)
             forwards |= {layer: FusedLayer(layer, projection) for layer in self._fused}
+        if not sampling and (self._checkpointing or self._base.device.type == "cpu"):
+            forwards |= whole_layers(self._base, forwards, 0 if self._checkpointing else CPU_KEPT_TOKENS)
         return forwards
 
     def drop_merged(self) -> None:

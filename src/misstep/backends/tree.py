@@ -1,5 +1,6 @@
 """A batch of token sequences as a prefix tree, in which each distinct token stands once."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -17,6 +18,8 @@ class Tree:
         self.depths: list[int] = []
         self._run_starts: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
+        self._last_paths: dict[tuple[int, int], dict[int, NDArray[np.int64]]] = {}
+        """A decoding step's nodes are the children of the step before, so their paths are nearly known."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -42,16 +45,26 @@ class Tree:
             parent = self._children[parent, token]
         return len(tokens)
 
-    def paths(self, nodes: Sequence[int]) -> NDArray[np.int64]:
-        """Return a row for each node: its ancestors from the root, then itself, padded with -1."""
-        parents = np.asarray(self.parents)
-        current = np.asarray(nodes)
-        depths = np.asarray([self.depths[node] for node in nodes])
-        paths = np.full((len(nodes), depths.max() + 1), -1, dtype=np.int64)
-        for depth in range(depths.max(), -1, -1):
-            reached = depths >= depth
-            paths[reached, depth] = current[reached]
-            current = np.where(reached, parents[np.maximum(current, 0)], current)
+    def paths(self, nodes: Sequence[int], window: int = 0, held: int = 0) -> NDArray[np.int64]:
+        """Return a row for each node, with itself and each ancestor in its depth's column, and -1 elsewhere.
+
+        A `window` keeps only that many, and the columns wrap round. `held` more nodes come before the roots.
+        """
+        depths = [held + self.depths[node] for node in nodes]
+        width = min(window or sys.maxsize, max(depths) + 1)
+        paths = np.full((len(nodes), width), -1, dtype=np.int64)
+        earlier = self._last_paths.get((window, held), {})
+        rows: dict[int, NDArray[np.int64]] = {}
+        for path, node, depth in zip(paths, nodes, depths, strict=True):
+            if (above := rows.get(self.parents[node], earlier.get(self.parents[node]))) is not None:
+                path[: len(above)] = above[:width]
+                path[depth % width] = held + node
+            else:
+                runs = [held + np.arange(run.start, run.stop) for run in self.runs(node)]
+                line = np.concatenate([np.arange(held), *reversed(runs)])[-width:]
+                path[np.arange(depth + 1 - len(line), depth + 1) % width] = line
+            rows[node] = path
+        self._last_paths[window, held] = rows
         return paths
 
     def runs(self, node: int) -> Iterator[range]:

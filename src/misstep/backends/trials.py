@@ -7,33 +7,41 @@ import torch
 from torch import Tensor, nn
 
 from misstep.backends import attention
-from misstep.backends.attention import Layout, tree_attention
+from misstep.backends.architecture import head_shape
+from misstep.backends.attention import Layout
+from misstep.backends.blocks import Blocks
 from misstep.backends.flex import BLOCK, TreeMask
 from misstep.backends.fused import FusedLayer, fusable
 from misstep.backends.packed import UnpackedLinear, frozen_as, standing_in
+from misstep.backends.prefix_cache import Batch, State
 from misstep.backends.projection import Projection
 from misstep.backends.tree import Tree
 from misstep.core.errors import is_out_of_memory
 
 
-def head_shape(config: Any) -> tuple[int, int]:
-    """Return the number of key heads, and each one's width."""
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    return heads, getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
 @torch.no_grad()
-def try_tree(base: Any, context: int) -> str:
+def try_tree(base: Any) -> str:
     """Try the prefix tree. A model may change its logits, carry state or ignore custom attention."""
-    config, decoder = base.config, base.get_decoder()
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    if window and window < context:
-        return "it limits attention to a window"
-    if "linear_attention" in (getattr(config, "layer_types", None) or ()):
-        return "it has recurrent layers"
-    if not any(type(module) is nn.Linear for module in decoder.modules()):
+    if getattr(base.config.get_text_config(), "attn_logit_softcapping", None):  # A short text would pass.
+        return "it caps its attention scores"
+    if not any(type(module) is nn.Linear for module in base.get_decoder().modules()):
         return "it has no linear layers"
     return _try_with(base, dict)
+
+
+@torch.inference_mode()
+def try_prefix_cache(base: Any) -> str:
+    """Try going on from a saved state by several tokens, and then in one batch with a longer text."""
+
+    def problem() -> str:
+        texts = [5, 6, 7, 8, 9, 10], [5, 6, 11, 12]
+        start = State.after(base, [5, 6])
+        batch = Batch(base, [State.after(base, text[2:], start) for text in texts])
+        batch.advance([0, 1], [13, 13])
+        plain = [base(torch.tensor([[*text, 13]], device=base.device)).logits[0, -1] for text in texts]
+        return _compare(batch.logits, torch.stack(plain))
+
+    return _caught(problem)
 
 
 @torch.no_grad()
@@ -51,12 +59,19 @@ def _try_with(base: Any, forwards: Callable[[], Mapping[nn.Module, Any]]) -> str
     tree = Tree()
     tree.add([5, 6, 7, 8])
     nodes = tree.add([5, 9, 10])
-    try:
-        layout = Layout.of(tree.paths(range(len(tree))), base.device)
+
+    def problem() -> str:
         with standing_in(forwards()):
-            hidden = attention.decode(base, tree.tokens, tree.depths, layout)
+            hidden = attention.decode(base, tree.tokens, tree.depths, Layout.of(base, tree, range(len(tree))))
         ours = attention.logits(base, hidden[nodes])
         return _compare(ours, base(torch.tensor([[5, 9, 10]], device=base.device)).logits[0])
+
+    return _caught(problem)
+
+
+def _caught(problem: Callable[[], str]) -> str:
+    try:
+        return problem()
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -66,26 +81,27 @@ def _try_with(base: Any, forwards: Callable[[], Mapping[nn.Module, Any]]) -> str
 @torch.enable_grad()
 def try_flex(base: Any) -> str:
     """Try FlexAttention, whose kernel may fail to compile for this card and head shape."""
-    tree, (key_heads, width) = Tree(), head_shape(base.config)
+    tree, (key_heads, width) = Tree(), head_shape(base)
     for branch in range(3):
         tree.add([0] * 20 + [branch] * BLOCK)
     draws = torch.Generator().manual_seed(0)
     states = [
         torch.randn(1, heads, len(tree), width, generator=draws).to(base.device, base.dtype).requires_grad_()
-        for heads in (base.config.num_attention_heads, key_heads, key_heads)
+        for heads in (base.config.get_text_config().num_attention_heads, key_heads, key_heads)
     ]
 
-    def through(layout: Layout | TreeMask) -> Tensor:
-        query, key, value = states
-        output, _ = tree_attention(None, query, key, value, None, tree_layout=layout)
+    def through(attend: Callable[..., Tensor]) -> Tensor:
+        output = attend(*states, None)
         slopes = torch.autograd.grad(output.float().square().sum(), states)
         return torch.cat([part.flatten() for part in (output.detach(), *slopes)])
 
-    expected = through(Layout.of(tree.paths(range(len(tree))), base.device))
-    try:
-        return _compare(through(TreeMask.of(tree, base.device)), expected)
-    except Exception as error:
-        return type(error).__name__
+    def in_blocks(query: Tensor, key: Tensor, value: Tensor, scale: None) -> Tensor:
+        blocks = Blocks.of(tree.paths(range(len(tree))), base.device)
+        return blocks.attend(
+            query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), scale
+        )
+
+    return _caught(lambda: _compare(through(TreeMask.of(tree, base.device).attend), through(in_blocks)))
 
 
 def _compare(actual: Tensor, expected: Tensor) -> str:
