@@ -40,16 +40,19 @@ def export_bundle(source: Path, out: Path, kind: str, overrides: Sequence[str] =
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} is not empty. Give a new folder.")
     is_run = run.marker.exists() and bundle.resolve() == run.bundle
-    from misstep.export.weights import load_trained, probe, write_weights  # It loads torch.
+    from misstep.export.weights import load_trained, probe, reference, write_weights  # It loads torch.
 
-    model = load_trained(bundle, manifest)
-    manifest.probes = {
-        role: probe(model, _made_up(role, manifest), manifest.roles) for role in manifest.roles
-    }
+    model, references = load_trained(bundle, manifest), {}
+    for role in manifest.roles:
+        manifest.probes[role] = probe(model, _made_up(role, manifest), manifest.roles)
+        references[role] = reference(model, role, _samples(role, manifest, run if is_run else None))
+    del model
     with new_folder(out.resolve()) as partial:
         fill_bundle(partial, manifest, bundle)
-        samples = {role: _samples(role, manifest, run if is_run else None) for role in manifest.roles}
-        checks = write_weights(kind, partial, bundle, manifest, model, samples)
+        checks = {
+            role: write_weights(kind, partial, bundle / role, manifest, expected)
+            for role, expected in references.items()
+        }
         trained, results = (run.config(), run.results()) if is_run else (None, None)
         results = results if results and results["step"] == manifest.step else None  # Or they are of another.
         earlier = read_text(bundle / "README.md") if (bundle / "README.md").exists() else ""

@@ -8,13 +8,26 @@ from typing import Any
 
 import yaml
 
+from misstep.backends.formats import load_chat
 from misstep.bundle import Manifest
 from misstep.config.schema import Config
+from misstep.types.settings import Format
 
 LIMITS = """\
 - The adapters know only the tools, goals and prompt format that they were trained on.
 - The critic can call a failed attempt solved. Check anything that matters.
 - The results are of one seed, on held-out tasks from the same source as the training tasks."""
+SERVED_CONTEXT = 32_768
+"""vLLM does not start unless one text of its whole context fits on the card."""
+VLLM_PARSERS = {
+    "": "llama3_json",
+    "<tool_call>": "hermes",
+    "<tool_call>\n<function=": "qwen3_xml",
+    "<|tool_call_start|>[": "lfm2",
+    "[TOOL_CALLS] [": "mistral",
+    "[TOOL_CALLS][": "mistral",
+}
+"""This names vLLM's parser for the text that opens a call."""
 
 
 def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict[str, str]:
@@ -22,20 +35,13 @@ def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict
     if kind == "gguf":
         base = folder / "base.gguf" if (written / "base.gguf").exists() else "BASE.gguf"
         loras = ["--lora", ",".join(str(folder / f"{role}.gguf") for role in manifest.roles)]
-        return {"llama-server": shlex.join(map(str, ["llama-server", "-m", base, *loras]))}
+        return {"llama-server": shlex.join(map(str, ["llama-server", "-m", base, *loras, "--jinja"]))}
+    flags = _vllm_flags(manifest)
     if kind == "merged":
+        merged = folder / "merged"
         return {
-            f"vllm {role}": shlex.join(
-                [
-                    "vllm",
-                    "serve",
-                    str(folder / "merged" / role),
-                    "--served-model-name",
-                    role,
-                    "--dtype",
-                    "float32",
-                ]
-            )
+            f"vllm {role}": f"vllm serve {shlex.quote(str(merged / role))} --served-model-name {role} "
+            f"--dtype float32 {flags}"
             for role in manifest.roles
         }
     settings = (json.loads((written / role / "adapter_config.json").read_bytes()) for role in manifest.roles)
@@ -44,11 +50,24 @@ def commands(kind: str, folder: Path, manifest: Manifest, written: Path) -> dict
         "vllm",
         "serve",
         manifest.model,
-        *(["--revision", manifest.revision] if manifest.revision else []),
+        *["--revision", str(manifest.revision)] * bool(manifest.revision),
     ]
     words += ["--enable-lora", "--max-loras", str(len(manifest.roles))]
     words += ["--max-lora-rank", str(next((n for n in (8, 16, 32, 64, 128, 256) if n >= rank), rank))]
-    return {"vllm": shlex.join([*words, "--lora-modules", *(f"{r}={folder / r}" for r in manifest.roles)])}
+    words += ["--lora-modules", *(f"{role}={folder / role}" for role in manifest.roles)]
+    return {"vllm": f"{shlex.join(words)} {flags}"}
+
+
+def _vllm_flags(manifest: Manifest) -> str:
+    """Left to itself, vLLM listens on every address, and samples and thinks as the model's makers chose."""
+    chat, context = load_chat(manifest.model, manifest.revision)
+    flags = f"--host 127.0.0.1 --max-model-len {min(context, SERVED_CONTEXT)} --generation-config vllm"
+    if "enable_thinking" in str(chat.tokenizer.chat_template):
+        flags += """ --default-chat-template-kwargs '{"enable_thinking": false}'"""
+    if manifest.format is Format.NATIVE:
+        parser = VLLM_PARSERS.get(chat.template.parse.opener, "NAME")
+        flags += f" --enable-auto-tool-choice --tool-call-parser {parser}"
+    return flags
 
 
 def model_card(

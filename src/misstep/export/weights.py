@@ -1,14 +1,16 @@
 """Writing each format's weights, and checking that what was written behaves as the trained model does."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 
 from misstep.backends.completions import Completion
+from misstep.backends.formats import load_chat
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
 from misstep.bundle import Manifest
@@ -22,6 +24,15 @@ ROUNDING, SHARE = 2e-3, 0.02
 LAST_TOKENS = 16
 Sample = tuple[Prompt, str]
 """A sample is a prompt and a reply."""
+
+
+class Reference(NamedTuple):
+    """This is what the trained model gives some texts, kept so that the model itself can be let go."""
+
+    texts: list[list[int]]
+    logprobs: torch.Tensor
+    effect: float
+    """This is the most that the adapter changes a log-probability."""
 
 
 def load_trained(bundle: Path, manifest: Manifest) -> Model:
@@ -41,34 +52,29 @@ def probe(trained: Model, prompt: Prompt, roles: Sequence[str]) -> probes.Probe:
     return probes.Probe(prompt=prompt, replies=replies)
 
 
-def write_weights(
-    kind: str,
-    folder: Path,
-    bundle: Path,
-    manifest: Manifest,
-    trained: Model,
-    samples: Mapping[str, Sequence[Sample]],
-) -> dict[str, dict[str, float]]:
-    """Write each role's weights, and check them against the trained model.
+def reference(trained: Model, role: str, samples: Sequence[Sample]) -> Reference:
+    chat = trained.chat
+    texts = [chat.encode(prompt) + chat.encode_reply(reply) for prompt, reply in samples]
+    with trained.using(role):
+        expected = _logprobs(trained.base, texts)
+    with trained.using(None):
+        return Reference(texts, expected, float((_logprobs(trained.base, texts) - expected).abs().max()))
 
-    Returns, by role, the largest `gap` in log-probability from the trained model, and the adapter's `effect`.
-    """
-    chat, checks = trained.chat, {}
-    for role in manifest.roles:
-        texts = [chat.encode(prompt) + chat.encode_reply(reply) for prompt, reply in samples[role]]
-        with trained.using(role):
-            expected = _logprobs(trained.base, texts)
-        with trained.using(None):
-            effect = float((_logprobs(trained.base, texts) - expected).abs().max())
-        exported = _exported(kind, folder, bundle / role, manifest, chat.tokenizer)
-        gap = float((_logprobs(exported, texts) - expected).abs().max())
-        if not gap <= max(ROUNDING, SHARE * effect):
-            raise UserError(
-                f"The exported {role} differs from the trained one by {gap:.3g} in log-probability, so "
-                "nothing was written. Export in another format."
-            )
-        checks[role] = {"gap": gap, "effect": effect}
-    return checks
+
+def write_weights(
+    kind: str, folder: Path, adapter: Path, manifest: Manifest, trained: Reference
+) -> dict[str, float]:
+    """Write a role's weights. Return their largest `gap` from the trained model, and its `effect`."""
+    gc.collect()  # PEFT's models refer to themselves, and two would not fit where one does.
+    tokenizer = load_chat(manifest.model, manifest.revision)[0].tokenizer
+    exported = _exported(kind, folder, adapter, manifest, tokenizer)
+    gap = float((_logprobs(exported, trained.texts) - trained.logprobs).abs().max())
+    if not gap <= max(ROUNDING, SHARE * trained.effect):
+        raise UserError(
+            f"The exported {adapter.name} differs from the trained one by {gap:.3g} in log-probability, so "
+            "nothing was written. Export in another format."
+        )
+    return {"gap": gap, "effect": trained.effect}
 
 
 def _exported(kind: str, folder: Path, adapter: Path, manifest: Manifest, tokenizer: Any) -> Any:
@@ -78,6 +84,8 @@ def _exported(kind: str, folder: Path, adapter: Path, manifest: Manifest, tokeni
     if kind == "merged":  # In fp32: a lower precision would round the adapter away.
         PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder / "merged" / role)
         tokenizer.save_pretrained(folder / "merged" / role)
+        del base
+        gc.collect()
         return load(folder / "merged" / role, dtype="auto")  # As its config tells any other loader to.
     if kind != "gguf":
         return PeftModel.from_pretrained(base, folder / role)
