@@ -39,9 +39,7 @@ def tracked(tmp_path, monkeypatch):
 
         monkeypatch.setattr(wandb, "init", init)
         ranks = SimpleNamespace(is_main=True, size=1)
-        return Tracker(
-            RunFolder(tmp_path), "id", override(CONFIG, overrides), ranks, Progress(silent=True), keep
-        )
+        return Tracker(RunFolder(tmp_path), "id", override(CONFIG, overrides), ranks, Progress(), keep)
 
     return start
 

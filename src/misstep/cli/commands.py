@@ -30,6 +30,7 @@ from misstep.eval import summary
 from misstep.export.adapters import export_bundle, push
 from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
+from misstep.train.progress import Progress
 from misstep.train.run_lock import RUNS, choose_folder, kept_settings, reserve
 
 SHOWN_CHARS = 6000
@@ -118,16 +119,19 @@ def _checked(runner: RolloutRunner, stale: list[str]) -> checks.Findings:
 
 def train(arguments: Namespace) -> Result | None:
     """Warm start, RL, evaluation, report and bundle."""
-    runner, folder = _with_folder(arguments, arguments.overrides, arguments.config.stem)
-    findings = _ready_to_train(runner)
-    from misstep.eval import arms
-    from misstep.train.context import TrainContext
-    from misstep.train.pipeline import training
+    stage = Progress().stage
+    with stage("checking the tasks"):
+        runner, folder = _with_folder(arguments, arguments.overrides, arguments.config.stem)
+        findings = _ready_to_train(runner)
+    with stage("loading the model"):
+        from misstep.eval import arms
+        from misstep.train.context import TrainContext
+        from misstep.train.pipeline import training
 
-    context = TrainContext(runner)
+        context = TrainContext(runner)
     is_new = runner.config.output_dir is None and not arguments.resume
     run = context.ranks.on_main(lambda: reserve(folder) if is_new else folder)
-    with training(context, findings, run) as tracker:
+    with stage("the run"), training(context, findings, run) as tracker:
         results = arms.evaluate(context, run)
         tracker.summarise(results)
     return _results(run, results) if context.ranks.is_main else None
@@ -180,11 +184,12 @@ def evaluate(arguments: Namespace) -> Result:
     config.revision = read_manifest(find_bundle(folder.path)).revision
     runner = RolloutRunner(config)
     runner.splits = as_trained(folder, config, runner.splits)
-    checks.check(runner)
-    from misstep.eval import arms
-    from misstep.train.context import TrainContext
+    with Progress().stage("the evaluation"):
+        checks.check(runner)
+        from misstep.eval import arms
+        from misstep.train.context import TrainContext
 
-    return _results(folder, arms.evaluate(TrainContext(runner), folder))
+        return _results(folder, arms.evaluate(TrainContext(runner), folder))
 
 
 def _against(arguments: Namespace) -> Result:

@@ -1,6 +1,7 @@
 """A runner with a model to run it: what the warm start, RL and evaluation all work with."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -44,9 +45,10 @@ class TrainContext:
         """Load the model or, given an engine, share that and its model with another context."""
         self.runner, self.config = runner, runner.config
         self.ranks = Ranks(use_cpu=choose_hardware(self.config.runtime).device.type == "cpu")
-        self.progress = Progress(silent=not self.ranks.is_main)
+        self.progress = Progress()
         self.engine = engine or _engine(self.config)
         self.model = self.engine.model
+        self._keeps_keys = False
 
     def serve(self, adapters: Iterable[str | None]) -> None:
         """Bring a server's copies of these adapters up to date."""
@@ -159,10 +161,20 @@ class TrainContext:
         if wrap_critic:
             policies[CRITIC] = wrap_critic(policies[CRITIC])
         release_memory()
-        with self.progress.bar(title, len(mine)) as advance:
+        with self.keeping_keys(), self.progress.bar(title, len(mine)) as advance:
             episodes = self.runner.run(mine, policies, advance)
-        self.engine.reset()
         return self.ranks.gather(episodes)
+
+    @contextmanager
+    def keeping_keys(self) -> Iterator[None]:
+        """Let the runs in the block share the sampler's cache. No adapter may change within it."""
+        is_outermost, self._keeps_keys = not self._keeps_keys, True
+        try:
+            yield
+        finally:
+            if is_outermost:
+                self._keeps_keys = False
+                self.engine.reset()
 
 
 def _engine(config: Config) -> Engine:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ import torch
 from misstep.backends.hardware import release_memory, runs_out
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.model import Model
-from misstep.backends.pieces import Fork, split_at_forks, split_by_size
+from misstep.backends.pieces import Fork, into_paths, split_at_forks, split_by_size
 from misstep.core.errors import UserError
 from misstep.train.ranks import Ranks
 from misstep.train.trl_trainers import Reinforced, Supervised
@@ -123,8 +124,8 @@ class Gradients:
             return split_at_forks(texts, budget)
         if self.model.uses_tree:  # A short prefix is cheaper to compute again than in a pass of its own.
             return Fork([], [*split_by_size(texts, budget)])
-        size, indices = max(1, budget // longest), list(range(len(rows)))
-        return Fork([], [indices[start : start + size] for start in indices[::size]])
+        size, paths = max(1, budget // longest), into_paths(texts)
+        return Fork([], [[*chain(*paths[start : start + size])] for start in range(0, len(paths), size)])
 
     def finish(self, role: str) -> float:
         """Average a role's gradient over ranks, clip it, and return its norm before clipping."""

@@ -1,59 +1,105 @@
-"""Progress on standard error: live bars in a terminal, and a line now and then in a log."""
+"""Progress on standard error: live bars in a terminal, and in a log a line whenever it would fall silent."""
 
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import ClassVar
 
 from rich import progress
 from rich.console import Console
 
-LOG_EVERY_SECONDS = 30
+QUIET_SECONDS = 10.0
+
+
+@dataclass(eq=False)
+class _Work:
+    title: str
+    total: int | None
+    done: int = 0
+    note: str = ""
+    start: float = field(default_factory=time.monotonic)
+    last_done: float = 0.0
+
+    def __str__(self) -> str:
+        count = f" {self.done}/{self.total}" if self.total else ""
+        line = f"{self.title}{count}, {_clock(time.monotonic() - self.start)} taken"
+        if self.total and self.total / 10 <= self.done < self.total:
+            line += f", {_clock((self.last_done - self.start) * (self.total / self.done - 1))} left"
+        return f"{line}  {self.note}".strip()
 
 
 class Progress:
-    def __init__(self, silent: bool = False) -> None:
-        self._console = Console(stderr=True, quiet=silent, markup=False, highlight=False, soft_wrap=True)
+    """Work nests, also across objects of this class, and a log gets a line for only the innermost."""
+
+    _running: ClassVar[list[_Work]] = []
+    _last_said = 0.0
+
+    def __init__(self) -> None:
+        is_main = os.environ.get("RANK", "0") == "0"
+        self._console = Console(stderr=True, quiet=not is_main, markup=False, highlight=False, soft_wrap=True)
 
     def say(self, text: str) -> None:
+        Progress._last_said = time.monotonic()
         self._console.print(text)
 
+    def stage(self, title: str) -> AbstractContextManager[object]:
+        """Show that work of an unknown length is going on."""
+        return self.bar(title, None)
+
     @contextmanager
-    def bar(self, title: str, total: int) -> Iterator[Callable[..., None]]:
+    def bar(self, title: str, total: int | None) -> Iterator[Callable[..., None]]:
         """Show a bar, and yield a function to call, with an optional note, after each unit of work."""
-        if not title or not total:
+        if not title or total == 0:
             yield lambda note="": None
-        elif self._console.is_terminal:
-            columns = (
-                progress.TextColumn("{task.description:<20}"),
-                progress.BarColumn(),
-                progress.MofNCompleteColumn(),
-                progress.TimeRemainingColumn(elapsed_when_finished=True),
-                progress.TextColumn("{task.fields[note]}"),
-            )
-            with progress.Progress(*columns, console=self._console, speed_estimate_period=600) as bars:
-                task = bars.add_task(title, total=total, note="")
-                yield lambda note="": bars.update(task, advance=1, note=note)
         else:
-            yield self._lines(title, total)
+            with (self._live if self._console.is_terminal else self._lines)(_Work(title, total)) as advance:
+                yield advance
 
-    def _lines(self, title: str, total: int) -> Callable[..., None]:
-        start = printed = finished = time.monotonic()
-        done = 0
+    @contextmanager
+    def _live(self, work: _Work) -> Iterator[Callable[..., None]]:
+        counts = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+        columns = (
+            progress.TextColumn("{task.description:<20}"),
+            progress.TimeElapsedColumn(),
+            *(counts if work.total else ()),
+            progress.TextColumn("{task.fields[note]}"),
+        )
+        with progress.Progress(
+            *columns,
+            console=self._console,
+            speed_estimate_period=600,
+            transient=not work.total,
+            refresh_per_second=2,
+        ) as bars:
+            task = bars.add_task(work.title, total=work.total, note="")
+            yield lambda note="": bars.update(task, advance=1, note=note)
 
+    @contextmanager
+    def _lines(self, work: _Work) -> Iterator[Callable[..., None]]:
         def advance(note: str = "") -> None:
-            nonlocal done, printed, finished
-            done, before, finished = done + 1, finished, time.monotonic()
-            if done == total:
-                self.say(f"{title} {done}/{total}, {_clock(finished - start)} taken  {note}".strip())
-            elif (
-                finished - printed >= LOG_EVERY_SECONDS and done - 1 >= total / 10 and finished - before > 0.2
-            ):
-                # Episodes finish in bursts. This is the first of one, so the rate is that of those before it.
-                printed, left = finished, (before - start) / (done - 1) * (total - done)
-                self.say(f"{title} {done}/{total}, {_clock(left)} left  {note}".strip())
+            work.done, work.note, work.last_done = work.done + 1, note, time.monotonic()
+            if work.done == work.total:
+                self.say(str(work))
 
-        return advance
+        def report() -> None:
+            while not over.wait(QUIET_SECONDS / 10):
+                if self._running[-1:] == [work] and time.monotonic() - self._last_said > QUIET_SECONDS:
+                    self.say(str(work))
+
+        if not self._running:
+            Progress._last_said = time.monotonic()
+        over = threading.Event()
+        self._running.append(work)
+        threading.Thread(target=report, daemon=True).start()
+        try:
+            yield advance
+        finally:
+            over.set()
+            self._running.remove(work)
 
 
 def _clock(seconds: float) -> str:

@@ -130,10 +130,11 @@ class Reinforcement:
     def _step(self, trainer: Reinforced, step: int, learning_rate: float) -> dict[str, Any]:
         context, start = self.context, time.perf_counter()
         pool, curriculum = context.runner.splits.train, self.state.curriculum
-        rollouts = roll_out(step, pool, curriculum, context.examples, context.run, context.ranks.on_main)
+        with context.keeping_keys():
+            rollouts = roll_out(step, pool, curriculum, context.examples, context.run, context.ranks.on_main)
+            expert = self._expert_samples(rollouts, step)
         episodes = rollouts.first + rollouts.branches
         context.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
-        expert = self._expert_samples(rollouts, step)
         metrics = _describe(rollouts, context.runner.rubric)
         metrics |= {"guided": expert.guided, "learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
