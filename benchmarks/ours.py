@@ -11,11 +11,13 @@ from datasets import Dataset
 from turns import Gate
 from workloads import Workload, tasks_at
 
+from misstep import read_episodes
 from misstep.algorithms.curriculum import Curriculum
+from misstep.backends.architecture import head_shape
 from misstep.backends.model import Model
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
-from misstep.train.context import TrainContext
+from misstep.train.context import WARM, TrainContext
 from misstep.train.gradients import Gradients
 from misstep.train.optimiser import optimiser_for
 from misstep.train.rl import Reinforcement
@@ -32,13 +34,15 @@ NEGLIGIBLE = 1e-7
 def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
     start = time.perf_counter()
     context = TrainContext(workload.runner())
-    context.model.load_adapter(PLANNER, workload.adapter)
+    for role in context.runner.local:
+        for adapter in (role, WARM[role]) if context.config.train.lesson_weight else (role,):
+            context.model.load_adapter(adapter, workload.adapter)
     flops = _count_flops(context.model)
     _write_to_the_end(context)
 
     class SameTasks(Curriculum):
-        def take(self, *_: Any) -> Any:  # type: ignore[override]
-            return tasks_at(context.runner, state.step)
+        def take(self, pool: Any, count: int, seed: int) -> Any:
+            return tasks_at(context.runner, state.step)[:count]
 
     class InTurn(Schedule):
         def bar(self, progress: Any, title: str, done: int) -> Any:
@@ -49,9 +53,13 @@ def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
         def after(self, done: int) -> None:
             line, spent = folder.metrics()[-1], sum(flops)
             flops.clear()
-            gate.done(
-                sample=line["rollout_seconds"], reward=line["reward"], flat=line["flat_groups"], flops=spent
-            )
+            turns = [
+                turn
+                for episode in read_episodes(folder.episodes_file(f"step-{done}"))
+                for turn in episode.turns
+            ]
+            found = {"sample": line["rollout_seconds"], "reward": line["reward"], "flat": line["flat_groups"]}
+            gate.done(**found, flops=spent, replies=len(turns), tokens=sum(len(turn.ids) for turn in turns))
 
     class EveryToken(Reinforcement):
         def _row(self, member: Any) -> Sample:
@@ -74,7 +82,10 @@ def gradient_error(workload: Workload, saved: Path) -> float:
     trainer = Reinforced(
         model, Dataset.from_dict({"step": [1]}), optimisers, context.config.train.temperature, 0
     )
-    rows = [Sample(prompt, ids, [advantage] * len(ids)) for prompt, ids, advantage in theirs["rows"]]
+    total = sum(len(ids) for _, ids, _ in theirs["rows"])
+    rows = [
+        Sample(prompt, ids, [total * share for share in shares]) for prompt, ids, shares in theirs["rows"]
+    ]
     if not Gradients(model, context.ranks, 1.0).reinforced(trainer, PLANNER, rows, PLANNER):
         return theirs["gradient"].norm().item()
     ours = torch.cat([weight.grad.flatten().cpu() for weight in model.parameters(PLANNER)])
@@ -94,17 +105,24 @@ def _write_to_the_end(context: TrainContext) -> None:
 
 
 def _count_flops(model: Model) -> list[int]:
-    """Of the frozen weights' multiplications, forward and back. Attention and the adapter are not counted."""
+    """Of the frozen weights and attention, forward and back. Adapters and recomputation are not counted."""
     flops: list[int] = []
-
-    layers = model.base.get_decoder().named_modules()
+    decoder, config = model.base.get_decoder(), model.base.config
     body = sum(
-        m.weight.numel() for name, m in layers if isinstance(m, torch.nn.Linear) and "lora_" not in name
+        m.weight.numel()
+        for name, m in decoder.named_modules()
+        if isinstance(m, torch.nn.Linear) and "lora_" not in name
     )
+    key_width = config.num_hidden_layers * config.num_attention_heads * head_shape(model.base)[1]
 
     def note(weights: int, rows: int) -> None:
         flops.append(2 * weights * rows * (1 + torch.is_grad_enabled()))
 
-    model.base.get_input_embeddings().register_forward_pre_hook(lambda _, x: note(body, x[0].numel()))
+    def note_pass(_: Any, __: Any, inputs: dict[str, Any]) -> None:
+        note(body, inputs["input_ids"].numel())
+        if (positions := inputs.get("position_ids")) is not None:
+            flops.append(4 * key_width * int((positions + 1).sum()) * (1 + 2 * torch.is_grad_enabled()))
+
+    decoder.register_forward_pre_hook(note_pass, with_kwargs=True)
     model.head.register_forward_pre_hook(lambda head, x: note(head.weight.numel(), len(x[0])))
     return flops

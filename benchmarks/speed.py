@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -17,7 +18,7 @@ import stock
 import torch
 import yaml
 from turns import Side, apart, now
-from workloads import CONFIGS, Workload
+from workloads import CONFIGS, DEFAULTS, Workload
 
 from misstep.backends.hardware import Hardware, choose_hardware
 from misstep.backends.packed import PackedLinear, can_pack
@@ -29,8 +30,8 @@ PARTS = ("step", "sample", "train")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--workloads", nargs="+", choices=CONFIGS, default=["shop", "bfcl"])
+    parser.add_argument("--steps", type=int, help="default: 3, and 1 for workbench")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], help="default: fp32 on a CPU, bf16 on a GPU"
@@ -41,7 +42,7 @@ def main() -> None:
     )
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="a config override")
     arguments = parser.parse_args()
-    if arguments.steps < 1:
+    if arguments.steps is not None and arguments.steps < 1:
         parser.error("--steps must be 1 or more")
     device = choose_hardware(Runtime(device=arguments.device)).device
     dtype = arguments.dtype or ("float32" if device.type == "cpu" else "bfloat16")
@@ -53,10 +54,16 @@ def main() -> None:
     results = {}
     for name in arguments.workloads:
         workload = Workload(name, (*overrides, *arguments.set))
-        results[name] = compare(workload, hardware, arguments.steps, arguments.stock, program)
+        results[name] = compare(
+            workload,
+            hardware,
+            arguments.steps or (1 if workload.is_real_size else 3),
+            arguments.stock,
+            program,
+        )
         show(name, results[name])
     headline = results.get("shop") or next(iter(results.values()))
-    speedups = {f"{part}_speedup": headline[f"{part}_speedup"] for part in PARTS}
+    speedups = {key: headline[key] for key in (*(f"{part}_speedup" for part in PARTS), "share_of_peak")}
     print(json.dumps({**speedups, "hardware": str(hardware), "threads": torch.get_num_threads(), **results}))
 
 
@@ -71,7 +78,11 @@ def compare(
             "misstep": (ours.run, workload),
             "every_token": (ours.run, workload, True),
             "stock": (stock.run, workload, steps, settings, saved),
-        } | ({"llama_cpp": (llama_cpp.run, workload, program)} if program else {})
+        }
+        if workload.is_real_size:
+            starts["default"] = ours.run, replace(workload, algorithm=DEFAULTS)
+        elif program:
+            starts["llama_cpp"] = llama_cpp.run, workload, program
         with ExitStack() as held:
             sides = {name: held.enter_context(closing(Side(*start))) for name, start in starts.items()}
             for step in range(steps):
@@ -108,7 +119,7 @@ def summarise(steps: list[dict[str, Any]]) -> dict[str, Any]:
     steps = [step | {"train": step["step"] - step["sample"]} for step in steps]
     return {part: spread([step[part] for step in steps]) for part in PARTS} | {
         "peak_gib": round(steps[-1]["peak_gib"], 2),
-        "reward": round(fmean(step["reward"] for step in steps), 3),
+        **{key: round(fmean(step[key] for step in steps), 3) for key in ("reward", "replies", "tokens")},
     }
 
 
@@ -138,7 +149,7 @@ def show(name: str, found: dict[str, Any]) -> None:
         return "{median:.1f} ({min:.1f}-{max:.1f})".format(**seconds) if seconds else ""
 
     print(f"{name + ', seconds':<16}", *(f"{part:<22}" for part in PARTS), "peak GiB")
-    for side in ("misstep", "every_token", "stock", "llama_cpp"):
+    for side in ("misstep", "every_token", "default", "stock", "llama_cpp"):
         if own := found.get(side):
             print(f"{side:<16}", *(f"{cell(own.get(part)):<22}" for part in PARTS), own.get("peak_gib", ""))
     print(f"{'speed-up':<16}", *(f"{found[f'{part}_speedup']:<22}" for part in PARTS))

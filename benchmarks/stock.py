@@ -1,10 +1,11 @@
 """Stock TRL's side: `GRPOTrainer` as it ships, with the same loss and the same grader."""
 
 import tempfile
+from collections import defaultdict
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+import stock_tools
 import torch
 import transformers
 from datasets import Dataset
@@ -29,32 +30,56 @@ def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], sa
     runner = workload.runner()
     config, hardware = runner.config, choose_hardware(runner.config.runtime)
     tasks = [task for step in range(steps) for task in tasks_at(runner, step)]
-    prompts = Dataset.from_dict({"prompt": prompts_for(runner, tasks), "index": range(len(tasks))})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model)
+    prompts, tokenizer = prompts_for(runner, tasks), transformers.AutoTokenizer.from_pretrained(config.model)
+    schemas, factory, limits = (
+        prompts[0][0].get("tools"),
+        None,
+        {"max_completion_length": config.agent.max_plan_tokens},
+    )
+    if workload.is_real_size:
+        names = [schema["function"]["name"] for schema in schemas]
+        factory = stock_tools.environment(names, config.agent.max_result_chars)
+        tokenizer.response_template = stock_tools.response_template()
+        limits = {
+            "max_completion_length": stock_tools.COMPLETION_TOKENS,
+            "generation_kwargs": {"max_new_tokens": config.agent.max_plan_tokens},
+            "max_tool_calling_iterations": config.agent.max_turns - 1,
+        }
+        if hardware.device.type == "cpu":  # The keys of a whole step's episodes would take 15 GB.
+            limits["steps_per_generation"] = config.train.num_generations
+    plain = [[{key: entry[key] for key in ("role", "content")} for entry in prompt] for prompt in prompts]
+    dataset = Dataset.from_dict({"prompt": plain, "index": range(len(tasks))})
     base = transformers.AutoModelForCausalLM.from_pretrained(config.model, dtype=hardware.dtype)
     model = PeftModel.from_pretrained(base, workload.adapter, is_trainable=True)
-    found: dict[str, Any] = {}
+    found: defaultdict[str, float] = defaultdict(float)
+    rollouts, rows = config.train.tasks_per_step * config.train.num_generations, []
 
     def reward(completions: Any, completion_ids: Any, index: list[int], **_: Any) -> list[float]:
-        turns = [
-            Turn(role=PLANNER, text=reply[0]["content"], cut=ids[-1] != tokenizer.eos_token_id)
+        scripts = [
+            stock_tools.turns_in(reply)
+            if factory
+            else [Turn(role=PLANNER, text=reply[0]["content"], cut=ids[-1] != tokenizer.eos_token_id)]
             for reply, ids in zip(completions, completion_ids, strict=True)
         ]
         jobs = [
-            RolloutSpec(tasks[i], script=[turn], max_turns=1) for i, turn in zip(index, turns, strict=True)
+            RolloutSpec(tasks[i], script=script, max_turns=1)
+            for i, script in zip(index, scripts, strict=True)
         ]
         rewards = [
             runner.rubric.total(episode.attempts[0].rewards[PLANNER]) for episode in runner.run(jobs, {})
         ]
-        found["reward"] = fmean(rewards)
+        found["reward"] += sum(rewards) / rollouts
+        found["replies"] += sum(entry["role"] == "assistant" for reply in completions for entry in reply)
         return rewards
 
     class Timed(GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             start = now()
-            self.batch = super()._generate_and_score_completions(inputs)
-            found["sample"] = now() - start
-            return self.batch
+            batch = super()._generate_and_score_completions(inputs)
+            found["sample"] += now() - start
+            rows.extend(_rows(batch, len(inputs) / rollouts))
+            found["tokens"] += int(batch["num_items_in_batch"])
+            return batch
 
     class InTurn(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -63,20 +88,19 @@ def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], sa
         def on_pre_optimizer_step(self, arguments: Any, state: Any, *_: Any, **__: Any) -> None:
             if not state.global_step:
                 gradient = torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.requires_grad])
-                torch.save({"rows": _rows(trainer.batch), "gradient": gradient}, saved)
+                torch.save({"rows": rows, "gradient": gradient}, saved)
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
             gate.done(**found)
+            found.clear()
 
     settings = {"activation_checkpointing": False, "bf16": False, **FASTEST[hardware.device.type], **settings}
-    rollouts = config.train.tasks_per_step * config.train.num_generations
     with tempfile.TemporaryDirectory() as scratch:
         arguments = GRPOConfig(
             scratch,
             use_cpu=hardware.device.type == "cpu",
             gradient_accumulation_steps=rollouts // settings["per_device_train_batch_size"],
             num_generations=config.train.num_generations,
-            max_completion_length=config.agent.max_plan_tokens,
             temperature=config.train.temperature,
             chat_template_kwargs={"enable_thinking": False},
             loss_type="dapo",
@@ -89,18 +113,33 @@ def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], sa
             logging_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            **settings,
+            **limits | settings,
         )
-        trainer = Timed(model, reward, arguments, prompts, processing_class=tokenizer, callbacks=[InTurn()])
+        trainer = Timed(
+            model,
+            reward,
+            arguments,
+            dataset,
+            processing_class=tokenizer,
+            callbacks=[InTurn()],
+            environment_factory=factory,
+        )
+        if factory:  # The schemas that misstep shows, in place of ones made from docstrings.
+            trainer.tools = trainer._env_tools[None] = schemas
         trainer.train()
 
 
-def _rows(batch: dict[str, Any]) -> list[tuple[list[int], list[int], float]]:
-    prompts, replies = (
-        [
-            ids[mask.bool()].tolist()
-            for ids, mask in zip(batch[f"{part}_ids"], batch[f"{part}_mask"], strict=True)
-        ]
-        for part in ("prompt", "completion")
+def _rows(batch: dict[str, Any], share: float) -> list[tuple[list[int], list[int], list[float]]]:
+    """Return each episode's prompt, its rest, and each of the rest's tokens' share of the loss."""
+    prompts, rests = batch["prompt_mask"].bool(), batch["completion_mask"].bool()
+    weights = (
+        batch.get("tool_mask", rests) * batch["advantages"][:, None] * share / batch["num_items_in_batch"]
     )
-    return list(zip(prompts, replies, batch["advantages"].tolist(), strict=True))
+    return [
+        (
+            batch["prompt_ids"][n][prompts[n]].tolist(),
+            batch["completion_ids"][n][rests[n]].tolist(),
+            weights[n][rests[n]].tolist(),
+        )
+        for n in range(len(prompts))
+    ]
