@@ -45,17 +45,22 @@ def library():
 
 
 @contextmanager
-def serving(runtime, key="", worker=None):
+def listening(app):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(runtime, key, worker), log_level="error"))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
         (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
         try:
             until(lambda: server.started)
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-            yield openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def serving(runtime, key="", worker=None, shadow=None):
+    with listening(create_app(runtime, key, worker, shadow)) as url:
+        yield openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
 
 
 def until(condition, seconds=60):

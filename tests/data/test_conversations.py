@@ -4,7 +4,7 @@ import pytest
 
 from chats import calls, result, user
 from misstep import UserError, read_episodes
-from misstep.data.log_tasks import logged_tasks
+from misstep.data.logs.tasks import logged_tasks
 from misstep.types.settings import Format
 
 SYSTEM = {"role": "system", "content": "Be brief."}

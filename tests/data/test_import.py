@@ -10,25 +10,14 @@ from hypothesis import strategies as st
 from chats import calls, lending, result, says, user, write_log
 from misstep.core import limits
 from misstep.core.errors import UserError
-from misstep.data.episode_files import read_episodes
-from misstep.data.importing import import_logs
-from misstep.data.log_episodes import episodes_of
-from misstep.data.log_messages import read_conversation
+from misstep.data.logs.conversations import read_conversation
+from misstep.data.logs.episodes import episodes_of, may_be_solved
+from misstep.data.logs.importing import import_logs
 from misstep.data.redaction import Redactor
 from misstep.types.episode import Episode
 
 PLAN = ['find_member(name="Ben")', 'lend_book(member=$1.id, title="Dune")']
 LEND = {"member": 2, "title": "Dune"}
-
-
-@pytest.fixture
-def imported(cli, tmp_path):
-    def run(*lines, flags=(), log=None):
-        log = log or write_log(tmp_path / "log.jsonl", *lines)
-        run.said = cli("import", log, "--out", tmp_path / "out.jsonl", *flags)
-        return list(read_episodes(tmp_path / "out.jsonl"))
-
-    return run
 
 
 def anthropic(key, name, arguments, value):
@@ -75,7 +64,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_episode(imported, form):
     [episode] = imported(FORMS[form])
-    assert (episode.task.goal, episode.origin.reply, episode.success) == (GOAL["content"], "Done.", True)
+    assert (episode.task.goal, episode.origin.reply, episode.success) == (GOAL["content"], "Done.", None)
     assert [(step.call, step.result) for step in episode.steps] == list(
         zip(PLAN, [{"id": 2}, "ok"], strict=True)
     )
@@ -156,12 +145,12 @@ def test_a_log_with_nothing_readable_writes_nothing_and_an_existing_file_is_kept
 )
 def test_errors_are_told_from_results(imported, value, status):
     [episode] = imported([user("go"), calls(("a", "f", {})), result("a", value), says("Hm.")])
-    assert (episode.steps[0].status, episode.success) == (status, status == "ok")
+    assert (episode.steps[0].status, may_be_solved(episode)) == (status, status == "ok")
 
 
 def test_a_label_in_the_log_overrules_what_the_errors_suggest(imported):
     fixed, wrong = imported(lending(slips=True), {"messages": lending("Ana"), "success": False})
-    assert (fixed.success, [step.attempt for step in fixed.steps]) == (True, [0, 1, 1])
+    assert (fixed.success, [step.attempt for step in fixed.steps]) == (None, [0, 1, 1])
     assert (wrong.success, wrong.origin.is_labelled) == (False, True)
 
 

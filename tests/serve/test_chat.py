@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import misstep
-from chats import calls, lending, result, user
+from chats import calls, lending, result, says, user
 from endpoint import endpoint
 from misstep.cli.starter import MEMBERS, TITLES
 from misstep.data.episode_files import read_episodes
@@ -59,7 +59,19 @@ def test_each_request_may_go_to_a_new_server(load, model):
     for _ in range(4):
         with serving(load()._runtime) as client:
             reply = step(client, messages, tools)
-    assert (reply.misstep["status"], tools.loans, len(model.requests)) == ("completed", {"Dune": "Ben"}, 5)
+    assert (reply.misstep["status"], tools.loans) == ("completed", {"Dune": "Ben"})
+    ids = [call["id"] for message in messages for call in message.get("tool_calls", ())]
+    assert (len(ids), max(map(len, ids)), messages[-1]["content"]) == (3, 38, "Lent to Ben.")
+
+
+def test_it_goes_on_from_another_models_calls_and_repeats_no_change(client, model):
+    tools = library()
+    tools.lend_book(2, "Dune")
+    replies = converse(
+        client, [*lending()[:3], calls(("x", "ping", {})), result("x", "ok"), *lending()[3:5]], tools
+    )
+    assert "lend_book" not in str(called(replies))
+    assert replies[-1].misstep["status"] == "completed"
 
 
 @pytest.mark.parametrize(("parallel", "sizes"), [(True, [2, 1]), (False, [1, 1, 1])])
@@ -135,10 +147,8 @@ def test_conversations_at_once_are_never_mixed_up(client):
 
 def test_bad_requests_get_openais_errors_and_the_server_stays_up(client):
     step(client, begun := [user("Lend Dune to Ben.")], library())
-    goal, made, seen = begun
-    [call] = made["tool_calls"]
-    cut = call["id"][:40]
-    other = call | {"function": {"name": "find_member", "arguments": '{"name": "Ana"}'}}
+    goal, made, _ = begun
+    cut = "call_misstep1_00000000eNqrVkpLzcnJBwA"
     for status, words, changes in [
         (404, "Choose from misstep", {"model": "gpt"}),
         (400, "`messages`", {"messages": []}),
@@ -147,13 +157,22 @@ def test_bad_requests_get_openais_errors_and_the_server_stays_up(client):
         (400, "role", {"messages": [{"role": "robot"}]}),
         (400, "never made", {"messages": [*begun, result("call_9", "ok")]}),
         (400, "has no result", {"messages": [goal, made]}),
-        (400, "not this server's", {"messages": [goal, calls(("a", "f", {})), result("a", "ok")]}),
+        (400, "cut or changed", {"messages": [goal, calls((cut, "f", {})), result(cut, "1")]}),
+        (400, "assistant's own", {"messages": [goal, says("Well,")]}),
         (
             400,
-            "cut or changed",
-            {"messages": [goal, made | {"tool_calls": [call | {"id": cut}]}, result(cut, "1")]},
+            "`image_url`",
+            {"messages": [user([{"type": "text", "text": "This."}, {"type": "image_url"}])]},
         ),
-        (400, "not the one", {"messages": [goal, made | {"tool_calls": [other]}, seen]}),
+        (400, "`logprobs` is not supported", {"logprobs": True}),
+        (400, "`tools[0]` is not supported", {"tools": [{"type": "custom"}]}),
+        (400, "not in `tools`", {"tool_choice": {"type": "function", "function": {"name": "fly"}}}),
+        (400, "`tool_choice`", {"tool_choice": "always"}),
+        (
+            400,
+            "no valid schema",
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 3}}}},
+        ),
         (413, "over 20,000 bytes", {"messages": [user("x" * 30_000)]}),
     ]:
         with pytest.raises(openai.APIStatusError) as caught:

@@ -6,20 +6,10 @@ from chats import user
 from endpoint import endpoint
 from misstep.types.settings import Format
 from scenes import SOLVED
-from served import converse, library, serving
-from talk import FAILED, Talker, call, spoken
+from served import converse, library, serving, step
+from talk import FAILED, call, spoken
 
 FIND, LEND = call("find_member", "One moment.", name="Ben"), call("lend_book", member=2, title="Dune")
-
-
-@pytest.fixture
-def runtime(load):
-    def made(*replies, reviews=(SOLVED,)):
-        served = load("format=native", "system=From the bundle.", "agent.checklist_first=false")._runtime
-        served.policies = {"planner": Talker(*replies), "critic": Talker(*reviews)}
-        return served
-
-    return made
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -108,3 +98,22 @@ def test_an_endpoint_is_asked_with_tools_under_names_that_it_accepts(load):
     assert system == {"role": "system", "content": "Be brief."}
     assert asked["tool_calls"][0]["function"] == {"name": "clock_read", "arguments": "{}"}
     assert answered == {"role": "tool", "content": "12", "tool_call_id": asked["tool_calls"][0]["id"]}
+
+
+def test_a_new_server_goes_on_from_the_conversation_without_asking_the_planner_again(runtime):
+    messages, tools = [user("Lend Dune to Ben.")], library()
+    for reply in (call("find_member", name="ben"), FIND, LEND, "Lent."):
+        with serving(served := runtime(reply, reviews=[SOLVED if reply == "Lent." else FAILED])) as client:
+            last = step(client, messages, tools)
+        assert len(served.policies["planner"].prompts) == 1
+        assert len(served.policies["critic"].prompts) == (reply in (FIND, "Lent."))
+    assert (last.choices[0].message.content, tools.loans) == ("Lent.", {"Dune": "Ben"})
+
+
+def test_an_agent_that_goes_round_on_ever_new_servers_is_stopped(runtime):
+    served, messages = runtime(FIND), [user("Lend Dune to Ben.")]
+    with serving(served) as client:
+        while (reply := step(client, messages, library())).choices[0].message.tool_calls:
+            served.recent.clear()
+            assert len(messages) < 100
+    assert reply.misstep["stop"] == "out_of_budget"

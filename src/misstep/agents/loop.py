@@ -81,7 +81,10 @@ class Loop:
             if spec.routing and episode.route == SMALL and not is_cheap:
                 state.plan_threshold = spec.routing.plan_threshold
             splits = self.settings.milestones and spec.is_whole and strategy is self.strategy
-            await _by_milestones(agent, strategy, spec.is_split if spec.script else splits)
+            if episode.steps:
+                await _take_over(agent, strategy)
+            else:
+                await _by_milestones(agent, strategy, spec.is_split if spec.script else splits)
             state.plan_threshold = 0.0
             is_unsure = spec.routing and not is_cheap and confidence_in(episode) < spec.routing.threshold
             is_over = episode.stop in (Stop.OUT_OF_BUDGET, *HANDED_BACK)
@@ -117,6 +120,22 @@ async def _play(agent: FullAgent, strategy: Strategy, new: Round) -> None:
             episode.reason = str(episode.answer)
     except Halt as halt:
         episode.stop, episode.reason = halt.stop, str(halt)
+
+
+async def _take_over(agent: FullAgent, strategy: Strategy) -> None:
+    """Go on from calls that were made before this run, in a new attempt, so that no change is repeated."""
+    state, episode, settings = agent.state, agent.state.episode, agent.state.settings
+    state.plan_threshold, review = 0.0, None
+    if len(episode.steps) > settings.max_attempts * (settings.max_plan_steps + 1):
+        raise Halt(Stop.OUT_OF_BUDGET, f"not solved in {len(episode.steps)} calls")
+    has_erred = not all(step.ok for step in episode.steps_of(episode.attempts[-1]))
+    if CRITIC in strategy.roles and (has_erred or not state.is_native):
+        review = await agent.critique()
+        if review.next in STOPS:
+            episode.stop, episode.reason = STOPS[review.next], review.advice
+            return
+    # Only an attempt that ended in an error is spent.
+    await _play(agent, strategy, Round(start=int(not has_erred), advice=review))
 
 
 async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -> None:

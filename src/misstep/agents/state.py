@@ -82,6 +82,11 @@ class EpisodeState:
         self._idle_since: int | None = None
         self.episode.checklist = spec.checklist and self.transcript.charged(spec.checklist.model_copy())
         self.episode.asides = [self.transcript.charged(turn.model_copy()) for turn in spec.asides]
+        if begun := spec.begun:
+            self.episode.messages += begun.messages[begun.opening + 1 :]
+            self.episode.steps += begun.steps
+            self.episode.attempts += [Attempt(index=attempt.index) for attempt in begun.attempts]
+            self.shelf = self.shelf.keeping(step.tool for step in begun.steps if step.ok)
 
     @asynccontextmanager
     async def fork(self, key: str, temperature: float) -> AsyncIterator["EpisodeState"]:

@@ -253,7 +253,8 @@ def _turns_in(episode: Episode) -> Unit:
     """Return the last attempt's turns. In `react`'s plans, a thought names the call's milestone."""
     attempt = episode.attempts[-1]
     meetings = sorted((e.step, e.label) for e in attempt.truth.evidence if e.step) if attempt.truth else []
-    steps, examples = iter(episode.steps_of(attempt)), []
+    steps = iter(episode.steps_of(attempt))
+    examples: Unit = []
     has_only_work = episode.task.answer is None and not is_question(episode.reply)
     for turn in episode.turns_of(attempt).values():
         lines = [turn.text]

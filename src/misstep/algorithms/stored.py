@@ -7,8 +7,9 @@ from itertools import takewhile
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.lookups import borrowed_reads, logged_reads
 from misstep.config.schema import LOGS
-from misstep.data.importing import stored_episodes
-from misstep.data.log_tasks import conversation_key, first_mistake, logged_key, what_worked
+from misstep.data.logs.episodes import may_be_solved
+from misstep.data.logs.importing import stored_episodes
+from misstep.data.logs.tasks import conversation_key, first_mistake, logged_key, what_worked
 from misstep.types.episode import Episode
 from misstep.types.plan import Plan, renumber, solution_plan
 from misstep.types.task import Task
@@ -33,12 +34,12 @@ def from_episodes(examples: Examples) -> tuple[list[Task], list[Episode]]:
             key = logged_key(episode) if episode.origin else episode.task.fingerprint
             if key in wanted and not episode.excluded:
                 kept = [*stored.get(key, []), episode]
-                stored[key] = sorted(kept, key=lambda e: (not e.success, not first_mistake(e)))[:TRIED]
+                stored[key] = sorted(kept, key=lambda e: (not may_be_solved(e), not first_mistake(e)))[:TRIED]
     adopted: list[Task] = []
     mistakes: list[Episode] = []
     for task in tasks:
         episodes = [*stored.get(task.fingerprint, []), *stored.get(conversation_key(task), [])]
-        successes = [episode for episode in episodes if episode.success]
+        successes = [episode for episode in episodes if may_be_solved(episode)]
         better = (
             _solved(examples, task, successes)
             if task.solution is None
@@ -63,7 +64,7 @@ def _with_lookups(examples: Examples, task: Task, episodes: list[Episode]) -> Ta
     has_reads = any(call.tool in tools and tools[call.tool].read_only for call in solution_plan(task))
     if (has_reads or examples.runner.config.env == LOGS) and task.fingerprint not in examples.runner.guessing:
         return None
-    ranked = sorted(episodes, key=lambda episode: (not episode.success, len(episode.steps)))
+    ranked = sorted(episodes, key=lambda episode: (not may_be_solved(episode), len(episode.steps)))
     for episode in ranked:
         reads = logged_reads(episode, tools)
         # Its reply may tell of a call that is left out, such as an empty search for a guessed address.
@@ -99,4 +100,4 @@ def _after(examples: Examples, reads: Plan, task: Task) -> Task | None:
 
 
 def _in_words_of(episode: Episode, task: Task) -> Task:
-    return task.model_copy(update={"reply": episode.reply}) if episode.success else task
+    return task.model_copy(update={"reply": episode.reply}) if may_be_solved(episode) else task

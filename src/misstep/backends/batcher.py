@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from misstep.backends.completions import Completion
+from misstep.backends.grammar import check_pattern
 from misstep.backends.local import LocalPolicy
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
@@ -59,6 +60,8 @@ class Batcher:
         self._is_running, self._began = False, 0.0
 
     def submit(self, policy: LocalPolicy, request: Request) -> Future[Turn]:
+        if isinstance(request.pattern, dict):  # It is a client's, and must not fail the others in its batch.
+            check_pattern(request.pattern)
         waiter = _Waiter(policy, request, policy.completion(request))
         with self._lock:
             self._waiting.append(waiter)
@@ -133,6 +136,8 @@ def _loaded(config: Config, adapters: Mapping[str, Path]) -> Sampler:
 
 def _deliver(batch: list[_Waiter]) -> None:
     for waiter in batch:
+        if waiter.request.on_text and not waiter.turn.done():
+            waiter.request.on_text(waiter.policy.sampler.model.chat.decode(waiter.completion.ids))
         if waiter.completion.done and not waiter.turn.done():
             with suppress(InvalidStateError):  # Its caller has just gone.
                 waiter.turn.set_result(waiter.policy.turn(waiter.request, waiter.completion))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from misstep.backends.chat import Chat
 from misstep.backends.model import Model
 from misstep.core.keys import keyed_random
+from misstep.types.protocols import Pattern
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -20,8 +21,8 @@ class Completion:
     temperature: float = 0.0
     key: str = ""
     enough: Callable[[str], bool] | None = None
-    pattern: str = ""
-    """The reply is held to this regular expression, which all completions with this prompt must share."""
+    pattern: Pattern = ""
+    """The reply is held to this pattern, which all completions with this prompt must share."""
     matcher: "LLMatcher | None" = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)

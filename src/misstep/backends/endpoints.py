@@ -13,7 +13,7 @@ from misstep.backends.remote import Remote, Reply
 from misstep.config.schema import Config, RemoteRole
 from misstep.core.errors import UserError
 from misstep.core.values import as_json
-from misstep.data.log_messages import decoded
+from misstep.data.literals import decoded
 from misstep.render.briefs import briefed
 from misstep.render.native import system_and_tools
 from misstep.types import probes
@@ -76,7 +76,11 @@ class RemotePolicy:
         prompt, options = request.prompt, self._options(request.max_tokens, request.temperature)
         names = _api_names(prompt) if is_native(prompt) else None
         if names is None:
-            messages = prompt = prompt if endpoint.trained else briefed(request.role, prompt)
+            messages = prompt = (
+                prompt
+                if endpoint.trained or isinstance(request.pattern, dict)
+                else briefed(request.role, prompt)
+            )
         else:
             # Our own adapters must be shown the names that they were trained on.
             names = {name: name for name in names} if endpoint.trained else names
@@ -87,7 +91,10 @@ class RemotePolicy:
             messages = [{"role": SYSTEM, "content": system}] if system else []
             messages += [_for_api(entry, names) for entry in prompt[1:]]
             options |= {"tools": _defused([_renamed(tool, names) for tool in tools])} if tools else {}
-        reply = await self._remote.ask(_defused(messages), **options)
+        if isinstance(request.pattern, dict):
+            shape = {"name": "reply", "schema": request.pattern}
+            options["response_format"] = {"type": "json_schema", "json_schema": shape}
+        reply = await self._remote.ask(_defused(messages), request.on_text, **options)
         message = None if names is None else _message(reply, names)
         if names and "tools" not in options:  # A server that was given no tools leaves calls in the text.
             message = load_chat(*self._base)[0].template.parse(reply.text, prompt[0]["tools"])

@@ -1,8 +1,10 @@
 """A model behind an OpenAI-compatible endpoint."""
 
 import asyncio
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 from misstep.config.api_keys import api_key
@@ -11,6 +13,8 @@ from misstep.core.extras import require
 from misstep.core.values import as_data, one_line, shorten
 from misstep.types.episode import Prompt
 from misstep.types.protocols import Unavailable
+
+OnText = Callable[[str], object]
 
 
 class Reply(NamedTuple):
@@ -31,14 +35,16 @@ class Remote:
         self._client, self._key = connect(endpoint, section, endpoint.timeout, endpoint.retries)
         self._threads = ThreadPoolExecutor(endpoint.concurrency)
 
-    async def ask(self, prompt: Prompt, **options: Any) -> Reply:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, prompt, options)
+    async def ask(self, prompt: Prompt, on_text: OnText | None = None, **options: Any) -> Reply:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, self._ask, prompt, on_text, options)
 
-    def _ask(self, prompt: Prompt, options: dict[str, Any]) -> Reply:
+    def _ask(self, prompt: Prompt, on_text: OnText | None, options: dict[str, Any]) -> Reply:
+        create = partial(
+            self._client.chat.completions.create, model=self._endpoint.model, messages=prompt, **options
+        )
         try:
-            reply = self._client.chat.completions.create(
-                model=self._endpoint.model, messages=prompt, **options
-            )
+            reply = _streamed(create, on_text) if on_text else create()
             read, written = (int(getattr(reply.usage, name, None) or 0) for name in Reply._fields[1:3])
             [choice, *_] = reply.choices
             text = as_data(choice.message.content or "").strip()
@@ -47,6 +53,21 @@ class Remote:
             return Reply(text, read, written, choice.finish_reason == "length", calls)
         except Exception as error:  # Besides the client's own errors, a server may send any shape of reply.
             raise Unavailable(f"{self._endpoint.model} did not answer ({quoted(error, self._key)})") from None
+
+
+def _streamed(create: Callable[..., Any], on_text: OnText) -> Any:
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+    from openai.types.chat import ChatCompletion
+
+    state: Any = ChatCompletionStreamState()
+    with create(stream=True, stream_options={"include_usage": True}) as chunks:
+        if "json" in chunks.response.headers.get("content-type", ""):  # This server does not stream.
+            return ChatCompletion.construct(**json.loads(chunks.response.read()))
+        for chunk in chunks:
+            for event in state.handle_chunk(chunk):
+                if event.type == "content.delta":
+                    on_text(event.snapshot)
+    return state.current_completion_snapshot
 
 
 def connect(server: Server, section: str, timeout: float, retries: int) -> tuple[Any, str]:

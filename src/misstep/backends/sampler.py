@@ -78,7 +78,7 @@ class Sampler:
         write = (
             partial(self._sample_tree, adapter, pauses)
             if self.model.uses_tree
-            else partial(self._sample_plain, adapter)
+            else partial(self._sample_plain, adapter, pauses)
         )
         self._is_paused = False
         with self.model.using(adapter, sampling=True):
@@ -228,12 +228,15 @@ class Sampler:
         self._unread.difference_update(nodes)
         return self.model.hidden_of(nodes, self._tree, self._store)
 
-    def _sample_plain(self, adapter: str | None, completions: list[Completion]) -> None:
+    def _sample_plain(
+        self, adapter: str | None, after_pass: Callable[[], object], completions: list[Completion]
+    ) -> None:
         states, computed = self._prefixes.read(adapter, [each.prompt + each.ids for each in completions])
         self.computed_tokens += computed
         batch = Batch(self.model.base, states)
         while completions:
             self._extend(completions, batch.logits, list(range(len(completions))))
+            after_pass()
             rows = [row for row, completion in enumerate(completions) if not completion.done]
             if completions := [completions[row] for row in rows]:
                 batch.advance(rows, [completion.ids[-1] for completion in completions])

@@ -24,7 +24,7 @@ from misstep.cli.starter import write_starter
 from misstep.config.reader import read_config
 from misstep.core.errors import UserError
 from misstep.core.values import shorten
-from misstep.data.importing import stored_episodes
+from misstep.data.logs.importing import stored_episodes
 from misstep.data.run_split import as_trained, read_split
 from misstep.eval import summary
 from misstep.export.adapters import export_bundle, push

@@ -16,7 +16,7 @@ from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.data.episode_files import read_episodes, write_episodes
 from misstep.data.tasks import first_few
-from misstep.eval import diagnosis, summary
+from misstep.eval import summary
 from misstep.eval.report import write_diagnosis, write_report
 from misstep.rollouts.metrics import mean_rewards, measure
 from misstep.rollouts.rescore import rescore
@@ -30,9 +30,10 @@ def report(arguments: Namespace) -> Result:
     if arguments.run.is_file():
         out = arguments.run.with_name(f"{arguments.run.name.partition('.jsonl')[0]}.report.html")
         prices = override(Config(model="", env="", tasks=""), arguments.overrides).agent
-        diagnosed = write_diagnosis(out, arguments.run, prices)
-        tables = [f"{terminal.table(*table)}\n" for table in diagnosis.tables(diagnosed).values()]
-        text = "\n".join([*tables, *diagnosis.sentences(diagnosed), f"Wrote {out}"])
+        diagnosed, sentences, tables = write_diagnosis(out, arguments.run, prices)
+        text = "\n".join(
+            [*(f"{terminal.table(*table)}\n" for table in tables.values()), *sentences, f"Wrote {out}"]
+        )
         return Result({"report": str(out)} | diagnosed, text)
     folder = RunFolder.existing(arguments.run)
     write_report(folder, arguments.overrides)
@@ -40,12 +41,14 @@ def report(arguments: Namespace) -> Result:
 
 
 def import_logs(arguments: Namespace) -> Result:
-    """Turn OpenAI and Anthropic chat logs into episodes."""
-    from misstep.data import importing  # It loads NumPy.
+    """Turn an agent's logs into episodes."""
+    from misstep.data.logs import importing  # It loads NumPy.
 
     out, rejects = _unused(arguments.out), _unused(importing.rejects_file(arguments.out))
     counts = importing.import_logs(arguments.logs, out, arguments.redact_personal)
-    data: dict[str, Any] = {name.replace(" ", "_"): count for name, count in counts.items()}
+    unread = [name for name in counts if name.startswith(importing.UNREAD)]
+    data: dict[str, Any] = {name.replace(" ", "_"): n for name, n in counts.items() if name not in unread}
+    data["not_understood"] = {name.removeprefix(importing.UNREAD): counts[name] for name in unread}
     data |= {"out": str(out), "rejects": str(rejects) if counts["rejected"] else None}
     lines = [f"{name.capitalize()}: {count}" for name, count in counts.items() if count]
     lines += [f"The rejected lines are in {rejects}."] if counts["rejected"] else []

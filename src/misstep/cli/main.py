@@ -124,7 +124,10 @@ def _parser() -> argparse.ArgumentParser:
     serve = add("serve", serving.serve, "bundle")
     serve.add_argument("--host", default="127.0.0.1", help="any other than loopback needs an API key")
     serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument("--shadow", metavar="URL", help="pass requests to this base URL, and only watch them")
     for sub in (run, serve, add("work", serving.work, "bundle")):
-        sub.add_argument("--env", required=sub is not serve, help="the tools: path.py:name, path.py or mcp")
+        sub.add_argument(
+            "--env", required=sub is not serve, help="the tools: path.py:name, path.py, mcp or openapi"
+        )
         sub.add_argument("--config", type=Path, help="take endpoints and serving settings from this config")
     return parser

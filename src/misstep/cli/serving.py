@@ -60,12 +60,17 @@ def run(arguments: Namespace) -> Result:
 
 
 def serve(arguments: Namespace) -> None:
-    """Serve a bundle behind OpenAI's chat API and, with --env, run background jobs."""
+    """Serve a bundle behind OpenAI's and Anthropic's APIs and, with --env, run background jobs."""
     import uvicorn
 
     from misstep.serve.app import create_app, is_loopback
+    from misstep.serve.shadow import Shadow, upstream
 
     config, host = _settings(arguments), arguments.host
+    if arguments.shadow is not None:
+        upstream(arguments.shadow)
+        if arguments.env:
+            raise UserError("--shadow runs no tool. Leave out --env.")
     key = api_key(config.serve.api_key_env, "serve")
     if not key and not is_loopback(host):
         raise UserError(
@@ -84,7 +89,9 @@ def serve(arguments: Namespace) -> None:
         runtime, worker = _started(arguments, config)
         if worker and config.serve.jobs == Serve().jobs:
             held.enter_context(_only_server(worker.tools))
-        app = create_app(runtime, key, worker)
+        app = create_app(
+            runtime, key, worker, Shadow(runtime, arguments.shadow) if arguments.shadow else None
+        )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
         print(f"Serving at {url}", file=sys.stderr, flush=True)
         if arguments.json:

@@ -59,7 +59,13 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
         folder = Path() if places.get(key, "").startswith("override") else path.parent
         return str((folder / Path(value).expanduser()).resolve())
 
-    for name, field in (("judge", "cache"), ("vllm", "adapter_dir"), ("memory", "path"), ("serve", "record")):
+    for name, field in (
+        ("judge", "cache"),
+        ("vllm", "adapter_dir"),
+        ("memory", "path"),
+        ("serve", "record"),
+        ("openapi", "document"),
+    ):
         if value := getattr(section := getattr(config, name), field, None):
             setattr(section, field, absolute(value, name, field))
     if config.serve.jobs != Serve().jobs and "://" not in config.serve.jobs:

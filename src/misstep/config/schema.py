@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from misstep.types.settings import AgentSettings, Format, Price
 
-NO_TOOLS, MCP, LOGS = BUILT_IN_ENVS = "none", "mcp", "logs"
+NO_TOOLS, MCP, OPENAPI, LOGS = BUILT_IN_ENVS = "none", "mcp", "openapi", "logs"
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Control = Literal[
@@ -146,6 +146,12 @@ class Server(Section):
     api_key_env: Variable | None = None
 
 
+class OpenApi(Server):
+    document: str
+    api_key_header: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
+    operations: list[str] | None = None
+
+
 class Vllm(Server):
     adapter_dir: str | None = None
     timeout: Positive = 300.0
@@ -232,6 +238,7 @@ class Config(Section):
     eval_tasks: str | None = None
     columns: Columns = Columns()
     mcp: Mcp | None = None
+    openapi: OpenApi | None = None
     allow_code: bool = False
     allow_side_effects: bool = False
     checker: str | None = None

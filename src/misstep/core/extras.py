@@ -13,6 +13,7 @@ EXTRAS = {
     "jobs": ("Running background jobs", ["huey"]),
     "langgraph": ("Building a LangGraph graph", ["langgraph", "langchain_core"]),
     "mcp": ("Using an MCP server", ["mcp"]),
+    "openapi": ("Reading an OpenAPI document", ["fastmcp"]),
     "redis": ("Keeping jobs in Redis", ["redis"]),
     "search": ("Searching for tools", ["bm25s", "Stemmer"]),
     "serve": ("Serving", ["fastapi", "prometheus_client", "starlette", "uvicorn"]),

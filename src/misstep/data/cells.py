@@ -1,11 +1,7 @@
 """Giving types to values that were written as text: a table's cells, and YAML numbers such as `1.10`."""
 
-import ast
-import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,8 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from misstep.core.errors import UserError
 from misstep.core.values import as_json
 from misstep.core.yaml import Padded
+from misstep.data.literals import literal
 
-UNREAD = object()
 DECIMAL = re.compile(r"-?(?:0|[1-9]\d*)\.(\d+)")
 SCALARS = (str, int, float, bool)
 ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in SCALARS}
@@ -59,21 +55,6 @@ def typed(value: Any) -> Any:
     parsed = literal(value)
     is_number = isinstance(parsed, int | float) and as_json(parsed) == value
     return parsed if is_number or isinstance(parsed, list | dict) else str(value)
-
-
-def literal(text: str) -> Any:
-    """Parse JSON, or Python as pandas writes it. Return `UNREAD` for anything else."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    return python_literal(text)
-
-
-def python_literal(text: str) -> Any:
-    """Parse a Python literal without running anything, or return `UNREAD`."""
-    failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
-    with suppress(*failures), warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(text)
-    return UNREAD
 
 
 def _inferred(cells: Sequence[Cell]) -> list[Any]:

@@ -13,9 +13,10 @@ from misstep.core import limits
 from misstep.core.errors import UserError
 from misstep.core.values import as_data
 from misstep.core.yaml import Padded
-from misstep.data.cells import UNREAD, literal, refuse_padded, type_columns, typed
-from misstep.data.log_episodes import last_turn
-from misstep.data.log_messages import read_conversation
+from misstep.data.cells import refuse_padded, type_columns, typed
+from misstep.data.literals import UNREAD, literal
+from misstep.data.logs.conversations import read_whole
+from misstep.data.logs.episodes import last_turn
 from misstep.data.tables import folded
 from misstep.types.messages import USER
 from misstep.types.plan import Call
@@ -154,7 +155,7 @@ def _with_conversation(place: str, fields: dict[str, Any]) -> dict[str, Any]:
     if "goal" in fields and isinstance(messages, list):
         messages = [*messages, {"role": USER, "content": str(fields["goal"])}]
     try:
-        turn = last_turn(read_conversation({"messages": messages}))
+        turn = last_turn(read_whole({"messages": messages}))
     except ValueError as error:
         raise UserError(f"{place}: `messages` cannot be read: {error}. Write OpenAI chat messages.") from None
     if len(turn.messages) > turn.opening + 1:

@@ -10,24 +10,23 @@ from typing import Any
 
 from misstep.core.errors import describe
 from misstep.core.values import as_data, as_json, shorten
-from misstep.data.cells import UNREAD, python_literal
-from misstep.data.log_messages import decoded
+from misstep.data.literals import decoded, printed
 from misstep.types.episode import Observation
 from misstep.types.messages import Status
 
 ERROR_CHARS = 2_000
-LITERAL_CHARS = 100_000
-"""A longer Python repr is left as text, since parsing one takes far more memory than JSON does."""
 SCALAR = re.compile(r'null|true|false|-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9]|\.0)?|".*"')
 """This matches a JSON scalar, and a number only as JSON would write it, so `007` and `1.10` stay text."""
 PYTHON = {"None": None, "True": True, "False": False}
 MARKED = re.compile(
     r"\s*(<tool_use_error>|traceback \(most recent|an error occurred while (running the tool|parsing tool)"
-    r"|error (executing|invoking|calling) tool\b|mcp error -?\d"
+    r"|error (executing|invoking|calling) tool\b|mcp error -?\d|tool '[^']{1,80}' timed out after"
     r"|[\w.]{0,80}(error|exception):(?!\s*(none|null|false|0|n/a)\s*([.,;\n]|$)))",
     re.IGNORECASE,
 )
 """These are the ways in which Python and the agent frameworks write an exception."""
+PLEA = re.compile(r"\n ?(Fix the errors and try again|Please fix (your mistakes|the error and try again))\.$")
+"""PydanticAI and LangChain end an error with these words, which do not mean that it will pass."""
 SOUNDS_FAILED = re.compile(
     r"\s*((failed|unable) to\b|could ?n[o']t\b|failed\s*([:.!]|$)"
     r"|(error|exception)(\s*([.!]|$)|\s+(\d{3}|\(|while|when|in|during|from|occurred|\w+ing)\b))",
@@ -66,9 +65,16 @@ def value_of(text: str) -> Any:
     if text in PYTHON or not text:
         return PYTHON.get(text)
     value = decoded(text)
-    if value is text and text[0] in "{[" and len(text) <= LITERAL_CHARS:
-        return text if (parsed := python_literal(text)) is UNREAD else as_data(parsed)
+    value = printed(text) if value is text else value
+    parts = value if isinstance(value, list) else [value]
+    if parts and all(map(_is_text_part, parts)):  # An MCP result, which a framework passed on whole.
+        return value_of("\n".join(part["text"] for part in parts))
     return value
+
+
+def _is_text_part(value: Any) -> bool:
+    is_typed = isinstance(value, dict) and value.get("type") == "text" and isinstance(value.get("text"), str)
+    return is_typed and value.keys() <= {"type", "text", "annotations", "meta", "_meta"}
 
 
 def observation_of(value: Any, is_error: bool | None = None) -> Observation:
@@ -107,7 +113,7 @@ def is_outage(error: BaseException | None) -> bool:
 
 def _marked(value: Any) -> bool | None:
     if isinstance(value, str):
-        return True if MARKED.match(value) else None
+        return True if MARKED.match(value) or PLEA.search(value) else None
     if not isinstance(value, dict):
         return None
     for key, failed in (("is_error", True), ("isError", True), ("success", False), ("ok", False)):
@@ -131,7 +137,10 @@ def _error_in(value: Any) -> str:
         error = value.get("error") or value.get("errors")
         error = error.get("message", error) if isinstance(error, dict) else error
         error = (error if error is not True else None) or value.get("message") or value
-    return shorten((error if isinstance(error, str) else as_json(error)).strip(), ERROR_CHARS) or "error"
+    return (
+        shorten((PLEA.sub("", error) if isinstance(error, str) else as_json(error)).strip(), ERROR_CHARS)
+        or "error"
+    )
 
 
 def _failure(text: str) -> Observation:

@@ -8,7 +8,7 @@ from misstep.config.schema import LOGS, Columns, Config
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.data.columns import Reader
-from misstep.data.log_tasks import logged_tasks
+from misstep.data.logs.tasks import logged_tasks
 from misstep.data.tables import read_rows
 from misstep.plugins import generated_rows
 from misstep.types.plan import render_plan, solution_plan

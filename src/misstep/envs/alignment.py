@@ -50,6 +50,10 @@ def check_arguments(tool: Tool, arguments: dict[str, Any]) -> None:
     raise ValueError(f"`{place or tool.name}` {problem}")
 
 
+def fits(value: Any, schema: Any) -> bool:
+    return not _first_error(value, schema)
+
+
 def _converted(value: Any, kind: Any, schema: dict[str, Any]) -> Any:
     if isinstance(value, str) and kind in ("array", "object"):
         with suppress(ValueError, RecursionError):

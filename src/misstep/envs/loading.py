@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, get_type_hints
 
 from misstep import plugins
-from misstep.config.schema import LOGS, MCP, NO_TOOLS, Config
+from misstep.config.schema import LOGS, MCP, NO_TOOLS, OPENAPI, Config
 from misstep.core.errors import UserError
 from misstep.core.extras import require
 from misstep.envs.classes import Environments
@@ -21,12 +21,15 @@ def load_environments(config: Config, key: str = "env", repeats: bool = True) ->
     """Load the config's environment. `repeats` means many calls, as in training, and not one real goal."""
     factory: Callable[[], Any]
     name = ""
-    if config.mcp and config.env != MCP and repeats:
-        raise UserError(f"`mcp` is set, but `{key}` is not `mcp`. Set that, or remove the section.")
+    for kind in (MCP, OPENAPI):
+        if getattr(config, kind) and config.env != kind and repeats:
+            raise UserError(f"`{kind}` is set, but `{key}` is not `{kind}`. Set that, or remove the section.")
     if config.env == NO_TOOLS:
         factory = object
     elif config.env == MCP:
         factory, name = _mcp(config, repeats), "the MCP server"
+    elif config.env == OPENAPI:
+        factory, name = _openapi(config, repeats), "the API"
     elif config.env == LOGS:
         if not repeats:
             raise UserError(f"`{key}` is `logs`, which runs nothing. Name your real tools.")
@@ -40,7 +43,9 @@ def load_environments(config: Config, key: str = "env", repeats: bool = True) ->
     environments = _opener(factory, name, config)
     is_allowed = config.allow_side_effects or bool(config.mcp and config.mcp.allow_side_effects)
     environments.is_live, environments.must_rebuild = not repeats, repeats and not is_allowed
-    environments.is_rebuilt = config.env != MCP or bool(config.mcp and config.mcp.reset_tool)
+    environments.is_rebuilt = config.env not in (MCP, OPENAPI) or bool(
+        config.env == MCP and config.mcp and config.mcp.reset_tool
+    )
     return environments
 
 
@@ -74,7 +79,7 @@ def _opener(factory: Callable[[], Any], name: str, config: Config) -> Environmen
     align = config.agent.align_arguments and config.env != LOGS
     environments = Environments(factory, config.agent.tool_timeout, align)
     environments.name, environments.is_live = name or environments.name, True
-    environments.allows_code, environments.keeps_time = config.allow_code, config.env == MCP
+    environments.allows_code, environments.keeps_time = config.allow_code, config.env in (MCP, OPENAPI)
     return environments
 
 
@@ -88,6 +93,18 @@ def _mcp(config: Config, repeats: bool) -> Callable[[], Any]:
     if repeats and not config.allow_side_effects:
         server.check_repeatable()
     return partial(mcp_sessions.Session, server)
+
+
+def _openapi(config: Config, repeats: bool) -> Callable[[], Any]:
+    if not config.openapi:
+        raise UserError("`env` is `openapi`, so set `openapi.document` and `openapi.url`.")
+    require("openapi")
+    from misstep.envs import openapi  # The library takes a second to import.
+
+    service = openapi.Service(config.openapi, config.agent.tool_timeout)
+    if repeats and not config.allow_side_effects:
+        service.check_repeatable()
+    return partial(openapi.Session, service)
 
 
 def setup_hints(environments: Environments) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from misstep.core.keys import digest
-from misstep.data.log_tasks import read_imported
+from misstep.data.logs.tasks import read_imported
 from misstep.types.tools import ENDINGS, TYPES, Tool
 
 

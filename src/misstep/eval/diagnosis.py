@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from misstep.core.values import one_line, shorten
+from misstep.data.logs.episodes import may_be_solved
 from misstep.eval.summary import percent
 from misstep.types.cost import price_of
 from misstep.types.episode import Episode, Outcome, Step
@@ -39,7 +40,7 @@ def diagnose(episodes: Iterable[Episode], prices: AgentSettings) -> dict[str, An
             tools[tool]["looped"] += 1
         reasons.update(key for s in failed if (key := _reason(s)) in reasons or len(reasons) < MOST_REASONS)
         cost, origin = episode.cost, episode.origin
-        kinds[KINDS[0 if not failed else 1 if episode.success else 2]].update(
+        kinds[KINDS[0 if not failed else 1 if may_be_solved(episode) else 2]].update(
             count=1,
             model_calls=cost.model_calls,
             tool_calls=cost.tool_calls,

@@ -6,30 +6,31 @@ import ipaddress
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel, ValidationError
+from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from misstep.core import limits
 from misstep.core.errors import UserError
-from misstep.core.values import as_data, shorten
-from misstep.serve import chat
+from misstep.core.values import shorten
+from misstep.serve.apis import APIS
+from misstep.serve.apis.base import Api
+from misstep.serve.asked import Reply
+from misstep.serve.chat import AGENT, answer
 from misstep.serve.journal import Answer, Journal, Submission
 from misstep.serve.pair import Runtime
+from misstep.serve.shadow import Shadow
 from misstep.serve.webhooks import check_allowed
-from misstep.serve.wire import Refusal, as_response, completion
+from misstep.serve.wire import Body, Refusal, as_response, read_body, validated
 from misstep.serve.worker import Worker
 from misstep.types.protocols import Unavailable
 
-AGENT = "misstep"
 GONE = 499
-Body = TypeVar("Body", bound=BaseModel)
 Handler = Callable[[Request], Awaitable[Response]]
 log = logging.getLogger(__name__)
 
@@ -40,11 +41,15 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def create_app(runtime: Runtime, key: str = "", worker: Worker | None = None) -> FastAPI:
+def create_app(
+    runtime: Runtime, key: str = "", worker: Worker | None = None, shadow: Shadow | None = None
+) -> FastAPI:
     @asynccontextmanager
     async def working(app: FastAPI) -> AsyncIterator[None]:
         task = asyncio.create_task(worker.run()) if worker and runtime.config.serve.workers else None
         yield
+        if shadow:
+            await shadow.close()
         if worker and task:
             worker.stop()
             await task
@@ -53,23 +58,28 @@ def create_app(runtime: Runtime, key: str = "", worker: Worker | None = None) ->
         FastAPI(lifespan=working, openapi_url=None),
         _Routes(runtime, key, worker.journal if worker else None),
     )
-    for method, path, handler in (
-        ("GET", "/health", routes.health),
-        ("GET", "/metrics", routes.metrics),
+    own: list[tuple[str, str, Handler]] = [
         ("GET", "/v1/models", routes.models),
         ("GET", "/v1/models/{name}", routes.models),
-        ("POST", "/v1/chat/completions", routes.chat),
+        *(("POST", path, routes.chat) for path in APIS),
         ("POST", "/v1/jobs", routes.submit),
         ("GET", "/v1/jobs/{id}", routes.poll),
         ("POST", "/v1/jobs/{id}/cancel", routes.cancel),
         ("POST", "/v1/jobs/{id}/answer", routes.answer),
+    ]
+    for methods, path, handler in (
+        ("GET", "/health", routes.health),
+        ("GET", "/metrics", routes.metrics),
+        *([("GET POST PUT PATCH DELETE", "/v1/{rest:path}", shadow.pass_on)] if shadow else own),
     ):
-        app.add_api_route(path, routes.guarded(path, handler), methods=[method])
+        app.add_api_route(path, routes.guarded(path, handler), methods=methods.split())
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.url.path}. The base URL ends in /v1."
-        return Refusal(error.status_code, message).response()
+        hint = "The base URL ends in /v1, except for Anthropic's clients."
+        return Refusal(
+            error.status_code, f"{error.detail}: {request.method} {request.url.path}. {hint}"
+        ).response(request)
 
     return app
 
@@ -102,15 +112,10 @@ class _Routes:
                 if route != "/health":
                     self._admit(request)
                 response = await handler(request)
-            except Refusal as refusal:
-                response = refusal.response()
             except ClientDisconnect:
                 response = Response(status_code=GONE)
-            except (UserError, Unavailable) as error:
-                response = Refusal(400 if isinstance(error, UserError) else 503, str(error)).response()
-            except Exception:
-                log.exception("%s failed", route)
-                response = Refusal(500, "The server failed. Its log says why.").response()
+            except Exception as error:
+                response = _refusal(error).response(request)
             self._requests.labels(route, response.status_code).inc()
             self._seconds.labels(route).observe(time.perf_counter() - start)
             return response
@@ -130,29 +135,40 @@ class _Routes:
         return as_response({"object": "list", "data": [{"id": name} | about for name in self._models]})
 
     async def chat(self, request: Request) -> Response:
-        asked = await self._body(request, chat.ChatRequest)
-        answer = chat.as_agent if self._model(asked.model) == AGENT else chat.as_role
+        api = APIS[request.scope["route"].path](await read_body(request, self._settings.max_body_bytes))
+        self._model(api.asked.model)
         if self._running >= self._settings.max_queue:
             raise Refusal(429, "The queue is full. Try again shortly.", "rate_limit_exceeded")
-        self._running += 1
-        work, gone = (
-            asyncio.create_task(answer(self._runtime, asked)),
-            asyncio.create_task(_disconnect(request)),
+        pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        work = asyncio.create_task(
+            answer(self._runtime, api.asked, pieces.put_nowait if api.asked.streams else None)
         )
-        try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise ClientDisconnect
-        finally:
+        gone = asyncio.create_task(_disconnect(request))
+
+        def ended(_: object) -> None:
             self._running -= 1
-            work.cancel()
             gone.cancel()
-        reply = work.result()
+            pieces.put_nowait(None)
+            if not work.cancelled() and not work.exception():
+                self._count(work.result())
+
+        self._running += 1
+        work.add_done_callback(ended)
+        gone.add_done_callback(lambda _: work.cancel())
+        # Until there are words to send, a failure can still have its own status.
+        if (first := await pieces.get()) is None:
+            if work.cancelled():
+                raise ClientDisconnect
+            reply = work.result()
+            if not api.asked.streams:
+                return as_response(api.whole(reply))
+        return StreamingResponse(_events(api, first, pieces, work), media_type="text/event-stream")
+
+    def _count(self, reply: Reply) -> None:
         for kind, count in zip(("prompt", "completion"), reply.tokens, strict=True):
-            self._tokens.labels(kind).inc(max(0, count))
+            self._tokens.labels(kind).inc(count)
         if stop := reply.about.get("stop"):
             self._episodes.labels(stop).inc()
-        return completion(asked, reply)
 
     async def submit(self, request: Request) -> Response:
         journal, asked = self._jobs(), await self._body(request, Submission)
@@ -176,9 +192,13 @@ class _Routes:
 
     def _admit(self, request: Request) -> None:
         if self._key:
-            given = request.headers.get("authorization", "").partition(" ")[2]
+            given = request.headers.get("authorization", "").partition(" ")[2] or request.headers.get(
+                "x-api-key", ""
+            )
             if not hmac.compare_digest(given.encode(), self._key.encode()):
-                raise Refusal(401, "Give the server's API key as a bearer token.", "invalid_api_key")
+                raise Refusal(
+                    401, "Give the server's API key as a bearer token or `x-api-key`.", "invalid_api_key"
+                )
         elif "origin" in request.headers or not is_loopback(request.url.hostname or ""):
             # Otherwise any web page could drive it through a browser on this machine.
             raise Refusal(
@@ -202,23 +222,36 @@ class _Routes:
         return job
 
     async def _body(self, request: Request, form: type[Body]) -> Body:
-        data, most = bytearray(), self._settings.max_body_bytes
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > most:
-                raise Refusal(
-                    413, f"The body is over {most:,} bytes. Shorten it, or raise `serve.max_body_bytes`."
-                )
-        try:
-            limits.check_json(text := data.decode("utf-8-sig"))
-            limits.check_size(value := json.loads(text))
-            return form.model_validate(as_data(value))
-        except ValidationError as error:
-            first = error.errors()[0]
-            param = ".".join(map(str, first["loc"])) or None
-            raise Refusal(400, f"`{param or 'body'}`: {first['msg']}.", param=param) from None
-        except (ValueError, RecursionError) as error:
-            raise Refusal(400, f"The body cannot be read as JSON ({shorten(str(error), 100)}).") from None
+        return validated(form, await read_body(request, self._settings.max_body_bytes))
+
+
+async def _events(
+    api: Api, piece: str | None, pieces: asyncio.Queue[str | None], work: asyncio.Task[Reply]
+) -> AsyncIterator[str]:
+    yield _encoded(api.begin())
+    while piece is not None:
+        yield _encoded(api.words(piece))
+        piece = await pieces.get()
+    if not work.cancelled():
+        error = work.exception()
+        yield _encoded([api.failure(_refusal(error))] if error else api.end(work.result()))
+
+
+def _encoded(events: Iterable[dict[str, Any] | str]) -> str:
+    lines = []
+    for event in events:
+        lines += [f"event: {event['type']}"] if isinstance(event, dict) and "type" in event else []
+        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n")
+    return "\n".join([*lines, ""])
+
+
+def _refusal(error: BaseException) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, UserError | Unavailable):
+        return Refusal(400 if isinstance(error, UserError) else 503, str(error))
+    log.error("A request failed.", exc_info=error)
+    return Refusal(500, "The server failed. Its log says why.")
 
 
 async def _disconnect(request: Request) -> None:

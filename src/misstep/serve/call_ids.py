@@ -1,58 +1,68 @@
-"""What the models have said so far, carried in the ids of tool calls.
+"""Tool calls' ids, and what the models had said when each call was made.
 
-An id is the one thing that every client sends back unchanged. So the server keeps nothing between requests.
+A conversation is all that a server needs to go on. What it remembers here spares it work, and keeps the
+critic's reviews, which the client never sees.
 """
 
 import base64
 import secrets
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from pydantic import BaseModel
 
 from misstep.core.errors import UserError
-from misstep.render.replies import verdict_token
 from misstep.types.episode import Episode, Turn
 
-PREFIX = "call_misstep1_"
-"""The number in the prefix is the format's version."""
+PREFIX, V1_PREFIX = "call_misstep2_", "call_misstep1_"
 MOST_BYTES = 1_000_000
+REMEMBERED = 5_000
 
 
-class CarriedTurns(BaseModel):
-    """This holds the turns that one response added to an episode."""
+class Said(BaseModel):
+    """This holds an episode's turns so far, without their prompts. An id of version 1 has some inside."""
 
     turns: list[Turn] = []
     checklist: Turn | None = None
     asides: list[Turn] = []
     route: str = ""
     is_split: bool = False
+    taken_over: int = 0
+    """This many messages after the goal came before the first of the turns."""
 
-    @classmethod
-    def since(cls, before: "CarriedTurns", episode: Episode) -> "CarriedTurns":
-        return cls(
-            turns=[_bare(turn) for turn in episode.turns[len(before.turns) :]],
-            checklist=None if before.checklist or not episode.checklist else _bare(episode.checklist),
-            asides=[_bare(turn) for turn in episode.asides[len(before.asides) :]],
+    def up_to(self, episode: Episode) -> "Said":
+        return Said(
+            turns=[*self.turns, *map(_bare, episode.turns[len(self.turns) :])],
+            checklist=episode.checklist and _bare(episode.checklist),
+            asides=[*map(_bare, episode.asides)],
             route=episode.route,
             is_split=any(attempt.milestone for attempt in episode.attempts),
+            taken_over=self.taken_over,
         )
 
 
-def new_ids(carried: CarriedTurns, count: int) -> list[str]:
-    """Return `count` new call ids, the first of which carries all the turns."""
-    packed = base64.urlsafe_b64encode(
-        zlib.compress(carried.model_dump_json(exclude_defaults=True).encode(), 9)
-    )
-    return [f"{PREFIX}{secrets.token_hex(4)}{packed.decode().rstrip('=') * (not n)}" for n in range(count)]
+class Recent(OrderedDict[str, Said]):
+    def new_ids(self, said: Said, count: int) -> list[str]:
+        ids = [f"{PREFIX}{secrets.token_hex(12)}" for _ in range(count)]
+        self.update(dict.fromkeys(ids, said))
+        while len(self) > REMEMBERED:
+            self.popitem(last=False)
+        return ids
 
 
-def carried_in(ids: Iterable[str]) -> CarriedTurns:
-    whole = CarriedTurns()
-    for packed in filter(None, (call_id[len(PREFIX) + 8 :] for call_id in ids)):
+def plain_id() -> str:
+    """Return an id for a call that no episode made."""
+    return f"call_{secrets.token_hex(12)}"
+
+
+def packed_in(ids: Iterable[str]) -> Said:
+    """Return what the ids of version 1 among these carry."""
+    whole = Said()
+    for packed in filter(None, (key[len(V1_PREFIX) + 8 :] for key in ids if key.startswith(V1_PREFIX))):
         try:
             inflater = zlib.decompressobj()
-            part = CarriedTurns.model_validate_json(
+            part = Said.model_validate_json(
                 inflater.decompress(base64.urlsafe_b64decode(packed + "=="), MOST_BYTES)
             )
             if not inflater.eof:
@@ -67,10 +77,4 @@ def carried_in(ids: Iterable[str]) -> CarriedTurns:
 
 
 def _bare(turn: Turn) -> Turn:
-    """Strip a turn of its prompt, which is made again, and of all tokens but the verdict's.
-
-    That token gives the verdict's confidence.
-    """
-    kept = slice(0) if (place := verdict_token(turn)) is None else slice(place, place + 1)
-    changes = {"prompt": [], "ids": [], "remote_tokens": turn.completion_tokens}
-    return turn.model_copy(update=changes | {"logprobs": turn.logprobs[kept], "ends": turn.ends[kept]})
+    return turn.model_copy(update={"prompt": []})

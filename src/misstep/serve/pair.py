@@ -21,11 +21,12 @@ from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.extras import require
-from misstep.data.log_episodes import last_turn
-from misstep.data.log_messages import read_conversation
+from misstep.data.logs.conversations import read_whole
+from misstep.data.logs.episodes import last_turn
 from misstep.envs.classes import Environments
 from misstep.envs.loading import environments_of
 from misstep.render.briefs import Briefed
+from misstep.serve.call_ids import Recent
 from misstep.serve.recording import Recorder
 from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode
 from misstep.types.messages import ASSISTANT, USER, Message
@@ -39,7 +40,7 @@ Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 V1_EARLIER_TURNS = 3
 """A `plan-v1` bundle is shown no more of a client's turns, so that its answers stay as they were."""
-FROM_CONFIG = ("roles", "hierarchy", "memory", "mcp", "allow_code", "serve")
+FROM_CONFIG = ("roles", "hierarchy", "memory", "mcp", "openapi", "allow_code", "serve")
 
 
 def load(bundle: str | Path, *overrides: str, config: str | Path | None = None) -> "Pair":
@@ -111,7 +112,7 @@ class Pair:
         return run_to_end(self.areview(messages))
 
     async def areview(self, messages: Sequence[Any]) -> Reflection:
-        return (await self._runtime.review(messages)).reflections[-1]
+        return (await self._runtime.review(_last_turn(messages, "reviewed"))).reflections[-1]
 
     def graph(self, tools: Any = None, *, hand_over: bool = False) -> Any:
         """Return a LangGraph `StateGraph` of the planner, the executor and the critic, ready to compile.
@@ -132,6 +133,7 @@ class Runtime:
         self.loop = Loop(config)
         self.known = {tool.name: tool for tool in self.manifest.tools}
         self.batcher: Any = None
+        self.recent = Recent()
         remote = remote_policies(config)
         self.policies: dict[str, Policy] = {**remote}
         for role, endpoint in config.roles.items():
@@ -177,6 +179,11 @@ class Runtime:
         self, spec: RolloutSpec, env: Environment, policies: Mapping[str, Policy] | None = None
     ) -> Episode:
         episode = await self.loop.run(spec, env, policies or self.policies)
+        self.keep(episode, env)
+        return episode
+
+    def keep(self, episode: Episode, env: Environment) -> None:
+        """Remember and record an episode that has ended, where the config asks for that."""
         # A lesson quotes its goal, and would show one user's to the next.
         if episode.has_ended and self.loop.strategy.remembers and self.config.memory.path:
             try:
@@ -185,20 +192,16 @@ class Runtime:
                 log.warning("%s", error)
         if episode.has_ended and self._recorder:
             self._recorder.add(episode, env.tools.values())
-        return episode
 
-    async def review(self, messages: Sequence[Any]) -> Episode:
+    async def review(self, logged: Episode) -> Episode:
         if CRITIC not in self.policies:
             raise UserError(f"{self._bundle} has no critic. Train with a `strategy` that has one.")
-        logged = _last_turn(messages, "reviewed")
-        async with self.environments([]).open(task := self.task_in(logged)) as env:
-            state = EpisodeState(self.spec(task), env, self.policies, self.config)
-        state.episode.messages += logged.messages[logged.opening + 1 :]
         for step in logged.steps:
             if known := self.known.get(step.tool):
                 step.read_only, step.routine = known.read_only, known.routine
-        state.episode.steps += logged.steps
-        state.episode.attempts += logged.attempts or [Attempt(index=0)]
+        async with self.environments([]).open(task := self.task_in(logged)) as env:
+            state = EpisodeState(self.spec(task, begun=logged), env, self.policies, self.config)
+        state.episode.attempts = state.episode.attempts or [Attempt(index=0)]
         if state.is_native and logged.reply:  # The critic was trained to read a reply as the last step.
             ending = Message(ASSISTANT, logged.reply)
             await state.run(calls_in(ending, False, state), message=ending)
@@ -249,7 +252,7 @@ def settings_for(manifest: Manifest, config_file: Path | None, overrides: Iterab
 def _last_turn(messages: Sequence[Any], purpose: str) -> Episode:
     dumped = [message.model_dump() if hasattr(message, "model_dump") else message for message in messages]
     try:
-        return last_turn(read_conversation(dumped))
+        return last_turn(read_whole(dumped))
     except ValueError as error:
         raise UserError(f"These messages cannot be {purpose}: {error}.") from None
 

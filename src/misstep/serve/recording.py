@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from misstep.core.errors import UserError, describe
 from misstep.core.files import make_private
-from misstep.data.log_episodes import assign_outcomes
+from misstep.data.logs.episodes import assign_outcomes
 from misstep.data.redaction import Redactor
 from misstep.types.episode import HANDED_BACK, Episode, Origin, Stop
 from misstep.types.tools import Tool
@@ -43,7 +43,10 @@ class Recorder:
         data, redactor = copy.model_dump(mode="json"), Redactor(personal=False)
         redactor.learn(data)
         origin = Origin(place="served", tools=[redactor.clean_tool(tool) for tool in tools])
-        line = Episode.model_validate(redactor.clean(data) | {"origin": origin}).model_dump_json()
+        self.append(Episode.model_validate(redactor.clean(data) | {"origin": origin}))
+
+    def append(self, redacted: Episode) -> None:
+        line = redacted.model_dump_json()
         with self._lock:
             make_private(self._path)  # It may have been rotated away.
             with self._path.open("r+b") as file:

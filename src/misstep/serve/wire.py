@@ -1,17 +1,17 @@
-"""Replies and errors in OpenAI's shapes."""
+"""Bodies and errors, as they go over HTTP."""
 
 import json
-import secrets
-import time
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from fastapi import Response
-from fastapi.responses import StreamingResponse
+from fastapi import Request, Response
+from pydantic import BaseModel, ValidationError
 
-from misstep.serve.chat import ChatRequest, Reply
+from misstep.core import limits
+from misstep.core.values import as_data, shorten
 
-KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+Body = TypeVar("Body", bound=BaseModel)
+KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+ANTHROPIC_KINDS = KINDS | {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 
 
 class Refusal(Exception):
@@ -19,10 +19,24 @@ class Refusal(Exception):
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
 
-    def response(self) -> Response:
-        kind = KINDS.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return as_response({"error": error}, self.status, {"Retry-After": "1"} if self.status == 429 else {})
+    def for_openai(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else KINDS.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = (
+            "api_error" if self.status >= 500 else ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        )
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, request: Request) -> Response:
+        is_anthropic = "anthropic-version" in request.headers or request.url.path.startswith("/v1/messages")
+        error = self.for_anthropic() if is_anthropic else self.for_openai()
+        return as_response(error, self.status, {"Retry-After": "1"} if self.status == 429 else {})
+
+
+def unsupported(param: str, instead: str = "Leave it out") -> Refusal:
+    return Refusal(400, f"`{param}` is not supported. {instead}.", "unsupported_parameter", param)
 
 
 def as_response(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -30,26 +44,30 @@ def as_response(data: Any, status: int = 200, headers: dict[str, str] | None = N
     return Response(json.dumps(data), status, headers, "application/json")
 
 
-def completion(request: ChatRequest, reply: Reply) -> Response:
-    read, written = reply.tokens
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
-    ending = "tool_calls" if reply.tool_calls else "length" if reply.cut else "stop"
-    extra = {"misstep": reply.about} if reply.about else {}
-    message: dict[str, Any] = {"role": "assistant", "content": reply.content}
-    if not request.stream:
-        message |= {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
-        choice = {"index": 0, "message": message, "finish_reason": ending}
-        return as_response(head | {"object": "chat.completion", "choices": [choice], "usage": usage} | extra)
+async def read_body(request: Request, most_bytes: int) -> Any:
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > most_bytes:
+            raise Refusal(
+                413, f"The body is over {most_bytes:,} bytes. Shorten it, or raise `serve.max_body_bytes`."
+            )
+    return parsed(data)
 
-    def chunks() -> Iterator[dict[str, Any]]:
-        calls = ({"tool_calls": [call | {"index": n}]} for n, call in enumerate(reply.tool_calls))
-        for delta in (message, *calls):
-            yield {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-        yield {"choices": [{"index": 0, "delta": {}, "finish_reason": ending}]} | extra
-        if (request.stream_options or {}).get("include_usage"):
-            yield {"choices": [], "usage": usage}
 
-    events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks()]
-    lines = [f"data: {event}\n\n" for event in [*events, "[DONE]"]]
-    return StreamingResponse(iter(["".join(lines)]), media_type="text/event-stream")
+def parsed(data: bytes | bytearray) -> Any:
+    try:
+        limits.check_json(text := data.decode("utf-8-sig"))
+        limits.check_size(value := json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"The body cannot be read as JSON ({shorten(str(error), 100)}).") from None
+    return as_data(value)
+
+
+def validated(form: type[Body], value: Any) -> Body:
+    try:
+        return form.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = ".".join(map(str, first["loc"])) or None
+        raise Refusal(400, f"`{param or 'body'}`: {first['msg']}.", param=param) from None

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from misstep.config.schema import MCP, Config
+from misstep.config.schema import MCP, OPENAPI, Config
 from misstep.core.errors import UserError, describe
 from misstep.core.keys import digest
 from misstep.envs.classes import Environments, PlainEnvironment
@@ -157,6 +157,8 @@ def _name_of_tools(config: Config) -> str:
     """Name the tools that a store's jobs are for, alike for every worker that should take them."""
     if config.env == MCP and config.mcp:
         return digest(config.mcp.url, config.mcp.command)
+    if config.env == OPENAPI and config.openapi:
+        return digest(config.openapi.url)
     file, _, name = config.env.partition(".py")
     if not Path(f"{file}.py").is_file():
         return digest(config.env)

@@ -220,6 +220,17 @@ class Attempt(BaseModel):
     """Rewards are keyed by role, then by name."""
 
 
+class Comparison(BaseModel):
+    """A comparison sets the pair's move beside the one that another model made, on one request."""
+
+    agrees: bool
+    confidence: float
+    """This is the pair's probability for its move."""
+    proposed: str
+    usage: tuple[int, int] | None = None
+    """These are the tokens that the other model read and wrote."""
+
+
 class Origin(BaseModel):
     """An origin describes the other agent's log that an episode was imported from."""
 
@@ -228,9 +239,15 @@ class Origin(BaseModel):
     reply: str = ""
     """This is what the logged agent told the user in the end."""
     is_labelled: bool = False
-    """The log said whether it succeeded. Otherwise `success` only means that no error was left standing."""
+    """The log said whether the conversation succeeded."""
+    is_partial: bool = Field(default=False, exclude_if=not_)
+    """Some of the conversation was not understood, and is left out."""
     is_estimated: bool = False
     """Some of the episode's token counts were reckoned from the text's length."""
+    comparisons: list[Comparison] = Field(default=[], exclude_if=not_)
+    """Shadow mode makes one for each request."""
+    review: Reflection | None = Field(default=None, exclude_if=not_)
+    """This is what the critic made of the turn, in shadow mode."""
 
 
 class Episode(BaseModel):

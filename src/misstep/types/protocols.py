@@ -11,6 +11,8 @@ from misstep.types.tools import Tool
 
 Invocation = tuple[str, dict[str, Any]]
 """An invocation is a tool's name and its arguments, with references resolved."""
+Pattern = str | dict[str, Any]
+"""A pattern is a regular expression or a JSON schema."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,12 @@ class Request:
     """The key seeds the sample: the same key and prompt give the same text, whatever else is in the batch."""
     enough: Callable[[str], bool] | None = None
     """This is asked at the end of each line whether the rest would go unread. A policy may ignore it."""
-    pattern: str = ""
-    """This is a regular expression for the format. A policy may ignore this too."""
+    pattern: Pattern = ""
+    """This is the reply's format. A policy may ignore this too."""
     strict: bool = False
     """A strict request holds the reply to the pattern, where the policy can."""
+    on_text: Callable[[str], object] | None = None
+    """A served policy calls this with the text so far, as it grows, from any thread."""
 
 
 class Policy(Protocol):

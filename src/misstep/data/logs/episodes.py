@@ -8,10 +8,11 @@ from typing import Any
 
 from misstep.core.keys import digest
 from misstep.core.values import one_line, shorten
-from misstep.data.log_messages import Conversation, read_tool
+from misstep.data.logs.conversations import Conversation, read_tool
 from misstep.data.redaction import Redactor
 from misstep.data.references import Results
 from misstep.data.results import observation_of, value_of
+from misstep.types.answers import answer_from, is_question
 from misstep.types.cost import Cost
 from misstep.types.episode import (
     Attempt,
@@ -51,7 +52,7 @@ def episodes_of(
     only_last: bool = False,
 ) -> Iterator[Episode]:
     counts = Counter() if counts is None else counts
-    results, exchanges = _paired(talk.messages, counts), _exchanges(talk)
+    results, exchanges = _paired(talk.messages + talk.later_results, counts), _exchanges(talk)
     values = {key: value_of(result.text) for key, result in results.items()}
     clean: Callable[[Any], Any] = redactor.clean if redactor else lambda value: value
     if redactor:
@@ -67,6 +68,10 @@ def episodes_of(
     system = "\n\n".join(
         dict.fromkeys(clean(message.text) for message in talk.messages if message.role == SYSTEM)
     )
+    score = (
+        None if talk.unread and talk.score == 1 else talk.score
+    )  # What was left out may be what solved it.
+    success = None if score is None else score == 1
     before_user = takewhile(lambda message: message.role != USER, talk.messages)
     messages = [Message(SYSTEM, system)] * bool(system)
     messages += [Message(ASSISTANT, clean(m.text)) for m in before_user if m.role == ASSISTANT and m.text]
@@ -85,8 +90,6 @@ def episodes_of(
         if only_last and number < len(exchanges):
             continue
         words = messages[-1].text if messages[-1].role == ASSISTANT else ""
-        label = talk.success if number == len(exchanges) else None
-        success = log.seems_solved(bool(words)) if label is None else label
         episode = Episode(
             id=f"{place}#{number}",
             task=Task(id=digest(goal), goal=goal),
@@ -95,7 +98,8 @@ def episodes_of(
                 place=place,
                 tools=tools,
                 reply=words,
-                is_labelled=label is not None,
+                is_labelled=score is not None,
+                is_partial=bool(talk.unread),
                 is_estimated=exchange.is_estimated,
             ),
             format=Format.NATIVE,
@@ -105,7 +109,7 @@ def episodes_of(
             cost=exchange.cost,
             stop=Stop.FINISHED if words else Stop.PAUSED,
             success=success,
-            score=None if success is None else float(success),
+            score=score,
         )
         episode.messages = list(messages)  # Set late, so that earlier turns are not validated again.
         yield episode
@@ -114,6 +118,18 @@ def episodes_of(
 def last_turn(talk: Conversation, counts: Counter[str] | None = None) -> Episode:
     """Read a conversation that is under way as the episode of its last user message."""
     return next(episodes_of("messages", talk, counts=counts, only_last=True))
+
+
+def may_be_solved(episode: Episode) -> bool:
+    """Return whether an episode is a success or, with no label, shows no sign of failing.
+
+    That takes calls and a reply with no error left standing, or a question for the user.
+    """
+    if episode.success is not None or not episode.origin:
+        return bool(episode.success)
+    last = {step.tool: step for step in episode.steps}
+    has_replied = bool(episode.reply) if episode.steps else is_question(answer_from(episode.reply))
+    return has_replied and not episode.origin.is_partial and all(step.ok for step in last.values())
 
 
 def _paired(messages: list[Message], counts: Counter[str]) -> dict[int, Message]:
@@ -209,10 +225,3 @@ class _Log:
     def attempts(self, success: bool | None) -> list[Attempt]:
         count = self.steps[-1].attempt + 1 if self.steps else 0
         return [Attempt(index=index, success=index == count - 1 and success) for index in range(count)]
-
-    def seems_solved(self, has_reply: bool) -> bool | None:
-        """Return whether every tool that failed later succeeded, or None if the log stops short."""
-        last = {step.tool: step for step in self.steps}
-        if any(not step.ok and step.error != NO_RESULT for step in last.values()):
-            return False
-        return True if has_reply and all(step.ok for step in last.values()) else None

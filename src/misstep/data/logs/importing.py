@@ -17,15 +17,21 @@ from misstep.core.errors import UserError
 from misstep.core.files import new_file
 from misstep.core.values import as_data, shorten
 from misstep.data.episode_files import conversation_lines, read_episodes
-from misstep.data.log_episodes import episodes_of
-from misstep.data.log_messages import Conversation, is_message, read_conversation
-from misstep.data.records import Record, read_records
+from misstep.data.logs.conversations import (
+    KNOWN,
+    Conversation,
+    read_conversations,
+)
+from misstep.data.logs.episodes import episodes_of
+from misstep.data.logs.records import Record
+from misstep.data.logs.sessions import whole_records
 from misstep.data.redaction import Redactor
 from misstep.plugins import generated_rows
 from misstep.types.episode import Episode
 from misstep.types.messages import ASSISTANT, SYSTEM
 
 QUOTED_CHARS = 2_000
+UNREAD, MOST_COUNTS = "left out, since it is not understood: ", 50
 
 
 def rejects_file(out: Path) -> Path:
@@ -51,6 +57,11 @@ def import_logs(paths: Sequence[Path], out: Path, personal: bool) -> Counter[str
                     counts["lines that a later one repeats"] += 1
                     continue
                 counts["conversations"] += 1
+                for kind, count in talk.unread.items():
+                    name = f"{UNREAD}{Redactor(personal).clean(kind)}"
+                    counts[name if name in counts or len(counts) < MOST_COUNTS else f"{UNREAD}others"] += (
+                        count
+                    )
                 redactor = Redactor(personal)
                 for line in conversation_lines(episodes_of(record.place, talk, redactor, counts)):
                     episodes.write(line)
@@ -61,7 +72,7 @@ def import_logs(paths: Sequence[Path], out: Path, personal: bool) -> Counter[str
         if not counts["episodes"]:
             raise UserError(
                 f"No conversation could be read from {', '.join(map(str, paths))}.{''.join(first)} "
-                'Each line should be like {"messages": [...]}.'
+                f'Each line should be like {{"messages": [...]}}. The known forms are {KNOWN}.'
             )
     return counts
 
@@ -100,7 +111,7 @@ def _place_of(key: int, keys: np.ndarray) -> int | None:
 
 def _hashes(talk: Conversation) -> list[int]:
     """Hash the conversation up to each message. System messages often hold the time, so they do not count."""
-    hashes, key = [], 0
+    hashes, key = [], hash(talk.session)
     for message in talk.messages:
         if message.role != SYSTEM:
             calls = ((call.id, call.name, repr(call.arguments)) for call in message.calls)
@@ -115,34 +126,16 @@ def _hashes(talk: Conversation) -> list[int]:
 def _conversations(
     paths: Sequence[Path], reject: Callable[[Record, str], None]
 ) -> Iterator[tuple[Record, Conversation]]:
-    for record in (record for path in paths for record in _gathered(read_records(path))):
+    for record in (record for path in paths for record in whole_records(path)):
         try:
             if record.problem:
                 raise ValueError(record.problem)
             limits.check_size(record.value)
-            talk = read_conversation(record.value)
+            talks = read_conversations(record.value)
         except ValueError as error:
             reject(record, str(error))
         else:
-            yield record, talk
-
-
-def _gathered(records: Iterator[Record]) -> Iterator[Record]:
-    """Gather messages that stand on their own lines into a conversation, from each system message on."""
-    held: Record | None = None
-    for record in records:
-        is_loose = is_message(record.value)
-        begins = is_loose and record.value["role"] == SYSTEM
-        if held and not record.problem and (not is_loose or begins or len(held.value) == limits.MESSAGES):
-            yield held
-            held = None
-        if is_loose:
-            held = held or Record(record.place, [])
-            held.value.append(record.value)
-        else:
-            yield record
-    if held:
-        yield held
+            yield from ((record, talk) for talk in talks)
 
 
 def _quoted(record: Record, personal: bool) -> str:
@@ -160,7 +153,7 @@ def stored_episodes(source: str) -> Iterator[Episode]:
     for place, value in generated_rows(source, "warm_start.episodes", "log"):
         try:
             limits.check_size(value)
-            talk = read_conversation(as_data(value))
+            talk = max(read_conversations(as_data(value)), key=lambda talk: len(talk.messages))
         except ValueError as error:
             raise UserError(f'{place}: {error}. Yield chat logs such as {{"messages": [...]}}.') from None
         yield from episodes_of(place, talk, Redactor(personal=False))

@@ -11,6 +11,7 @@ from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.core.values import one_line
 from misstep.data.episode_files import read_episodes
+from misstep.data.logs.episodes import may_be_solved
 from misstep.types.episode import Episode, Outcome, Step
 from misstep.types.messages import USER, Status
 from misstep.types.plan import Call, Plan, parse_plan, render_plan, renumber
@@ -30,7 +31,7 @@ def logged_tasks(file: str, max_steps: int, warnings: list[str], form: Format = 
             left[f"that come after {limits.TURNS} earlier turns"] += 1
             continue
         plan, key = what_worked(episode), logged_key(episode)
-        if not (episode.success and (plan or (form is Format.NATIVE and episode.reply))):
+        if not (may_be_solved(episode) and (plan or (form is Format.NATIVE and episode.reply))):
             left["that failed or made no call"] += 1
         elif any(call.problem for call in plan) or len(plan) > max_steps:
             left["with more steps than `agent.max_plan_steps`, or one that a plan cannot hold"] += 1
@@ -83,7 +84,7 @@ def what_worked(episode: Episode) -> Plan:
 
 def first_mistake(episode: Episode) -> str:
     """Return the plan that ended in the episode's first error, if it was later put right."""
-    steps = episode.steps_of(episode.attempts[0]) if episode.success and episode.attempts else []
+    steps = episode.steps_of(episode.attempts[0]) if may_be_solved(episode) and episode.attempts else []
     is_mistake = any(step.status is Status.ERROR for step in steps)
     return "\n".join(f"{step.number}. {step.call}" for step in steps) if is_mistake else ""
 

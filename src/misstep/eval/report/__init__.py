@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
 from misstep.data.episode_files import read_episodes
-from misstep.eval import diagnosis, summary
+from misstep.eval import diagnosis, shadow, summary
 from misstep.eval.report import charts, episodes
 from misstep.run_folder import RunFolder
 from misstep.types.episode import Episode
@@ -48,15 +48,20 @@ def write_comparison(path: Path, results: dict[str, Any]) -> None:
     write_text(path, _template("comparison").render(results=results, summary=summary))
 
 
-def write_diagnosis(path: Path, source: Path, prices: AgentSettings) -> dict[str, Any]:
-    """Write the report on a file of episodes, and return its diagnosis.
+def write_diagnosis(
+    path: Path, source: Path, prices: AgentSettings
+) -> tuple[dict[str, Any], list[str], diagnosis.Tables]:
+    """Write the report on a file of episodes, and return its figures, sentences and tables.
 
     The viewer holds the first episodes with an error, and the first without.
     """
     kept: dict[str, list[dict[str, Any]]] = {"with an error": [], "with none": []}
 
+    agreement = shadow.Agreement(prices)
+
     def read() -> Iterator[Episode]:
         for episode in read_episodes(source):
+            agreement.add(episode)
             group = kept["with none" if all(step.ok for step in episode.steps) else "with an error"]
             group += [episodes.shown(episode)] if episode.steps and len(group) < SHOWN else []
             yield episode
@@ -64,14 +69,18 @@ def write_diagnosis(path: Path, source: Path, prices: AgentSettings) -> dict[str
     diagnosed = diagnosis.diagnose(read(), prices)
     if not diagnosed.get("episodes"):
         raise UserError(f"{source}: holds no episodes. Write some with `misstep import`.")
+    sentences, tables = diagnosis.sentences(diagnosed), diagnosis.tables(diagnosed)
+    if watched := agreement.result():
+        diagnosed["shadow"] = watched
+        sentences, tables = shadow.sentences(watched) + sentences, shadow.tables(watched) | tables
     html = _template("diagnosis").render(
         name=source.name,
-        sentences=diagnosis.sentences(diagnosed),
-        tables=diagnosis.tables(diagnosed),
+        sentences=sentences,
+        tables=tables,
         sources=[[name, group] for name, group in kept.items() if group],
     )
     write_text(path, html)
-    return diagnosed
+    return diagnosed, sentences, tables
 
 
 def _template(name: str) -> Template:

@@ -37,6 +37,8 @@ def shown(episode: Episode) -> dict[str, Any]:
 def _result(episode: Episode) -> str:
     if episode.excluded or not episode.attempts:
         return "left out"
+    if episode.success is None:
+        return "not known"
     was, now = bool(episode.attempts[0].success), bool(episode.success)
     return {(True, True): "solved", (False, True): "rescued", (True, False): "harmed"}.get(
         (was, now), "failed"
