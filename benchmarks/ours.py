@@ -37,7 +37,7 @@ def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
     for role in context.runner.local:
         for adapter in (role, WARM[role]) if context.config.train.lesson_weight else (role,):
             context.model.load_adapter(adapter, workload.adapter)
-    flops = _count_flops(context.model)
+    flops = count_flops(context.model)
     _write_to_the_end(context)
 
     class SameTasks(Curriculum):
@@ -104,7 +104,7 @@ def _write_to_the_end(context: TrainContext) -> None:
     context.engine.sample = whole
 
 
-def _count_flops(model: Model) -> list[int]:
+def count_flops(model: Model) -> list[int]:
     """Of the frozen weights and attention, forward and back. Adapters and recomputation are not counted."""
     flops: list[int] = []
     decoder, config = model.base.get_decoder(), model.base.config

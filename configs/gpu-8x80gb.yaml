@@ -7,9 +7,6 @@ eval_tasks: ../rollouts/shop_tasks.py:test
 checker: ../rewards/shop_checker.py:check
 format: plan
 
-warm_start:
-  learning_rate: 3.0e-4
-
 train:
   max_steps: 60
   eval_steps: 10
@@ -19,8 +16,6 @@ train:
   critic_groups: 64
   critic_generations: 8
   failure_lessons: 64
-  learning_rate: 1.0e-4
-  critic_learning_rate: 5.0e-5
 
 runtime:
   device: cuda

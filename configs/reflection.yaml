@@ -26,7 +26,6 @@ train:
   failure_lessons: 6
 
 runtime:
-  dtype: float32  # bf16 has cost this small a model accuracy.
   concurrency: 200
 
 eval:

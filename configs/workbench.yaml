@@ -23,7 +23,7 @@ warm_start:
   # The gold answers hold only the writes. GPT-4's runs of training tasks supply the look-ups.
   episodes: [../rollouts/workbench.py:logs]
   batch_size: 3
-  epochs: 1
+  epochs: 2
   repair_examples: 0
   rehearsal_examples: 0  # No task lacks a value, and each example would cost a tool list.
 

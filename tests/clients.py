@@ -8,9 +8,9 @@ from served import TOOLS, converse
 
 
 def functions_of(tools):
-    def find_member(name: str) -> dict:
+    def find_member(name: str) -> str:
         """Find a member by name."""
-        return tools.find_member(name)
+        return str(tools.find_member(name))
 
     def lend_book(member: int, title: str) -> str:
         """Lend a book to a member."""

@@ -1,4 +1,5 @@
 import pytest
+from transformers import AutoTokenizer
 
 from chats import calls, result, user
 from misstep import Task
@@ -6,7 +7,8 @@ from misstep.algorithms.examples import Examples
 from misstep.algorithms.lookups import borrowed_reads
 from misstep.algorithms.sft_dataset import in_batches
 from misstep.algorithms.stored import from_episodes
-from misstep.algorithms.targets import Example
+from misstep.algorithms.targets import Example, encode
+from misstep.backends.chat import Chat
 from misstep.checks.tasks import check
 from misstep.data.tasks import Splits
 from misstep.types.plan import Call
@@ -98,3 +100,16 @@ def test_conversations_with_the_same_tools_share_a_batch(size, expected):
 def test_reads_that_still_hold_the_other_goals_values_are_not_borrowed(source, arguments, target):
     known = [(Task(goal=source), [Call(1, "search", kwargs=arguments)])]
     assert list(borrowed_reads(Task(goal=target), known)) == []
+
+
+def test_words_that_may_tell_of_a_call_that_was_left_out_are_not_taught(tmp_path):
+    detour = [calls(("z", "delete", {"email_id": "ben"})), result("z", "Error: no such email")]
+    make, _ = examples(tmp_path, [{"messages": [LOG[0], *detour, *LOG[1:]], "success": True}])
+    assert taught(make, TASK)[-1] == "Done."
+
+
+def test_a_summarys_wording_weighs_less_than_the_choice_to_speak(tmp_path, tiny_with_tools):
+    make, _ = examples(tmp_path, [{"messages": LOG, "success": True}])
+    chat = Chat(AutoTokenizer.from_pretrained(tiny_with_tools))
+    *made, words = (encode(example, chat, 5).weights for example in make.plan(make.teachable(TASK)))
+    assert ({*made[0], *made[1]}, words[0], {*words[1:]}) == ({1}, 1, {0.2})

@@ -21,6 +21,7 @@ def test_bf16_is_chosen_only_where_the_hardware_has_it(monkeypatch, gpu, native_
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native_bf16)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native_bf16 and not gpu})
     assert str(choose_hardware(Runtime())) == chosen
+    assert str(choose_hardware(Runtime(), width=576)) == (chosen if gpu else "cpu, float32")
 
 
 def test_asking_for_a_missing_gpu_is_an_error(monkeypatch):

@@ -125,3 +125,10 @@ def test_words_and_calls_are_told_apart(granite, text, words, calls):
 def test_a_template_without_tools_says_so(tiny, name):
     with pytest.raises(ValueError, match="its chat template"):
         _ = family(tiny, name).template
+
+
+def test_compact_tools_are_lines_of_the_system_prompt(granite):
+    compact = [tool_schema(Tool(name="search", description="Search.", parameters=PARAMETERS), "compact")]
+    text = granite.tokenizer.decode(granite.encode(chat_prompt("Be brief.", compact, CONVERSATION[:1], None)))
+    assert "Be brief.\n\nTools:\nsearch(sender?, count?: int)<|end_of_text|>" in text
+    assert "properties" not in text

@@ -19,3 +19,9 @@ def test_plans_get_room_for_the_longest_solution_but_what_the_user_set_stands():
     assert sized(1, steps=20).agent.max_plan_steps == 20
     own = sized(280, steps=20, agent={"max_plan_steps": 5}, train={"max_steps": 3})
     assert (own.agent.max_plan_steps, own.train.max_steps) == (5, 3)
+
+
+def test_dev_and_test_solutions_size_nothing():
+    config, long = Config(model="", env="", tasks=""), [Task(goal="g", solution=["f()"] * 20)]
+    size(config, Splits([Task(goal="g", solution=["f()"])], long, long, 1))
+    assert (config.agent.max_plan_steps, config.agent.max_plan_tokens) == (12, 256)

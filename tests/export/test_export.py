@@ -29,6 +29,8 @@ def test_each_format_matches_the_trained_model_and_has_a_card(
     found = cli("export", finished_run, tmp_path / "out", "--format", kind)
     assert all(own["gap"] < 1e-3 < own["effect"] for own in found["checks"].values())
     assert (tmp_path / "out" / file).exists() and command in "\n".join(found["commands"].values())
+    flags = "--host 127.0.0.1 --max-model-len 2048 --generation-config vllm"
+    assert all(flags in line for line in found["commands"].values()) == (kind != "gguf")
     card = (tmp_path / "out/README.md").read_text()
     assert "| `trained` |" in card and "`lend_book`" in card and str(tmp_path.parent) not in card
 

@@ -1,10 +1,13 @@
+import re
+
+import agents
 import pytest
 from pydantic import BaseModel
 
 from chats import write_log
-from clients import CLIENTS, with_agents_sdk, with_pydantic_ai
+from clients import CLIENTS, functions_of, with_agents_sdk, with_pydantic_ai
 from misstep.data.episode_files import read_episodes
-from scenes import SOLVED
+from scenes import ROOT, SOLVED
 from served import library, serving
 from talk import FAILED, call
 
@@ -66,3 +69,13 @@ def test_a_failure_is_a_refusal_and_no_output(runtime, drive):
     with serving(served) as client, pytest.raises(Exception, match="Cannot complete"):
         drive(client, library(), ["Lend Dune to Ben."], False, output_type=Loan)
     assert len(served.policies["planner"].prompts) == 2
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_the_guides_example_for_each_framework_runs(runtime, capsys, number):
+    section = (ROOT / "docs/guide.md").read_text().partition("## Your framework")[2]
+    code = re.findall(r"```python\n(.*?)```", section, re.DOTALL)[number]
+    agents.set_tracing_disabled(True)
+    with serving(runtime(FIND, LEND, "Ben has it.")) as client:
+        exec(code.replace(":8000", f":{client.base_url.port}"), {"tools": functions_of(tools := library())})
+    assert (capsys.readouterr().out, tools.loans) == ("Ben has it.\n", {"Dune": "Ben"})

@@ -17,9 +17,11 @@ import pytest
 
 import misstep
 from endpoint import endpoint
+from misstep.agents.agent import Agent
 from misstep.core.errors import UserError
 from misstep.serve.journal import Answer, Journal, Submission
 from misstep.serve.worker import Worker
+from misstep.types.protocols import Unavailable
 from scenes import SOLVED, failed
 from served import library, scripted_roles, serving, until
 
@@ -300,3 +302,16 @@ def test_a_store_from_a_newer_release_is_refused(tmp_path):
     Journal(place := str(tmp_path / "jobs.sqlite"))._entries.put_data("/version", b"2")
     with pytest.raises(UserError, match="Upgrade misstep"):
         Journal(place)
+
+
+def test_a_job_that_fails_shows_the_steps_that_it_took(jobs, model, monkeypatch):
+    async def down(*_):
+        raise Unavailable("the critic is away")
+
+    monkeypatch.setattr(Agent, "critique", down)
+    with jobs(library()) as http:
+        job = settled(http, http.post("jobs", json={"goal": "Lend Dune to Ben."}).json(), "failed")
+    assert ([step["tool"] for step in job["steps"]][:2], "away" in job["error"]) == (
+        ["find_member", "lend_book"],
+        True,
+    )

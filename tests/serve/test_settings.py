@@ -150,3 +150,21 @@ def test_a_strict_schema_under_a_name_without_dots_is_the_tool_that_was_learned(
     given = {"name": "email_send", "strict": True, "parameters": schema | {"required": ["to", "cc"]}}
     offer = Offer([given], known, None)
     assert (offer.tools, offer.client_names) == (known, {"email.send": "email_send"})
+
+
+def test_words_stream_through_from_a_planner_at_an_endpoint(runtime, load):
+    behind = runtime("", **REACT)
+    behind.policies["planner"] = planner = Slow("Ben has Dune now.")
+    with serving(behind) as there:
+        role = (
+            f"roles.planner.url={there.base_url}",
+            "roles.planner.model=misstep",
+            "roles.planner.trained=false",
+        )
+        with serving(load("format=native", "strategy=react", *role)._runtime) as client:
+            pieces = []
+            for chunk in client.chat.completions.create(model="misstep", messages=GO, stream=True):
+                if piece := chunk.choices[0].delta.content:
+                    pieces.append(piece)
+                    planner.go.set()
+    assert ("".join(pieces), len(pieces) > 1) == ("Ben has Dune now.", True)

@@ -1,10 +1,14 @@
 """The one test that downloads and trains SmolLM2-135M-Instruct."""
 
+import re
+
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from misstep.backends.model import Model
+from misstep.config.schema import Runtime
 from misstep.run_folder import RunFolder
 from scenes import write_project
 
@@ -45,3 +49,8 @@ def test_the_real_model_learns_and_plain_peft_loads_both_adapters(cli, tmp_path)
         for adapter in ("default", "critic"):
             model.set_adapter(adapter)
             assert (model(**ids).logits - base).abs().max() > 0.01
+
+
+def test_a_model_from_the_hub_is_known_by_its_commit():
+    model = Model("HuggingFaceTB/SmolLM2-135M-Instruct", None, Runtime(device="cpu"))
+    assert re.fullmatch("[0-9a-f]{40}", model.revision)

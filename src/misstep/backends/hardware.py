@@ -13,6 +13,9 @@ import torch
 from misstep.config.schema import Runtime
 from misstep.core.errors import UserError, is_out_of_memory
 
+BF16_WIDTH = 1024
+"""On a CPU a narrower model runs in fp32. SmolLM2-135M, at 576, ended lower in bf16 on three seeds."""
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -23,7 +26,8 @@ class Hardware:
         return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}"
 
 
-def choose_hardware(runtime: Runtime) -> Hardware:
+def choose_hardware(runtime: Runtime, width: int = BF16_WIDTH) -> Hardware:
+    """Choose for a model with this hidden size."""
     has_gpu = torch.cuda.is_available()
     if runtime.device == "cuda" and not has_gpu:
         raise UserError("`runtime.device` is cuda, but torch sees no GPU. Set runtime.device=auto.")
@@ -40,7 +44,9 @@ def choose_hardware(runtime: Runtime) -> Hardware:
         device = torch.device("cpu")
         # Without these instructions bf16 is emulated, and several times slower than fp32.
         capabilities = torch.cpu.get_capabilities()
-        fast_bf16 = bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+        fast_bf16 = width >= BF16_WIDTH and bool(
+            capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+        )
     use_bf16 = fast_bf16 if runtime.dtype == "auto" else runtime.dtype == "bfloat16"
     return Hardware(device, torch.bfloat16 if use_bf16 else torch.float32)
 

@@ -20,7 +20,7 @@ from misstep.backends.attention import Layout, decode, logits
 from misstep.backends.chat import Chat
 from misstep.backends.flex import TreeMask
 from misstep.backends.fused import fusable
-from misstep.backends.hardware import choose_hardware
+from misstep.backends.hardware import Hardware, choose_hardware
 from misstep.backends.key_store import KeyStore
 from misstep.backends.packed import standing_in
 from misstep.backends.spans import LONG_PATH
@@ -42,8 +42,7 @@ class Model:
 
     def __init__(self, name: str, revision: str | None, runtime: Runtime) -> None:
         self.name, self.runtime = name, runtime
-        self.hardware = choose_hardware(runtime)
-        self.base, tokenizer = _load(name, revision, self.hardware.dtype)
+        self.base, tokenizer, self.hardware = _load(name, revision, runtime)
         self.base.to(self.hardware.device).eval().requires_grad_(False)
         self.revision: str | None = _commit_of(name, revision)
         samples = (weight.flatten()[:64].bfloat16().tolist() for weight in self.base.parameters())
@@ -247,16 +246,19 @@ def _commit_of(name: str, revision: str | None) -> str | None:
     return Path(file).parent.name if isinstance(file, str) else revision
 
 
-def _load(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
+def _load(name: str, revision: str | None, runtime: Runtime) -> tuple[Any, Any, Hardware]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=dtype
-        ), tokenizer
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision)
+        hardware = choose_hardware(runtime, config.get_text_config().hidden_size)
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=hardware.dtype
+        )
+        return base, tokenizer, hardware
     except Exception as error:  # The Hub client, JSON and safetensors each raise their own kinds.
-        if is_out_of_memory(error):
+        if isinstance(error, UserError) or is_out_of_memory(error):
             raise
         raise UserError(
             f"`model`: cannot load `{name}` ({shorten(one_line(str(error)), 160)}). Give a causal language "
