@@ -28,9 +28,7 @@ def test_a_large_model_gets_schemas_and_a_limit_with_room_to_reason():
 
 
 def test_a_trained_planner_gets_the_prompt_of_its_training_and_does_not_think(tiny_with_tools):
-    turn, body = asked(
-        '<tool_call>{"name": "clock.read", "arguments": {}}</tool_call>', tiny_with_tools, trained=True
-    )
+    turn, body = asked('<call>{"name": "clock.read", "arguments": {}}</call>', tiny_with_tools, trained=True)
     assert (body["messages"][0]["content"], "tools" in body) == ("Be brief.\n\nTools:\nclock.read()", False)
     assert (body["max_tokens"], body["chat_template_kwargs"]) == (100, {"enable_thinking": False})
     assert [call.name for call in turn.message.calls] == ["clock.read"]

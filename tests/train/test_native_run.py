@@ -26,7 +26,7 @@ def test_a_native_run_trains_on_what_it_sampled_and_its_bundle_keeps_the_system_
     assert step["planner/logprob_gap_max"] < 1e-3
     episode = misstep.load(run).solve("Lend Dune to Ben.", library())
     assert (episode.format, episode.system) == ("native", "Be brief.")
-    assert "--tool-call-parser hermes" in cli("export", run, tmp_path / "export")["commands"]["vllm"]
+    assert "--tool-call-parser NAME" in cli("export", run, tmp_path / "export")["commands"]["vllm"]
 
 
 @pytest.mark.parametrize("has_tools", [True, False])

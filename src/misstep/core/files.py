@@ -1,6 +1,5 @@
 """Reading users' text files, and writing ours so that a kill never leaves half of one."""
 
-import codecs
 import gzip
 import io
 import json
@@ -15,14 +14,13 @@ from misstep.core.errors import UserError
 
 
 def read_text(path: Path) -> str:
-    """Return the file's text, from UTF-8 or, with a byte-order mark, UTF-16."""
+    """Return the file's text, from UTF-8, UTF-16 or UTF-32."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the path.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
@@ -33,11 +31,11 @@ def open_text(path: Path) -> TextIO:
     """Open a text file, gzipped or not, that may not fit in memory. Undecodable bytes become surrogates."""
     try:
         raw = cast(BinaryIO, gzip.open(path) if path.suffix == ".gz" else path.open("rb"))  # noqa: SIM115
-        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        encoding = json.detect_encoding(raw.read(4))
         raw.seek(0)
     except OSError as error:
         raise UserError(f"{path}: {error.strerror or error}. Check the path.") from None
-    return io.TextIOWrapper(raw, *(("utf-16", "replace") if wide else ("utf-8-sig", "surrogateescape")))
+    return io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from typing import Any
 
 from jsonschema import Draft202012Validator
@@ -10,6 +9,7 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from misstep.core.values import as_json, shorten
+from misstep.data.literals import decoded
 from misstep.types.tools import Tool
 
 NUMERAL = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,17})?")
@@ -56,9 +56,7 @@ def fits(value: Any, schema: Any) -> bool:
 
 def _converted(value: Any, kind: Any, schema: dict[str, Any]) -> Any:
     if isinstance(value, str) and kind in ("array", "object"):
-        with suppress(ValueError, RecursionError):
-            parsed = json.loads(value)
-            value = parsed if isinstance(parsed, list if kind == "array" else dict) else value
+        value = parsed if isinstance(parsed := decoded(value), list if kind == "array" else dict) else value
     if kind == "object" and isinstance(value, dict):
         return {name: aligned(item, schema.get("properties", {}).get(name)) for name, item in value.items()}
     if kind == "array" and value is not None and not (isinstance(value, str) and "," in value):

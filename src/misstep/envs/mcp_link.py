@@ -1,7 +1,6 @@
 """A connection to an MCP server, for blocking code on any thread. It is made again when it breaks."""
 
 import atexit
-import json
 import os
 import shlex
 import sys
@@ -24,6 +23,7 @@ from misstep.config.schema import Mcp
 from misstep.core import limits
 from misstep.core.errors import UserError, describe
 from misstep.core.values import one_line
+from misstep.data.literals import decoded
 from misstep.envs.schema import inlined, schema_fields
 from misstep.types.tools import Tool
 
@@ -74,10 +74,7 @@ class Link:
         if (structured := result.structured_content) is not None:
             is_wrapped = name in self._wrapped and isinstance(structured, dict)
             return structured.get(WRAPPED) if is_wrapped else structured
-        with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(text), dict | list):
-                return parsed
-        return text or None
+        return decoded(text) if text else None
 
     def reach(self) -> Client:
         """Return a connected client. Wait for a server that has gone, but after one vain wait only try it."""
