@@ -13,8 +13,8 @@ MANY_SOLUTIONS = 1000
 MOST_STEPS_IN_A_PLAN = 32
 TOKENS_FOR_A_STEP = 22
 
-# What each costs beside one of the planner's examples, as measured on a CPU.
-CRITIC_EXAMPLE, ROLLOUT, EPISODE, BASE_EPISODE, REPLAYED_EPISODE = 0.6, 2.0, 0.8, 4.0, 0.4
+# What each costs beside one of the planner's examples, as measured on a CPU. An episode's is for each role.
+CRITIC_EXAMPLE, ROLLOUT, EPISODE, BASE_EPISODE, REPLAYED_EPISODE = 0.6, 2.2, 1.5, 5.5, 0.4
 
 
 def size(config: Config, splits: Splits) -> None:
@@ -47,8 +47,10 @@ def expected_seconds(
     based = min(tested, test.max_base_tasks or math.inf)
     baselines = len({"no_critic", "supervised_only"} & set(test.controls))
     whole = (2 + baselines) * (tested + min(len(splits.dev), test.max_dev_tasks))
-    replayed = len(test.controls) * tested + 3 * min(test.broken_plans, tested) * (1 + test.repair_samples)
-    testing = EPISODE * whole + BASE_EPISODE * based + REPLAYED_EPISODE * replayed
+    replayed = len(test.controls) * tested * (CRITIC in roles) + 3 * min(test.broken_plans, tested) * (
+        1 + test.repair_samples
+    )
+    testing = EPISODE * len(roles) * whole + BASE_EPISODE * based + REPLAYED_EPISODE * replayed
     return seconds_each * ((1 + baselines) * training + testing)
 
 

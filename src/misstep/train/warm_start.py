@@ -6,6 +6,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+import psutil
 from datasets import Dataset
 
 from misstep.algorithms.examples import Unit
@@ -100,6 +101,7 @@ def teach(
 
 def _forecast(context: TrainContext, examples: int, pace: float) -> None:
     seconds = expected_seconds(context.config, context.runner.splits, context.runner.local, examples, pace)
+    seconds += time.time() - psutil.Process().create_time()
     context.progress.say(
         f"Expected time: roughly {max(1, round(seconds / 60))} min, with {context.config.train.max_steps} RL "
         "steps and the evaluation."
