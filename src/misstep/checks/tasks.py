@@ -2,7 +2,10 @@
 
 import asyncio
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 
 from misstep.checks.config import check_role_settings, config_warnings
 from misstep.checks.preview import check_fit
@@ -72,7 +75,7 @@ async def _check(runner: RolloutRunner) -> Findings:
     if any(strategy.searches for strategy in (runner.loop.strategy, *runner.loop.executors.values())):
         await _check_copies(runner)
     problems: list[str] = []
-    study, most_tools = Study(), 0
+    study, most_tools, neighbours = Study(), 0, dict[tuple[str, str], None]()
     tasks, bad = [*splits.train, *splits.dev, *splits.test], set()
     most_bad = FEW * sum(task.solution is not None for task in tasks)
     for number, task in enumerate(tasks):
@@ -80,6 +83,7 @@ async def _check(runner: RolloutRunner) -> Findings:
             tools = await _check_task(runner, task, study if number < len(splits.train) else None, findings)
             findings.tools |= tools
             most_tools = max(most_tools, len(tools))
+            neighbours |= dict.fromkeys(pairwise(tools))
         except Unavailable as error:
             problems.append(f"{task.place}: {error}. Fix that, or this task's `setup`.")
         except BadSolution as error:
@@ -96,7 +100,9 @@ async def _check(runner: RolloutRunner) -> Findings:
         kept = [await _without_solution(runner, task) if id(task) in bad else task for task in split]
         split[:] = filter(None, kept)
     await note_sharing(runner, splits.train)
-    findings.tools = {name: study.applied_to(tool) for name, tool in findings.tools.items()}
+    findings.tools = {
+        name: study.applied_to(findings.tools[name]) for name in _in_order(findings.tools, neighbours)
+    }
     runner.environments.studied = findings.tools
     findings.warnings = [*splits.warnings, *config_warnings(runner, most_tools)]
     findings.warnings += await _state_warnings(runner)
@@ -231,3 +237,14 @@ async def _has_grader(runner: RolloutRunner, task: Task, env: Inspectable) -> bo
     if runner.checker or runner.judge or task.answer is not None:
         return True
     return await env.inspect(lambda instance: hasattr(instance, "get_reward"))
+
+
+def _in_order(names: Iterable[str], neighbours: Iterable[tuple[str, str]]) -> list[str]:
+    """Order the tools as every task shows them, if the tasks agree. A served bundle keeps to it."""
+    graph = TopologicalSorter[str](dict.fromkeys(names, ()))
+    for earlier, later in neighbours:
+        graph.add(later, earlier)
+    try:
+        return [*graph.static_order()]
+    except CycleError:
+        return [*names]
