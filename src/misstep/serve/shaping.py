@@ -24,7 +24,8 @@ OUTPUT_TOOL = "final_result"
 
 async def as_schema(policy: Policy, settings: AgentSettings, episode: Episode, schema: dict[str, Any]) -> Any:
     """Return the agent's answer if it fits the schema, alone or as its only field. Or ask the planner."""
-    if (answer := episode.answer) is not None:
+    is_prose = episode.format is Format.NATIVE and isinstance(episode.answer, str)
+    if (answer := episode.answer) is not None and not is_prose:
         fields = [*properties] if isinstance(properties := schema.get("properties"), dict) else []
         for value in [answer, *({name: answer} for name in fields if len(fields) == 1)]:
             if fits(value, schema):

@@ -27,7 +27,8 @@ class Refusal(Exception):
         kind = (
             "api_error" if self.status >= 500 else ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
         )
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self)} | details}
 
     def response(self, request: Request) -> Response:
         is_anthropic = "anthropic-version" in request.headers or request.url.path.startswith("/v1/messages")

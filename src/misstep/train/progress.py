@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from typing import ClassVar
 
 from rich import progress
@@ -39,8 +40,7 @@ class Progress:
     _last_said = 0.0
 
     def __init__(self) -> None:
-        is_main = os.environ.get("RANK", "0") == "0"
-        self._console = Console(stderr=True, quiet=not is_main, markup=False, highlight=False, soft_wrap=True)
+        self._console = _console(os.environ.get("RANK", "0") != "0")
 
     def say(self, text: str) -> None:
         Progress._last_said = time.monotonic()
@@ -100,6 +100,12 @@ class Progress:
         finally:
             over.set()
             self._running.remove(work)
+
+
+@cache
+def _console(is_quiet: bool) -> Console:
+    """Live bars nest only on one console."""
+    return Console(stderr=True, quiet=is_quiet, markup=False, highlight=False, soft_wrap=True)
 
 
 def _clock(seconds: float) -> str:

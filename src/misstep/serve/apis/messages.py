@@ -40,6 +40,9 @@ class Body(BaseModel):
 class Messages:
     def __init__(self, body: Any) -> None:
         given = validated(Body, body)
+        if body.get("thread"):  # At this code, the SDK's tool runner goes on with whole conversations.
+            message = "`thread` is not supported. Send the whole conversation as `messages`."
+            raise Refusal(400, message, "thread_unsupported_request")
         refuse_any(body, "mcp_servers", "container")
         choice, output = given.tool_choice or Choice(), given.output_config or Output()
         self.asked = Asked(
