@@ -23,7 +23,6 @@ CONFIGS = {"shop": "quickstart.yaml", "bfcl": "bfcl-repair.yaml", "workbench": "
 SOLUTIONS = 48
 """The warm start takes no more than this many."""
 PLAIN_GRPO = (
-    "strategy=plan_solve",
     "train.credit=outcome",
     "train.lesson_weight=0",
     "train.critic_groups=0",
@@ -46,7 +45,7 @@ STEPS = (
     "train.kl_steps=100000",
     "wandb.mode=disabled",
 )
-REAL_SIZE = ("agent.tool_detail=full", "agent.max_turns=5", "warm_start.episodes=[]")
+REAL_SIZE = ("strategy=react", "agent.tool_detail=full", "agent.max_turns=5", "warm_start.episodes=[]")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,12 @@ class Workload:
         return self.name == "workbench"
 
     def runner(self) -> RolloutRunner:
-        overrides = [*self.algorithm, *STEPS, *REAL_SIZE * self.is_real_size, *self.overrides]
+        overrides = [
+            *(REAL_SIZE if self.is_real_size else ["strategy=plan_solve"]),
+            *self.algorithm,
+            *STEPS,
+            *self.overrides,
+        ]
         runner = RolloutRunner(read_config(ROOT / "configs" / CONFIGS[self.name], overrides))
         for task in runner.splits.train if self.is_real_size else ():
             task.tools = None
