@@ -73,7 +73,7 @@ def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
         stage.train(InTurn(context.config.train.max_steps))
 
 
-def gradient_error(workload: Workload, saved: Path) -> float:
+def gradient_error(workload: Workload, saved: Path) -> float | None:
     """How far our gradient on stock TRL's first batch is from its own, as a share of that one's length."""
     theirs, context = torch.load(saved), TrainContext(workload.runner())
     model = context.model
@@ -87,7 +87,7 @@ def gradient_error(workload: Workload, saved: Path) -> float:
         Sample(prompt, ids, [total * share for share in shares]) for prompt, ids, shares in theirs["rows"]
     ]
     if not Gradients(model, context.ranks, 1.0).reinforced(trainer, PLANNER, rows, PLANNER):
-        return theirs["gradient"].norm().item()
+        return 1.0 if theirs["gradient"].any() else None  # Every group was flat, so nothing is compared.
     ours = torch.cat([weight.grad.flatten().cpu() for weight in model.parameters(PLANNER)])
     return ((ours - theirs["gradient"]).norm() / theirs["gradient"].norm()).item()
 

@@ -153,7 +153,8 @@ def show(name: str, found: dict[str, Any]) -> None:
         if own := found.get(side):
             print(f"{side:<16}", *(f"{cell(own.get(part)):<22}" for part in PARTS), own.get("peak_gib", ""))
     print(f"{'speed-up':<16}", *(f"{found[f'{part}_speedup']:<22}" for part in PARTS))
-    print(f"On stock TRL's first batch the gradients differ by {found['gradient_error']:.1e}.\n", flush=True)
+    outcome = "are zero" if (error := found["gradient_error"]) is None else f"differ by {error:.1e}"
+    print(f"On stock TRL's first batch the gradients {outcome}.\n", flush=True)
 
 
 if __name__ == "__main__":
