@@ -2,6 +2,7 @@
 
 from misstep.data.logs.format import Fields, fields_of, first
 
+LABELS = ("success", "reward")
 SESSION_KEYS = ("session_id", "conversation_id", "thread_id", "chat_id", "session")
 WORDS = dict.fromkeys(("true", "yes", "pass", "passed", "success"), 1.0)
 WORDS |= dict.fromkeys(("false", "no", "fail", "failed", "failure"), 0.0)
@@ -14,7 +15,7 @@ def session_of(record: Fields, *or_else: str) -> str:
 
 def score_of(record: Fields) -> float | None:
     """Return `success` or `reward` from 0 to 1, or None with neither. Raise ValueError for any other."""
-    label = first(fields_of(record.get("metadata")) | record, "success", "reward")
+    label = first(fields_of(record.get("metadata")) | record, *LABELS)
     if label in (None, ""):
         return None
     text = str(label).strip().lower()

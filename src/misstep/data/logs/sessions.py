@@ -7,11 +7,9 @@ from pathlib import Path
 from misstep.core import limits
 from misstep.data.logs.conversations import is_entry
 from misstep.data.logs.format import Fields, fields_of, first
-from misstep.data.logs.labels import session_of
+from misstep.data.logs.labels import LABELS, session_of
 from misstep.data.logs.otel import spans_in, trace_of
 from misstep.data.logs.records import Record, read_records
-
-LABELS = ("success", "reward")
 
 
 def whole_records(path: Path) -> Iterator[Record]:
