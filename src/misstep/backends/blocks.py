@@ -6,6 +6,7 @@ cost therefore grows with the tree's size times its depth, not with the square o
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from misstep.backends.saving import not_keeping
+from misstep.backends.spans import flash
 
 BLOCK_SIZES = (1, 4, 8, 16, 32, 64)
 GATHER_COST = 8
@@ -91,9 +93,39 @@ class Blocks:
                 band.bias(heads // key_heads, rows.dtype),
             )
             with not_keeping((keys, partial(band.gather, key)), (values, partial(band.gather, value))):
-                outputs.append(functional.scaled_dot_product_attention(rows, keys, values, bias, scale=scale))
+                outputs.append(
+                    _Bf16Attention.apply(rows, keys, values, bias, scale or width**-0.5)
+                    if rows.requires_grad and rows.is_cpu and rows.dtype == torch.bfloat16
+                    else functional.scaled_dot_product_attention(rows, keys, values, bias, scale=scale)
+                )
         output = torch.cat(outputs).unflatten(2, (size, -1)).transpose(1, 2).reshape(blocks * size, heads, -1)
         return output.index_select(0, self.places)
+
+
+class _Bf16Attention(torch.autograd.Function):
+    """The flash kernel, with a backward pass of plain multiplications, twice as fast on short paths."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
+        output, sums = flash(query, key, value, attn_mask=bias, scale=scale)
+        ctx.scale = scale
+        ctx.save_for_backward(query, key, value, bias, sums)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, bias, sums = ctx.saved_tensors
+        query, key, value, at_output = (states.flatten(0, 1) for states in (*inputs, gradient))
+        # Shifted before they are rounded, the scores that matter lie near zero, where bf16 is finest.
+        scores = (bias - sums.to(bias.dtype).contiguous().unsqueeze(-1)).flatten(0, 1)
+        shares = scores.baddbmm_(query, key.mT, alpha=ctx.scale).softmax(dim=-1)
+        at_scores = torch._softmax_backward_data(at_output @ value.mT, shares, -1, shares.dtype)
+        parts = (
+            (at_scores @ key).mul_(ctx.scale),
+            (at_scores.mT @ query).mul_(ctx.scale),
+            shares.mT @ at_output,
+        )
+        return *(part.unflatten(0, gradient.shape[:2]) for part in parts), None, None
 
 
 def _seen_by(paths: NDArray[np.int64]) -> Seen:

@@ -131,31 +131,43 @@ def _scaled(states: Tensor, factor: float) -> Tensor:
     return states if factor == 1 else states * factor
 
 
-def _scale(norm: Any, hidden: Tensor) -> Tensor:
-    """Return what RMSNorm multiplies each row by, in fp32."""
-    length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
-    return length.square_().div_(hidden.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
+def _mean_square(hidden: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(hidden, dim=-1, dtype=torch.float32).square_().div_(hidden.shape[-1])
 
 
-def _normalise(norm: Any, hidden: Tensor) -> Tensor:
-    return (hidden * _scale(norm, hidden)).to(hidden.dtype).mul_(norm.weight)
+def _normalise(norm: Any, hidden: Tensor, mean_square: Tensor | None = None) -> Tensor:
+    """Apply RMSNorm. A batch norm with a channel for each row scales it in fp32, and makes no fp32 copy."""
+    mean_square = _mean_square(hidden) if mean_square is None else mean_square
+    unit = functional.batch_norm(
+        hidden.unsqueeze(0), torch.zeros_like(mean_square), mean_square, eps=norm.variance_epsilon
+    )
+    return unit[0].mul_(norm.weight)
 
 
 def _back_through(
     norm: Any, projections: list[Projection], gradients: tuple[Tensor, ...], hidden: Tensor, narrows: Any
 ) -> tuple[Tensor, list[Tensor]]:
     """Backpropagate through projections that read one RMSNorm, to its input and their LoRA weights."""
-    scale = _scale(norm, hidden)
-    unit = hidden * scale
-    normed, total = unit.to(hidden.dtype) * norm.weight, None
+    mean_square = _mean_square(hidden)
+    normed, total = _normalise(norm, hidden, mean_square), None
     lora: list[Tensor] = []
     for projection, gradient, narrow in zip(projections, gradients, narrows, strict=True):
         back, at_lora = projection.backward(gradient, normed, narrow)
         total, lora = back if total is None else total.add_(back), lora + at_lora
     assert total is not None
-    total = total.mul_(norm.weight).float()
-    along = (total.unsqueeze(1) @ unit.unsqueeze(2))[:, 0] / hidden.shape[-1]
-    return total.addcmul_(unit, along, value=-1).mul_(scale).to(hidden.dtype), lora
+    # It is a layer norm's gradient about a mean of zero, with the term for that mean put back.
+    scale, width = mean_square.add_(norm.variance_epsilon).rsqrt_().unsqueeze(1), hidden.shape[-1]
+    back, _, _ = torch.ops.aten.native_layer_norm_backward(
+        total,
+        hidden,
+        [width],
+        torch.zeros_like(scale),
+        scale,
+        norm.weight.float(),
+        None,
+        [True, False, False],
+    )
+    return back.add_((total @ norm.weight.unsqueeze(1) * scale / width).to(back.dtype)), lora
 
 
 def _rotate(states: Tensor, cos: Tensor, sin: Tensor, sign: int = 1) -> Tensor:

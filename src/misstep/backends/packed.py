@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+MOST_PACKED_ROWS = 512
+"""With more rows than this, AMX's packed kernel leaves threads idle on a narrow layer."""
+
 
 def can_pack(weight: Tensor) -> bool:
     if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -32,9 +35,13 @@ class PackedLinear:
         return PackedLinear(self._weight, self._bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if _is_faster_unpacked(inputs):
+            return functional.linear(inputs, self._weight(), self._bias)
         return _multiply(inputs, self._packed, self._bias)
 
     def backward(self, gradient: Tensor) -> Tensor:
+        if _is_faster_unpacked(gradient):
+            return gradient @ self._weight()
         return _multiply(gradient, self._transposed, None)
 
     @cached_property
@@ -96,6 +103,10 @@ def _pack(weight: Tensor) -> Tensor:
 
 def _multiply(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), packed, bias, "none", [], "")
+
+
+def _is_faster_unpacked(rows: Tensor) -> bool:
+    return rows.dtype == torch.bfloat16 and rows.shape[:-1].numel() > MOST_PACKED_ROWS and _prefers_mkl()
 
 
 @cache

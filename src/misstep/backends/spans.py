@@ -23,7 +23,7 @@ FEW_QUERIES, FEW_KEYS = 16, 32
 """A span with no more than this many of each is not worth a call of its own."""
 
 # The public `scaled_dot_product_attention` runs these kernels, but does not return the log-sum-exp.
-_flash = torch._scaled_dot_product_flash_attention_for_cpu
+flash = torch._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
@@ -80,7 +80,7 @@ class Scattered:
             for states in (key, value)
         )
         bias = self.bias.repeat_interleave(repeats, dim=1).unsqueeze(0).to(query.dtype)
-        results = _flash(query, key, value, attn_mask=bias, scale=scale)
+        results = flash(query, key, value, attn_mask=bias, scale=scale)
         return [part.unflatten(2, (size, -1)).flatten(1, 2).index_select(1, self.real) for part in results]
 
 
@@ -171,7 +171,7 @@ class _Attend(torch.autograd.Function):
         sources = tuple(states.transpose(0, 1).unsqueeze(1) for states in sources)
         parts = []
         for span in layout.spans:
-            results = _flash(span.queries(query), *_read(span, sources), is_causal=span.causal, scale=scale)
+            results = flash(span.queries(query), *_read(span, sources), is_causal=span.causal, scale=scale)
             parts.append([span.restore(result) for result in results])
         if layout.scattered:
             parts.append(layout.scattered.attend(query, sources[0][:, 0], sources[1][:, 0], scale))

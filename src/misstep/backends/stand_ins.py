@@ -36,7 +36,7 @@ class StandIns:
             adapted = (layer for layer in self._lora_layers() if adapter in layer.lora_A)
             forwards |= {layer: partial(_adapted, layer, adapter) for layer in adapted}
         if sampling or adapter:  # With neither, hooks are watching the model's own layers.
-            projection = partial(_projection, forwards, adapter)
+            projection = partial(_projection, forwards, adapter, sampling)
             forwards |= {layer: FusedLayer(layer, projection) for layer in self._fused}
         if not sampling and (self._checkpointing or self._base.device.type == "cpu"):
             forwards |= whole_layers(self._base, forwards, 0 if self._checkpointing else CPU_KEPT_TOKENS)
@@ -67,12 +67,16 @@ class StandIns:
         return self._merged[adapter]
 
 
-def _projection(forwards: Mapping[nn.Module, Any], adapter: str | None, layer: Any) -> Projection:
+def _projection(
+    forwards: Mapping[nn.Module, Any], adapter: str | None, sampling: bool, layer: Any
+) -> Projection:
     if isinstance(forwards.get(layer), PackedLinear):
         return Projection(forwards[layer])
     if adapter not in layer.lora_A:
         return Projection(forwards[layer.base_layer])
-    lora = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    lora = tuple(half[adapter].weight for half in (layer.lora_A, layer.lora_B))
+    if sampling:  # Cast once, and not in each of its many small passes.
+        lora = tuple(weight.to(layer.base_layer.weight.dtype) for weight in lora)
     return Projection(forwards[layer.base_layer], lora, layer.scaling[adapter])
 
 
