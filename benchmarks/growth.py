@@ -26,7 +26,7 @@ from misstep.types.messages import USER, Message
 from misstep.types.tools import Tool
 
 EPISODES, REPLY, RESULT = 4, 8, 56
-SIZES = {"baseline": (5, 2), "10x tools": (50, 2), "10x turns": (5, 20)}
+SIZES = {"baseline": (5, 2), "10x-tools": (50, 2), "10x-turns": (5, 20), "8k-prompt": (60, 1)}
 
 
 def run(gate: Gate, dtype: str, tool_count: int, turns: int) -> None:
@@ -73,9 +73,10 @@ def run(gate: Gate, dtype: str, tool_count: int, turns: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="float32")
-    dtype, found = parser.parse_args().dtype, dict[str, Any]()
-    for name, size in SIZES.items():
-        with closing(Side(run, dtype, *size)) as side:
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    arguments, found = parser.parse_args(), dict[str, Any]()
+    for name in arguments.sizes:
+        with closing(Side(run, arguments.dtype, *SIZES[name])) as side:
             found[name] = {key: round(value, 2) for key, value in side.step().items()}
         print(name, found[name], flush=True)
     print(json.dumps(found))

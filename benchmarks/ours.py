@@ -73,7 +73,7 @@ def run(gate: Gate, workload: Workload, every_token: bool = False) -> None:
         stage.train(InTurn(context.config.train.max_steps))
 
 
-def gradient_error(workload: Workload, saved: Path) -> float | None:
+def gradient_error(workload: Workload, saved: Path) -> float:
     """How far our gradient on stock TRL's first batch is from its own, as a share of that one's length."""
     theirs, context = torch.load(saved), TrainContext(workload.runner())
     model = context.model
@@ -86,8 +86,7 @@ def gradient_error(workload: Workload, saved: Path) -> float | None:
     rows = [
         Sample(prompt, ids, [total * share for share in shares]) for prompt, ids, shares in theirs["rows"]
     ]
-    if not Gradients(model, context.ranks, 1.0).reinforced(trainer, PLANNER, rows, PLANNER):
-        return 1.0 if theirs["gradient"].any() else None  # Every group was flat, so nothing is compared.
+    Gradients(model, context.ranks, 1.0).reinforced(trainer, PLANNER, rows, PLANNER)
     ours = torch.cat([weight.grad.flatten().cpu() for weight in model.parameters(PLANNER)])
     return ((ours - theirs["gradient"]).norm() / theirs["gradient"].norm()).item()
 

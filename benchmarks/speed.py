@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ from misstep.config.schema import Runtime
 from misstep.core.errors import UserError
 
 PARTS = ("step", "sample", "train")
+OTHERS = ("every_token", "default", "stock", "llama_cpp")
 
 
 def main() -> None:
@@ -41,6 +43,7 @@ def main() -> None:
         "--stock", type=yaml.safe_load, default={}, metavar="YAML", help="GRPOConfig settings"
     )
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="a config override")
+    parser.add_argument("--beside", nargs="*", choices=OTHERS, default=OTHERS, help="the other sides to time")
     arguments = parser.parse_args()
     if arguments.steps is not None and arguments.steps < 1:
         parser.error("--steps must be 1 or more")
@@ -60,15 +63,21 @@ def main() -> None:
             arguments.steps or (1 if workload.is_real_size else 3),
             arguments.stock,
             program,
+            arguments.beside,
         )
         show(name, results[name])
     headline = results.get("shop") or next(iter(results.values()))
-    speedups = {key: headline[key] for key in (*(f"{part}_speedup" for part in PARTS), "share_of_peak")}
+    speedups = {key: headline.get(key) for key in (*(f"{part}_speedup" for part in PARTS), "share_of_peak")}
     print(json.dumps({**speedups, "hardware": str(hardware), "threads": torch.get_num_threads(), **results}))
 
 
 def compare(
-    workload: Workload, hardware: Hardware, steps: int, settings: dict[str, Any], program: str | None
+    workload: Workload,
+    hardware: Hardware,
+    steps: int,
+    settings: dict[str, Any],
+    program: str | None,
+    beside: Sequence[str],
 ) -> dict[str, Any]:
     if not workload.adapter.exists():
         apart(workload.warm_start)
@@ -83,13 +92,15 @@ def compare(
             starts["default"] = ours.run, replace(workload, algorithm=DEFAULTS)
         elif program:
             starts["llama_cpp"] = llama_cpp.run, workload, program
+        starts = {name: start for name, start in starts.items() if name in ("misstep", *beside)}
         with ExitStack() as held:
             sides = {name: held.enter_context(closing(Side(*start))) for name, start in starts.items()}
             for step in range(steps):
                 peaks.append(matmul_peak(hardware))
                 times = ", ".join(f"{name} {side.step()['step']:.1f} s" for name, side in sides.items())
                 print(f"{workload.name} {step + 1}/{steps}: {times}", file=sys.stderr)
-        error = apart(ours.gradient_error, workload, saved)
+        is_exact = "stock" in sides and hardware.dtype == torch.float32
+        error = apart(ours.gradient_error, workload, saved) if is_exact else None
     found: dict[str, Any] = {
         name: summarise(side.steps) for name, side in sides.items() if name != "llama_cpp"
     }
@@ -98,9 +109,10 @@ def compare(
         return round(found["stock"][part]["median"] / found[side][part]["median"], 2)
 
     own = sides["misstep"].steps
-    found |= {f"{part}_speedup": ratio("misstep", part) for part in PARTS}
+    if "stock" in sides:
+        found |= {f"{part}_speedup": ratio("misstep", part) for part in PARTS}
+        found |= {"every_token_step_speedup": ratio("every_token", "step")} if "every_token" in sides else {}
     found |= {
-        "every_token_step_speedup": ratio("every_token", "step"),
         "gradient_error": error,
         "flat_groups": round(fmean(step["flat"] for step in own), 2),
         "peak_gflops": round(max(peaks) / 1e9),
@@ -149,12 +161,13 @@ def show(name: str, found: dict[str, Any]) -> None:
         return "{median:.1f} ({min:.1f}-{max:.1f})".format(**seconds) if seconds else ""
 
     print(f"{name + ', seconds':<16}", *(f"{part:<22}" for part in PARTS), "peak GiB")
-    for side in ("misstep", "every_token", "default", "stock", "llama_cpp"):
+    for side in ("misstep", *OTHERS):
         if own := found.get(side):
             print(f"{side:<16}", *(f"{cell(own.get(part)):<22}" for part in PARTS), own.get("peak_gib", ""))
-    print(f"{'speed-up':<16}", *(f"{found[f'{part}_speedup']:<22}" for part in PARTS))
-    outcome = "are zero" if (error := found["gradient_error"]) is None else f"differ by {error:.1e}"
-    print(f"On stock TRL's first batch the gradients {outcome}.\n", flush=True)
+    print(f"{'speed-up':<16}", *(f"{found.get(f'{part}_speedup', '-'):<22}" for part in PARTS))
+    if (error := found["gradient_error"]) is not None:
+        print(f"On stock TRL's first batch the gradients differ by {error:.1e}.")
+    print(flush=True)
 
 
 if __name__ == "__main__":

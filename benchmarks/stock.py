@@ -23,6 +23,8 @@ FASTEST = {
     "cuda": {"per_device_train_batch_size": 16},
 }
 """The CPU's were measured, as docs/speed.md says. The GPU's are a guess."""
+TIE_BREAK = 1e-3
+"""With this, even a flat group has a gradient to compare. Stock TRL's work is the same with or without."""
 
 
 def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], saved: Path) -> None:
@@ -70,7 +72,7 @@ def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], sa
         ]
         found["reward"] += sum(rewards) / rollouts
         found["replies"] += sum(entry["role"] == "assistant" for reply in completions for entry in reply)
-        return rewards
+        return [reward + TIE_BREAK * (place % 2) for place, reward in enumerate(rewards)]
 
     class Timed(GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:

@@ -43,6 +43,11 @@ def check(task: Task, env: Any, answer: Any) -> dict[str, bool]:
     return milestones
 
 
+def passes(task: Task, env: Any, answer: Any) -> bool:
+    """The same check, as most users have it: with no word of what is missing."""
+    return all(check(task, env, answer).values())
+
+
 def _fact(name: str, kind: str, value: Any) -> tuple[tuple[str, ...], Any]:
     if kind in ("add", "remove"):
         return (name, "has", value), True if kind == "add" else None

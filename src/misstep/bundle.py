@@ -43,6 +43,8 @@ class Manifest(BaseModel):
     """The adapters come from this RL step."""
     untrained: bool = False
     """No checkpoint did as well as the base model on dev tasks, so the planner's adapter changes nothing."""
+    without_critic: bool = False
+    """The critic did not help on dev tasks, so the strategy leaves it out. Its adapter is still there."""
 
     @property
     def calibration(self) -> Calibration:

@@ -32,7 +32,7 @@ def test_the_critic_learns_from_pairs_and_from_the_planners_own_attempts():
     runner = shop()
     planner = Scripted('cannot("no")')
     units = SftDataset(Examples(runner)).for_critic(
-        140, 0, lambda jobs: runner.run(jobs, {"planner": planner})
+        140, 0, lambda jobs: runner.run(jobs, {"planner": planner}), {}
     )
     said = [[parse_reflection(example.text) for example in unit] for unit in units]
     assert not any(reflection.problem for unit in said for reflection in unit)

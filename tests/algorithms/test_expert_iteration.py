@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.expert_iteration import expert_samples
+from misstep.algorithms.solution_search import SolutionSearch
 from misstep.types.reflection import parse_reflection
 from scenes import FORGETFUL, OPEN, RIGHT, Scripted, play, shop, shop_task
 
@@ -9,9 +12,14 @@ WRONG = RIGHT.replace("mug", "hat")
 def lessons(plans, hinted, task=None, overrides=()):
     runner, task = shop(*overrides), task or shop_task()
     group = [play(runner, task, plan) for plan in plans]
-    return expert_samples(
-        [group], Examples(runner), lambda jobs: runner.run(jobs, {"planner": hinted}), "key"
-    )
+    return taught(runner, group, {"planner": hinted})
+
+
+def taught(runner, group, policies):
+    search = SolutionSearch(Examples(runner), lambda jobs: runner.run(jobs, policies))
+    solutions = search.solutions([group], "key")
+    examples = expert_samples([group], solutions, search.examples, "key")
+    return SimpleNamespace(examples=examples, guided=bool(solutions[0]))
 
 
 def test_a_plan_found_with_a_hint_is_taught_without_the_hint():
@@ -72,7 +80,7 @@ def test_a_failing_reset_costs_a_lesson_and_not_the_run(monkeypatch):
     runner = shop()
     group = [play(runner, shop_task(), plan) for plan in (FORGETFUL, RIGHT)]
     monkeypatch.setattr(runner.environments.factory, "reset", lambda *_, **__: 1 / 0)
-    found = expert_samples([group], Examples(runner), lambda jobs: runner.run(jobs, {}), "key")
+    found = taught(runner, group, {})
     assert found.examples == {"planner": [], "critic": []}
 
 

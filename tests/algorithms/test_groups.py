@@ -4,6 +4,7 @@ from misstep.algorithms.advantages import is_flat
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.groups import roll_out
+from misstep.algorithms.solution_search import SolutionSearch
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, turn
 
 SMALL = [
@@ -23,7 +24,12 @@ def step(runner, planner, pool=None, critic=None):
     policies = {"planner": planner, "critic": critic or Truthful()}
     pool = pool or [shop_task()]
     return roll_out(
-        1, pool, Curriculum(), Examples(runner), lambda jobs: runner.run(jobs, policies), lambda f: f()
+        1,
+        pool,
+        Curriculum(),
+        SolutionSearch(Examples(runner)),
+        lambda jobs: runner.run(jobs, policies),
+        lambda f: f(),
     )
 
 
@@ -85,3 +91,10 @@ def test_without_lessons_a_whole_line_gets_its_credit_and_not_only_its_fork():
 
     assert credited() == [1, 1]
     assert min(credited("train.lesson_weight=0")) > 10
+
+
+def test_repairs_are_compared_only_where_they_were_given_the_same_advice():
+    planner = Scripted(FORGETFUL, FORGETFUL, '4. ship($1, "Rome")', "4. cancel($1)")
+    rollouts = step(shop(*SMALL), planner, critic=Scripted(failed(), failed(advice="cancel")))
+    assert {e.attempts[1].success for e in rollouts.branches} == {True, False}
+    assert len(rollouts.groups["planner"]) == 1

@@ -52,3 +52,19 @@ def test_rescues_harms_and_the_critics_accuracy_are_counted():
     assert (found["verdict_accuracy"], found["step_accuracy"], found["cause_accuracy"]) == (0.75, 0.5, 0.5)
     assert (found["groundedness"], found["model_calls_per_solved"]) == (14 / 16, 16 / 3)
     assert 0.2 < found["brier"] < 0.25
+
+
+def test_a_wrong_change_is_a_failure_that_leaves_the_state_changed():
+    undone = '1. find_user("Ana")\n2. subscribe($1)\n3. unsubscribe($1)'
+    plans = [RIGHT, FORGETFUL, '1. find_order("Ana")', undone]
+    assert measure([play(shop(), shop_task(), plan) for plan in plans])["wrong_change_rate"] == 0.25
+    assert measure([Episode(task=Task(goal="g"), success=False)])["wrong_change_rate"] is None
+
+
+def test_auroc_ranks_solved_attempts_against_failed_ones_and_counts_a_tie_as_half():
+    def auroc(*scripts):
+        return measure([play(shop(), shop_task(), *script) for script in scripts])["verdict_auroc"]
+
+    assert auroc((RIGHT, SOLVED), (FORGETFUL, failed()), (FORGETFUL, SOLVED)) == 0.75
+    assert auroc((RIGHT, failed()), (FORGETFUL, SOLVED)) == 0
+    assert auroc((RIGHT, SOLVED)) is None

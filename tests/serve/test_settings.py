@@ -58,6 +58,13 @@ def test_a_required_call_is_a_read_where_the_agent_wants_none(runtime):
     assert reply.choices[0].message.tool_calls[0].function.name == "find_member"
 
 
+def test_a_required_call_never_invents_a_change(runtime):
+    tools = [tool for tool in TOOLS if tool["function"]["name"] == "lend_book"]
+    with serving(runtime("Hello.", '{"member_id": 1, "title": "Emma"}')) as client:
+        message = ask(client, GO, tools=tools, tool_choice="required").choices[0].message
+    assert (message.tool_calls, message.refusal) == (None, "Hello.")
+
+
 def test_noise_is_held_to_a_schema_and_a_schema_that_cannot_be_is_refused(real):
     def shaped(schema):
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}

@@ -33,7 +33,7 @@ def test_logs_give_solutions_to_tasks_with_the_same_goal_and_their_fixes_teach_b
     assert len(mistakes) == sum("Dune" in task.goal for task in found) > 0
     make.adopt(found)
     dataset = SftDataset(make, mistakes)
-    for units in (dataset.for_planner(1, 2), dataset.for_critic(4, 0, lambda jobs: [])):
+    for units in (dataset.for_planner(1, 2), dataset.for_critic(4, 0, lambda jobs: [], {})):
         assert any("no member is called" in e.prompt[-1]["content"] for unit in units for e in unit)
 
 

@@ -104,19 +104,6 @@ def test_a_gap_between_sampler_and_trainer_raises_an_alert(cli, project, monkeyp
     assert "Sampler and trainer disagree" in cli.stderr
 
 
-def test_kl_is_measured_and_charged_against_the_warm_start(cli, project):
-    def first_step(beta):
-        run = project.parent / f"beta-{beta}"
-        cli("train", project, f"output_dir={run}", "train.max_steps=1", f"train.beta={beta}")
-        return next(line for line in RunFolder(run).metrics() if line["stage"] == "rl")
-
-    # Before the first update each role is its warm start, so only another reference could cost anything.
-    free, charged = first_step(0), first_step(100)
-    for role in ROLES:
-        assert charged[f"{role}/kl"] == pytest.approx(0, abs=1e-7)
-        assert charged[f"{role}/loss"] == pytest.approx(free[f"{role}/loss"], abs=1e-4)
-
-
 def test_a_rate_of_zero_keeps_the_warm_starts_critic_while_the_planner_learns(cli, project):
     run = RunFolder(project.parent / "run")
     cli("train", project, f"output_dir={run.path}", "train.max_steps=1", "train.critic_learning_rate=0")

@@ -12,13 +12,15 @@ from misstep.render import plan as prompts
 from misstep.render.critic import checklist_prompts
 from misstep.render.grounding import guessed_ids
 from misstep.render.log import Log
+from misstep.render.matches import name_of, name_of_call
+from misstep.rewards.grader import GOAL
 from misstep.rollouts.breaks import Breaker
 from misstep.rollouts.broken import broken_attempt, faulted_attempt, tools_of
 from misstep.rollouts.runner import REMEMBERED, RolloutRunner
 from misstep.types.answers import answer_from, is_question
 from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome
-from misstep.types.plan import Call, Plan, render_plan, renumber, solution_lines, solution_plan
-from misstep.types.reflection import Next, Reflection
+from misstep.types.plan import Call, Plan, parse_plan, render_plan, renumber, solution_lines, solution_plan
+from misstep.types.reflection import Evidence, Next, Reflection
 from misstep.types.settings import Format
 from misstep.types.task import Cannot, Task
 from misstep.types.tools import ANSWER, CANNOT, ENDINGS
@@ -75,15 +77,24 @@ class Examples:
         episode = self._doing_nothing(task)
         return episode.attempts[0].truth if episode else None
 
-    def hinted_plan(self, task: Task, key: str) -> Unit:
-        """Return a plan for just some milestones, reordered so that it cannot be written without the hint."""
+    def has_only_verdict(self, task: Task) -> bool:
+        """Return whether the task's grade is a bare pass, fail or score, which names no milestone."""
+        idle = self._doing_nothing(task) if task.solution is None else None
+        return bool(idle and idle.attempts[0].milestones.keys() == {GOAL})
+
+    def hinted_plan(self, task: Task, key: str, by_tool: bool = False) -> Unit:
+        """Return a plan for just some milestones, reordered so that it cannot be written without the hint.
+
+        With `by_tool` it is for one milestone, and the hint names only that one's tool.
+        """
         hint, whole = self.hint(task), self._play(task, self._solution(task))
         if not hint or hint.next is not Next.REPLAN or not whole or not (ways := met_by([whole])):
             return []
         rng = keyed_random(self.seed, key)
-        names = rng.sample(list(ways), max(rng.randint(1, len(ways)) for _ in range(2)))
+        names = rng.sample(list(ways), 1 if by_tool else max(rng.randint(1, len(ways)) for _ in range(2)))
+        hint = hinting_at(hint, [ways[names[0]][-1].tool] if by_tool else names)
         plan = render_plan(spliced([ways[name] for name in names]))
-        [episode] = self.runner.run([replace(scripted(task, plan), hint=hinting_at(hint, names))], {})
+        [episode] = self.runner.run([replace(scripted(task, plan), hint=hint)], {})
         if episode.excluded or not all(episode.attempts[-1].milestones.get(name) for name in names):
             return []
         return self._last_attempt(episode)
@@ -92,7 +103,9 @@ class Examples:
         return self._last_plan(self._repaired(task, failed))
 
     def checklist(self, task: Task) -> Unit:
-        is_wanted = self.settings.checklist_first or self.settings.milestones
+        is_wanted = (self.settings.checklist_first or self.settings.milestones) and not self.has_only_verdict(
+            task
+        )
         if not (needs := self._needs(task) if is_wanted else "") or not (idle := self._doing_nothing(task)):
             return []
         return [Example(next(checklist_prompts(self._log, idle)), needs)]
@@ -106,6 +119,8 @@ class Examples:
         return [*self.reviews(self._play(task, self._solution(task))), *self.reviews(failed)]
 
     def reviews(self, episode: Episode | None) -> Unit:
+        if episode and self.has_only_verdict(episode.task):
+            return self._unexplained(episode)
         return [self._review(episode, attempt) for attempt in episode.attempts] if episode else []
 
     def broken(self, task: Task, key: str) -> Episode | None:
@@ -197,6 +212,22 @@ class Examples:
     def _review(self, episode: Episode, attempt: Attempt) -> Example:
         checklist = self._needs(episode.task) if self.settings.checklist_first else ""
         return oracle_review(episode, attempt, self._log, checklist)
+
+    def _unexplained(self, episode: Episode) -> Unit:
+        """Return the review of a task with no known success, if its next move needs no knowledge of one.
+
+        The changes that the planner meant to make stand in for the checklist.
+        """
+        attempt, tools = episode.attempts[0], self.runner.environments.studied.values()
+        if not attempt.truth or attempt.truth.next is Next.REPLAN:
+            return []
+        changing = {tool.name for tool in tools if not (tool.read_only or tool.routine)}
+        names = [name_of_call(call) for call in parse_plan(_first_plan(episode)) if call.tool in changing]
+        made = {name_of(step): step.number for step in episode.steps_of(attempt) if step.ok}
+        evidence = [Evidence(item=name, step=made.get(name)) for name in dict.fromkeys(names)]
+        truth = attempt.truth.model_copy(update={"evidence": evidence or attempt.truth.evidence})
+        checklist = "; ".join(entry.label for entry in truth.evidence) * self.settings.checklist_first
+        return [oracle_review(episode, attempt.model_copy(update={"truth": truth}), self._log, checklist)]
 
     def _as_played(self, task: Task, episode: Episode) -> Task | None:
         steps = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)

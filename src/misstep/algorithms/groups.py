@@ -8,9 +8,11 @@ First plans are sampled without faults, which the planner could not have foresee
 run again with them, and every fork meets the same ones.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
 from misstep.agents.spec import RolloutSpec, Run
 from misstep.algorithms.advantages import (
@@ -23,6 +25,7 @@ from misstep.algorithms.advantages import (
 from misstep.algorithms.branching import at_forks
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.examples import Examples
+from misstep.algorithms.solution_search import SolutionSearch
 from misstep.core.keys import digest, keyed_random
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import CRITIC, PLANNER, Episode, Stop
@@ -35,6 +38,8 @@ class Rollouts:
     """The first attempts are paused before the critic's turn."""
     by_task: list[list[Episode]] = field(default_factory=list)
     """This holds the first attempts that were graded, grouped by task."""
+    solutions: list[Task | None] = field(default_factory=list)
+    """This holds each of those groups' tasks with a solution, where one is known."""
     branches: list[Episode] = field(default_factory=list)
     """Branches are forks of a few first attempts, paused after one reflection and its repair."""
     groups: dict[str, list[list[TurnAdvantages]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
@@ -44,16 +49,25 @@ def roll_out(
     step: int,
     pool: Sequence[Task],
     curriculum: Curriculum,
-    examples: Examples,
+    search: SolutionSearch,
     run: Run,
-    agree: Callable[[Callable[[], list[Episode]]], list[Episode]],
+    agree: Callable[[Callable[[], Any]], Any],
 ) -> Rollouts:
     """Sample one RL step's groups, and compute their advantages.
 
     `agree` gives every rank one answer, since tools may answer each differently.
     """
-    runner, settings = examples.runner, examples.runner.config.train
-    rollouts = _first_attempts(step, pool, curriculum, runner, run)
+    examples, runner = search.examples, search.examples.runner
+    settings, rollouts = runner.config.train, _first_attempts(step, pool, curriculum, runner, run)
+    solutions = search.solutions(rollouts.by_task, f"{runner.config.seed}/{step}")
+    rollouts.solutions, rollouts.by_task = agree(
+        lambda: (
+            solutions,
+            [search.labelled(*pair) for pair in zip(rollouts.by_task, solutions, strict=True)],
+        )
+    )
+    labelled = {episode.id: episode for group in rollouts.by_task for episode in group}
+    rollouts.first = [labelled.get(episode.id, episode) for episode in rollouts.first]
     trains_planner = PLANNER in runner.local
     if trains_planner:
         rollouts.groups[PLANNER] += [
@@ -62,7 +76,7 @@ def roll_out(
     if (trains_planner and (step - 1) % settings.critic_steps) or not settings.critic_groups:
         return rollouts
     turns = 1 + len(runner.roles)
-    parents = agree(lambda: _to_review(rollouts.by_task, examples, digest(runner.config.seed, step)))
+    parents = agree(lambda: _to_review(rollouts, examples, digest(runner.config.seed, step)))
     rollouts.branches = run(
         [
             RolloutSpec.after(
@@ -79,8 +93,12 @@ def roll_out(
         ):
             rollouts.groups[CRITIC].append(at_forks(reflection_advantages(reviewed, 0, runner.rubric)))
         # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
-        if trains_planner and len(repaired := [episode for episode in group if _is_repair(episode)]) > 1:
-            rollouts.groups[PLANNER].append(_advantages(runner, repaired, 1))
+        by_prompt: dict[str, list[Episode]] = defaultdict(list)
+        for episode in filter(_is_repair, group if trains_planner else ()):
+            by_prompt[digest(episode.turns[episode.attempts[1].turn or 0].prompt)].append(episode)
+        rollouts.groups[PLANNER] += [
+            _advantages(runner, own, 1) for own in by_prompt.values() if len(own) > 1
+        ]
     return rollouts
 
 
@@ -146,16 +164,16 @@ def _grouped(episodes: list[Episode], size: int) -> list[list[Episode]]:
     return [[episode for episode in group if episode.attempts and not episode.excluded] for group in groups]
 
 
-def _to_review(plans: list[list[Episode]], examples: Examples, key: str) -> list[Episode]:
+def _to_review(rollouts: Rollouts, examples: Examples, key: str) -> list[Episode]:
     """Choose the attempts for the critic to review, failed and solved ones in turn.
 
     Otherwise the critic would learn to give whichever verdict is commoner.
     """
     rng, count = keyed_random(key, "review"), examples.runner.config.train.critic_groups
-    specs = []
-    for group in rng.sample(plans, len(plans)):
-        # A solution made of the group's own steps stands in for a missing one, so that causes can be derived.
-        known = group and (examples.teachable(group[0].task) or examples.solved_by(group[0].task, group))
+    specs, tasks = [], list(zip(rollouts.by_task, rollouts.solutions, strict=True))
+    for group, known in rng.sample(tasks, len(tasks)):
+        if not known and group and examples.has_only_verdict(group[0].task):
+            continue  # Nothing says what a true review of it would be.
         by_outcome = {episode.success: episode for episode in reversed(group)}
         if known and (planted := examples.planted(known, group[0].id)):
             by_outcome[False] = planted

@@ -6,6 +6,7 @@ from itertools import chain, cycle, islice
 
 from misstep.agents.spec import RolloutSpec, Run
 from misstep.algorithms.examples import Examples, Unit
+from misstep.algorithms.solution_search import Found, SolutionSearch
 from misstep.algorithms.targets import Example
 from misstep.core.keys import digest, keyed_random
 from misstep.types.episode import CRITIC, PLANNER, Episode, is_native
@@ -29,6 +30,7 @@ class SftDataset:
         self.unsolved = [
             task for task in self.tasks if task.solution is None and not examples.teachable(task)
         ]
+        self._lacks_milestones = bool(self.unsolved) and examples.has_only_verdict(self.unsolved[0])
 
     def lessons(self) -> list[tuple[Task, Reflection]]:
         """Return the oracle's reflections on broken solutions, so the planner learns to plan with lessons."""
@@ -52,6 +54,9 @@ class SftDataset:
         if self.unsolved or examples.settings.milestones:  # RL gives hints for those, and a milestone is one.
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
             once += [examples.hinted_plan(task, f"hint {index}") for index, task in tasks]
+        if self._lacks_milestones:
+            tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "tool hints"))
+            once += [examples.hinted_plan(task, f"tool {index}", by_tool=True) for index, task in tasks]
         if (
             examples.settings.milestones and CRITIC not in examples.runner.roles
         ):  # It must split goals itself.
@@ -59,10 +64,10 @@ class SftDataset:
         passes = (self._shuffled(plans + once[epoch::epochs], f"planner {epoch}") for epoch in range(epochs))
         return list(chain.from_iterable(passes))
 
-    def for_critic(self, count: int, checklists: int, run: Run) -> list[Unit]:
+    def for_critic(self, count: int, checklists: int, run: Run, found: dict[str, Found]) -> list[Unit]:
         """Return pairs of a good and a bad log of one task, and checklists.
 
-        `run` plays the warm-started planner.
+        `run` plays the warm-started planner, and the successes that it leads to are added to `found`.
         """
         examples, pairs = self.examples, count // 2
         given = min(pairs, PAIRS_PER_SOLUTION * len(self.solved)) if self.unsolved else pairs
@@ -70,7 +75,9 @@ class SftDataset:
         units = [examples.pair(failed.task, failed, f"mistake {i}") for i, failed in enumerate(real)]
         made_up = self._in_turn(self.solved, given - len(real), "pairs")
         units += [self._pair(task, f"pair {i}") for i, task in enumerate(made_up)]
-        tasks = list(self._in_turn(self.unsolved, pairs - given, "attempts"))
+        # With no milestones, a task's checklist can only be read off a success.
+        to_list = min(checklists // 2, len(self.unsolved)) * self._lacks_milestones
+        tasks = list(self._in_turn(self.unsolved, max(pairs - given, to_list), "attempts"))
         episodes = run(
             [
                 RolloutSpec(
@@ -80,17 +87,13 @@ class SftDataset:
                 for sample in range(2)
             ]
         )
-        for index, task in enumerate(tasks):
-            attempts, key = episodes[2 * index : 2 * index + 2], f"own {index}"
-            if solved := examples.solved_by(task, attempts):
-                units.append(
-                    examples.pair(
-                        solved, examples.first_failure(solved, attempts) or examples.broken(solved, key), key
-                    )
-                )
-            else:
-                units.append(examples.reviews(examples.first_failure(task, attempts)))
-        listed = self._in_turn(self.tasks, min(checklists, 2 * len(self.tasks)), "checklists")
+        groups = [episodes[start : start + 2] for start in range(0, len(episodes), 2)]
+        search = SolutionSearch(examples, run if self._lacks_milestones else None, found)
+        solutions = search.solutions(groups, f"{examples.seed}/warm_start")
+        own = (self._own(*entry, f"own {i}") for i, entry in enumerate(zip(groups, solutions, strict=True)))
+        units += islice(filter(None, own), pairs - given)
+        known = [*self.solved, *filter(None, solutions)] if self._lacks_milestones else self.tasks
+        listed = self._in_turn(known, min(checklists, 2 * len(known)), "checklists")
         return self._shuffled(units + [examples.checklist(task) for task in listed], "critic")
 
     def typical(self) -> dict[str, list[Unit]]:
@@ -101,6 +104,15 @@ class SftDataset:
             pairs = [self._pair(task, f"typical {i}") for i, task in enumerate(tasks[: TYPICAL // 3])]
             units[CRITIC] = pairs + [self.examples.checklist(task) for task in tasks]
         return units
+
+    def _own(self, attempts: list[Episode], solved: Task | None, key: str) -> Unit:
+        examples = self.examples
+        failed = examples.first_failure(solved or attempts[0].task, attempts)
+        return (
+            examples.pair(solved, failed or examples.broken(solved, key), key)
+            if solved
+            else examples.reviews(failed)
+        )
 
     def _pair(self, task: Task, key: str) -> Unit:
         return self.examples.pair(task, self.examples.broken(task, key), key)

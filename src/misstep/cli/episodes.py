@@ -74,6 +74,9 @@ def rollout(arguments: Namespace) -> Result:
             prompting = {key: getattr(manifest.agent, key) for key in ("tool_detail", "max_result_chars")}
             config.format, config.agent = manifest.format, config.agent.model_copy(update=prompting)
             runner = runner.with_agent(config)
+        if manifest.without_critic and config.strategy == "reflect":
+            config.strategy = manifest.strategy
+            runner = runner.with_agent(config)
         check_roles(bundle, manifest, runner.local)
     if arguments.large and LARGE[PLANNER] not in config.roles:
         raise UserError(f"--large needs a large model. Give `roles.{LARGE[PLANNER]}` a `url` and a `model`.")

@@ -89,6 +89,7 @@ class Train(Section):
     critic_groups: NonNegativeInt = 4
     critic_generations: int = Field(default=4, ge=2)
     lesson_weight: NonNegative = 3.0
+    max_edits: NonNegativeInt = 96
     failure_lessons: NonNegativeInt = 4
     broken_share: Rate = 0.0
     learning_rate: Positive | None = None

@@ -16,16 +16,18 @@ from misstep.eval import baselines, controls, conversations, hierarchy, repairs
 from misstep.eval.fitting import fit
 from misstep.eval.report import write_report
 from misstep.eval.second_opinion import second_opinion
+from misstep.eval.summary import WITH_CRITIC
 from misstep.rollouts.metrics import measure
 from misstep.rollouts.rates import paired
 from misstep.run_folder import VERSION, RunFolder
 from misstep.train.checkpoints import read_state
 from misstep.train.context import CURRENT, WARM, TrainContext
-from misstep.types.episode import CRITIC, PLANNER, Episode, Turn
+from misstep.types.episode import CRITIC, PLANNER, Episode
 
 ADAPTERS: dict[str, Mapping[str, str | None]] = {
     "warm_start": WARM,
     "trained": CURRENT,
+    WITH_CRITIC: CURRENT,
     "planner_only": {PLANNER: CURRENT[PLANNER], CRITIC: WARM[CRITIC]},
     "critic_only": {PLANNER: WARM[PLANNER], CRITIC: CURRENT[CRITIC]},
 }
@@ -37,12 +39,13 @@ SHARED_AFTER = 16
 
 def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
     """Write eval.json, each arm's episodes and the report, and return what eval.json holds."""
-    # A bundle of the base model has no critic at work and no training to set against a control.
-    is_trained = not read_manifest(run.bundle).untrained
-    wanted = controls.applicable_controls(context.config, context.runner.loop.strategy) if is_trained else []
+    manifest = read_manifest(run.bundle)
+    has_pair = not (manifest.untrained or manifest.without_critic)  # Controls are set against the pair.
+    wanted = controls.applicable_controls(context.config, context.runner.loop.strategy) if has_pair else []
+    with_critic = [WITH_CRITIC] * manifest.without_critic
     others = {name: baselines.trained_baseline(context, run, name) for name in wanted if name in BASELINES}
     arms = _Arms(context, run)
-    for arm in (*STAGES, *context.config.eval.extra_arms):
+    for arm in (*STAGES, *with_critic, *context.config.eval.extra_arms):
         arms.play(arm)
     for name in wanted:
         if name not in others:
@@ -56,12 +59,13 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
     pairs = [
         ("warm_start", "base"),
         *((arm, "warm_start") for arm in ("trained", *context.config.eval.extra_arms)),
+        *((arm, "trained") for arm in with_critic),
         *((hierarchy.WHOLE, arm) for arm in (hierarchy.SMALL_ALONE, hierarchy.LARGE_ALONE) if arm in played),
     ]
     results: dict[str, Any] = {
         "version": VERSION,
         "step": arms.step,
-        "untrained": not is_trained,
+        "untrained": manifest.untrained,
         "executed": context.config.env != LOGS,
         "leaked": sum(spec.task.fingerprint in trained_on for spec in arms.specs),
         "rewarded_steps": _rewarded_steps(run, arms.step),
@@ -101,6 +105,7 @@ class _Arms:
         manifest = read_manifest(run.bundle)
         self.step, self._untrained = manifest.step, ("base", "trained")[: 1 + manifest.untrained]
         """The base model plays the arms in `_untrained`."""
+        self._strategy = manifest.strategy * manifest.without_critic
         self.calibrations = {
             CURRENT[CRITIC]: manifest.calibration,
             WARM[CRITIC]: read_state(run.checkpoint(0)).calibration_at(0),
@@ -142,7 +147,7 @@ class _Arms:
         context.recall(self.folder.bundle)
         plain = not (context.runner.loop.strategy.searches or context.config.agent.milestones)
         specs = [
-            replace(spec, script=_first_attempt(episode) if plain else (), lessons=episode.lessons)
+            replace(spec, script=episode.first_turns if plain else (), lessons=episode.lessons)
             for spec, episode in zip(self.specs, self.played["trained"], strict=True)
         ]
         if name == "untrained_critic":
@@ -183,7 +188,7 @@ class _Arms:
             else:
                 play = self._player(arm, f"conversations: {arm}")
                 measures[arm] = conversations.whole_tasks(self.played[arm], play)
-            if broken and arm not in self._untrained:
+            if broken and arm not in self._untrained and not self._strategy:
                 tried[arm] = repairs.try_repairs(runner, broken, self._player(arm, f"broken plans: {arm}"))
                 measures[arm]["broken_plans"] = repairs.summarise(tried[arm])
         if "trained" in tried and (gain := repairs.gain(tried["trained"], tried["warm_start"])):
@@ -197,7 +202,7 @@ class _Arms:
         """Return the arm that was played with the same weights, and so gives the same episodes."""
         if arm in self._untrained:
             return "base" if arm != "base" else None
-        return "warm_start" if self.step == 0 and arm != "warm_start" else None
+        return "warm_start" if self.step == 0 and arm not in ("warm_start", WITH_CRITIC) else None
 
     def _player(self, arm: str, title: str) -> Run:
         context, shares = self.context, self.context.config.memory.share_test_lessons
@@ -206,6 +211,8 @@ class _Arms:
             if arm in self._untrained:
                 return context.run_untrained(specs, title)
             context.recall(self.folder.checkpoint(0) if arm == "warm_start" else self.folder.bundle)
+            if self._strategy and arm != WITH_CRITIC:
+                specs = [replace(spec, strategy=self._strategy) for spec in specs]
             if context.runner.memory is None or not shares:
                 return context.run(specs, ADAPTERS[arm], title)
             episodes: list[Episode] = []
@@ -223,7 +230,3 @@ class _Arms:
                 f"Fix that, then run `misstep eval {self.folder.path}`."
             )
         self.played[arm] = episodes
-
-
-def _first_attempt(episode: Episode) -> list[Turn]:
-    return [*episode.turns_of(episode.attempts[0]).values()] if episode.attempts else episode.turns[:1]

@@ -3,6 +3,7 @@
 import shutil
 import time
 
+from misstep.agents.strategies import planner_alone
 from misstep.config.schema import Train
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State, publish, read_state
@@ -12,7 +13,6 @@ from misstep.train.schedule import Deadline
 from misstep.train.tracking import Tracker
 from misstep.train.warm_start import warm_start
 from misstep.types.episode import PLANNER
-from misstep.types.settings import Format
 
 NO_CRITIC, SUPERVISED_ONLY = "no_critic", "supervised_only"
 
@@ -30,7 +30,7 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
     config = context.config.model_copy(deep=True)
     config.wandb.mode, config.train.save_steps = "disabled", 10**9
     if name == NO_CRITIC:
-        config.strategy = "react" if config.format is Format.NATIVE else "plan_solve"
+        config.strategy = planner_alone(config.format)
     else:  # It keeps the tasks, the samples and expert iteration, and loses only the policy gradient.
         config.train.critic_groups = 0
         config.train.lesson_weight = config.train.lesson_weight or Train().lesson_weight

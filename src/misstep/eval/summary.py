@@ -27,6 +27,7 @@ SHARES = (
     "first_revision_gain",
     "rescue_rate",
     "harm_rate",
+    "wrong_change_rate",
     "solved_recall",
     "silent_mistakes_caught",
     "verdict_accuracy",
@@ -37,12 +38,15 @@ SHARES = (
 )
 NUMBERS = {
     "score": 3,
+    "verdict_auroc": 3,
     "brier": 3,
     "tokens_per_solved": 0,
     "model_calls_per_solved": 1,
     "tool_calls_per_solved": 1,
 }
 """These measures are shown as numbers, each with this many decimal places."""
+WITH_CRITIC = "with_critic"
+"""This arm is the pair, where the bundle runs the planner alone."""
 BETTER, WORSE, UNCLEAR = "better", "worse", "inconclusive"
 MOST_EXCLUDED = 0.1
 """With more than this share of its tasks left out, a comparison shows nothing."""
@@ -130,6 +134,8 @@ def remarks(results: dict[str, Any]) -> list[str]:
         lines.append("The bundle holds the base model: no checkpoint did as well on dev tasks.")
     elif results["step"] == 0:
         lines.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
+    if WITH_CRITIC in results.get("arms", {}):
+        lines.append("The bundle runs without the critic, which did not help on dev tasks.")
     if errors := sum(arm.get("checker_errors", 0) for arm in results.get("arms", {}).values()):
         lines.append(
             f"The checker raised on what the agent left in {errors} episodes, which count as failed."
@@ -223,6 +229,9 @@ def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answ
 def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:
     """Answer yes only if reflection beat every control that was run, and one of them could try again."""
     question = "Did reflection help?"
+    if paired := next((c for c in results["comparisons"] if c["arm"] == WITH_CRITIC), None):
+        reason = f"Not on dev tasks, so the bundle leaves the critic out. Here it adds {_gap(paired)}."
+        return Answer(question, "Inconclusive" if _word(paired) == BETTER else "No", reason)
     controls = {
         name: comparison
         for name, comparison in against.items()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from misstep.core.values import one_line, shorten
 from misstep.types.episode import Step
-from misstep.types.plan import parse_plan
+from misstep.types.plan import Call, parse_plan
 from misstep.types.reflection import Cause
 from misstep.types.tools import ENDINGS
 
@@ -18,8 +18,12 @@ QUOTED_CHARS = 60
 def name_of(step: Step) -> str:
     """Return the tool and its literal arguments: what can be read off the goal."""
     [call] = parse_plan(step.call)
+    return name_of_call(call)
+
+
+def name_of_call(call: Call) -> str:
     literals = [v for v in [*call.args, *call.kwargs.values()] if isinstance(v, str | int | float)]
-    return " ".join([step.tool, *map(str, literals)])
+    return " ".join([call.tool, *map(str, literals)])
 
 
 def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:

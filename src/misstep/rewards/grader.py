@@ -8,6 +8,7 @@ from typing import Any
 
 from misstep.core.keys import digest
 from misstep.data.results import is_outage
+from misstep.envs.state import UNREADABLE
 from misstep.rewards.answer_matching import same_answer
 from misstep.rewards.solution import (
     ABSENT,
@@ -82,6 +83,13 @@ class Grader:
         return Grade(
             float(self._verdicts[key]), self._verdicts[key], {GOAL: self._verdicts[key]}, grade.state
         )
+
+    def has_changed(self, end: Grade) -> bool:
+        """Return whether the steps left a change. Where the state cannot be read, every write is one."""
+        if not any(step.may_have_written for step in self._steps):
+            return False
+        is_blind = self.solution.is_blind if self.solution else UNREADABLE in leaves(self._start).values()
+        return is_blind or end.state != self.starts[0].state
 
     async def grade(self, answer: Any, step: Step | None = None) -> Grade:
         """Grade the state as it stands. `step` is the one that has just ended, if any."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from misstep.envs.executor import Executor
 from misstep.envs.state import UNREADABLE
 from misstep.render.matches import name_of
 from misstep.types.episode import Step, answer_in
+from misstep.types.messages import Status
 from misstep.types.plan import Plan
 from misstep.types.protocols import Inspectable
 from misstep.types.task import Task
@@ -31,12 +32,14 @@ class Solution:
     """These private attributes are not compared, since a read changes them or they differ from run to run."""
     hides: bool = False
     """The noise may hold real state too, such as a private database in which reads are logged."""
+    enablers: frozenset[int] = frozenset()
+    """These steps, such as an unlock, only make a later one possible. They are no milestones."""
 
     def ignoring(self, noise: frozenset[Path], hides: bool) -> "Solution":
         if noise <= self.noise:
             return self
         states = [without(state, noise) for state in self.states]
-        return Solution(self.steps, states, self.noise | noise, self.hides or hides)
+        return replace(self, states=states, noise=self.noise | noise, hides=self.hides or hides)
 
     @cached_property
     def unseen(self) -> list[Step]:
@@ -60,7 +63,7 @@ class Solution:
                 if before.get(path, ABSENT) != after.get(path, ABSENT) == self.states[-1].get(path, ABSENT)
                 if after.get(path, ABSENT) != self.states[0].get(path, ABSENT)
             }
-            if lasting:
+            if lasting and step.number not in self.enablers:
                 effects.setdefault(name_of(step), {}).update(lasting)
         return effects
 
@@ -109,6 +112,20 @@ async def replay(task: Task, plan: Plan, open_env: Open) -> Solution:
             solution.ignoring(private_parts(changes(before, after)), True) if step.read_only else solution
         )
     return solution
+
+
+async def with_enablers(solution: Solution, task: Task, plan: Plan, open_env: Open) -> Solution:
+    """Find the changes that take no value from the goal, and without which a later change meets an error."""
+    enablers, effects = set(), solution.effects
+    changing = [step for step in solution.steps if name_of(step) in effects]
+    for step in changing[:-1]:
+        if name_of(step) == step.tool and not any(step.number in later.uses for later in solution.steps):
+            async with open_env(task) as env:
+                executor = Executor(env)
+                await executor.run([call for call in plan if call.number != step.number])
+            if any(later.status is Status.ERROR for later in executor.log):
+                enablers.add(step.number)
+    return replace(solution, enablers=frozenset(enablers)) if enablers else solution
 
 
 async def _replay_once(task: Task, plan: Plan, open_env: Open) -> Solution:

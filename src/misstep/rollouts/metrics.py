@@ -23,6 +23,7 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
         **_by_attempt(kept),
         "false_success": share(not e.success for e in claims) or 0.0,
         "claims": len(claims),
+        "wrong_change_rate": share(e.changed and not e.success for e in kept if e.changed is not None),
         **measure_reviews(reviews_in(kept)),
         **_costs(kept),
         "stops": dict(Counter(str(e.stop) for e in kept)),

@@ -1,6 +1,7 @@
 """How good the critic's reflections were."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -51,12 +52,20 @@ def measure_reviews(reviews: Sequence[Review]) -> dict[str, Any]:
         "cause_accuracy": share(
             reflection.cause is truth.cause for reflection, truth in failed if truth.cause
         ),
+        "verdict_auroc": _auroc(scores),
         "brier": fmean((score - truth) ** 2 for score, truth in scores) if scores else None,
         "calibration_error": _calibration_error(scores) if scores else None,
         "groundedness": share(
             _is_grounded(e, review) for review in reviews for e in review.reflection.evidence
         ),
     }
+
+
+def _auroc(scores: list[tuple[float, bool]]) -> float | None:
+    """Return the chance that a solved attempt outscores a failed one, with ties as half."""
+    failed = sorted(score for score, truth in scores if not truth)
+    below = [bisect_left(failed, score) + bisect_right(failed, score) for score, truth in scores if truth]
+    return fmean(below) / (2 * len(failed)) if below and failed else None
 
 
 def _calibration_error(scores: list[tuple[float, bool]]) -> float:

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -26,14 +26,14 @@ from misstep.rewards.judge import Judge
 from misstep.rewards.oracle import oracle_reflection
 from misstep.rewards.outcomes import assign_outcomes
 from misstep.rewards.rubric import Rubric
-from misstep.rewards.solution import Solution, replay
+from misstep.rewards.solution import Solution, replay, with_enablers
 from misstep.rollouts.batching import collect
 from misstep.types.calibration import UNCALIBRATED, Calibration
 from misstep.types.cost import current_cost
 from misstep.types.episode import Episode, Step, Stop
 from misstep.types.grade import Grade
 from misstep.types.messages import Status
-from misstep.types.plan import parse_plan, solution_plan
+from misstep.types.plan import Plan, parse_plan, solution_plan
 from misstep.types.protocols import Environment, Inspectable, Policy, Unavailable
 from misstep.types.task import Task
 
@@ -124,6 +124,7 @@ class RolloutRunner:
                     return episode
                 grade = await grader.final_grade(episode.answer)
                 episode.success, episode.score, episode.judged = grade.success, grade.score, grader.judged
+                episode.changed = grader.has_changed(grade)
                 episode.grading_error = "" if grade.success else grader.error
             current_cost.set(None)  # Replays are the grader's work, not the agent's.
             await assign_outcomes(episode, grader, lambda steps: self._replay(task, steps, solution))
@@ -138,6 +139,23 @@ class RolloutRunner:
             episode.excluded = f"`{down.tool}` is down: {down.error}"
             episode.success = False if await self._is_solvable(task) else None
         return episode
+
+    def first_passing(self, task: Task, plans: Iterable[Plan]) -> Plan | None:
+        """Return the first plan whose end state the checker passes. Steps are not graded, so it is quick."""
+
+        async def search() -> Plan | None:
+            for plan in plans:
+                async with self.environments.open(task) as env:
+                    grader = self.grader(task, env, None)
+                    await grader.attempt_began()
+                    if not await Executor(env).run(plan) and (await grader.grade(None)).success:
+                        return plan
+            return None
+
+        try:
+            return asyncio.run(search())
+        except Unavailable:
+            return None
 
     async def _is_solvable(self, task: Task) -> bool:
         """Return whether the solution runs just now. If so, an outage is no excuse for a failure."""
@@ -158,6 +176,8 @@ class RolloutRunner:
             solution = await replay(task, solution_plan(task), self.environments.open)
             if any(step.status in (Status.DOWN, Status.TIMEOUT, Status.UNKNOWN) for step in solution.steps):
                 raise Unavailable(f"the solution could not be replayed: {solution.steps[-1].error}")
+            if self.environments.is_rebuilt:
+                solution = await with_enablers(solution, task, solution_plan(task), self.environments.open)
             if len(self._solutions) >= REMEMBERED:
                 del self._solutions[next(iter(self._solutions))]
             self._solutions[key] = solution

@@ -96,18 +96,15 @@ async def _shaped(runtime: Runtime, offer: Offer, meter: Meter, episode: Episode
     if not asked.choice.is_required and asked.schema is None:
         return reply
     policy = meter.around(runtime.policies)[PLANNER]
-    is_unread = bool(episode.reflections) and not episode.reflections[-1].verdict
-    has_failed = episode.status != "completed" and not is_unread
-    if asked.schema is not None and not asked.choice.is_required:
-        if not has_failed:
-            return Reply(
-                as_json(await shaping.as_schema(policy, settings, episode, asked.schema)), about=reply.about
-            )
-    elif tools := shaping.closing_tools(episode, offer.tools, runtime.known):
-        is_output = any(step.may_have_written for step in episode.steps) or tools[0].name.startswith(
-            shaping.OUTPUT_TOOL
-        )
-        if not (has_failed and is_output and asked.choice.allowed is None):
+    has_failed, is_named = episode.status != "completed", asked.choice.allowed is not None
+    if not asked.choice.is_required:
+        if asked.schema is not None and not has_failed:
+            value = await shaping.as_schema(policy, settings, episode, asked.schema)
+            return Reply(as_json(value), about=reply.about)
+    elif tools := shaping.closing_tools(episode, offer.tools, runtime.known, is_named):
+        has_written = any(step.may_have_written for step in episode.steps)
+        is_output = has_written or not tools[0].read_only
+        if is_named or not (has_failed and is_output):
             call = await shaping.as_call(policy, settings, episode, tools)
             return Reply(calls=[ToolCall(plain_id(), *call)], about=reply.about)
     return Reply(reply.text, is_refusal=True, about=reply.about)

@@ -143,7 +143,7 @@ class Runtime:
         self._bundle, self._thread = bundle, threading.local()
         local = [role for role in self.loop.strategy.roles if role not in config.roles]
         check_roles(bundle, self.manifest, local)
-        if self.manifest.untrained:  # Its strategy has no critic, but `review` may still ask for one.
+        if self.manifest.untrained or self.manifest.without_critic:  # `review` may still ask for the critic.
             local = [role for role in self.manifest.roles if role not in config.roles]
         if local:
             from misstep.backends.batcher import Batcher  # Only this needs torch.

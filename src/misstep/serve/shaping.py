@@ -50,16 +50,19 @@ async def as_call(policy: Policy, settings: AgentSettings, episode: Episode, too
     return tool.name, await _written(policy, settings, episode, schema, f"Give the arguments for {tool.name}")
 
 
-def closing_tools(episode: Episode, tools: dict[str, Tool], known: dict[str, Tool]) -> list[Tool]:
+def closing_tools(
+    episode: Episode, tools: dict[str, Tool], known: dict[str, Tool], is_named: bool
+) -> list[Tool]:
     """Return the tools from which to make a call that is required, when the agent wants none.
 
-    A tool that the bundle never learned is most likely there for the output. No change is made twice.
+    The only tool that the bundle never learned is most likely there for the output. Any other that may change
+    something is called only if the client named it, and never twice.
     """
     used = {step.tool for step in episode.steps if step.may_have_written}
     fresh = [tool for name, tool in tools.items() if name not in used]
     outputs = [tool for name, tool in tools.items() if name.startswith(OUTPUT_TOOL)]
-    unknown, reads = [t for t in fresh if t.name not in known], [t for t in fresh if t.read_only]
-    return outputs or unknown or reads or fresh
+    new = [tool for tool in fresh if tools.keys() - known.keys() == {tool.name}]
+    return outputs or new or [tool for tool in fresh if tool.read_only or is_named]
 
 
 async def _written(

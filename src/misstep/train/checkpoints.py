@@ -9,7 +9,9 @@ import torch
 from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
+from misstep.agents.strategies import planner_alone
 from misstep.algorithms.curriculum import Curriculum
+from misstep.algorithms.solution_search import Found
 from misstep.backends.formats import untrained_config
 from misstep.backends.model import Model
 from misstep.bundle import BIAS, MEMORY, SLOPE, Manifest, fill_bundle
@@ -35,6 +37,8 @@ class State(BaseModel):
     dev_success: dict[int, float] = {}
     """This holds the mean score on dev tasks, by step."""
     base_dev_success: float | None = None
+    without_critic: list[int] = []
+    """At these steps the critic did not help on dev tasks, so `dev_success` is the planner's alone."""
     calibrations: dict[int, Calibration] = {}
     """The critic's confidence is calibrated at each step where dev tasks were measured."""
     rewards: dict[int, float] = {}
@@ -42,6 +46,8 @@ class State(BaseModel):
     streaks: dict[str, int] = {}
     """For each sign of trouble, this counts the steps in a row that have shown it."""
     curriculum: Curriculum = Field(default_factory=Curriculum)
+    found: dict[str, Found] = {}
+    """These are the successes found so far for tasks with no solution, by the task's fingerprint."""
     warm_start_seconds: float = 0.0
     rl_seconds: float = 0.0
 
@@ -77,19 +83,21 @@ def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, t
     step, calibration = state.best_step, state.calibrations.get(state.best_step)
     config = untrained_config(runner.config) if state.base_is_best else runner.config
     systems = {task.system or config.system for task in runner.splits.train}
+    without_critic = step in state.without_critic and not state.base_is_best
     manifest = Manifest(
         model=model.name,
         revision=model.revision,
         base_weights=model.fingerprint,
         format=config.format,
         system=systems.pop() if len(systems) == 1 else config.system,
-        strategy=config.strategy,
+        strategy=planner_alone(config.format) if without_critic else config.strategy,
         agent=config.agent,
         roles=list(runner.local),
         tools=tools,
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
         step=step,
         untrained=state.base_is_best,
+        without_critic=without_critic,
     )
     with new_folder(run.bundle) as partial:
         fill_bundle(partial, manifest, run.checkpoint(step))

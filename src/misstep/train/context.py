@@ -165,6 +165,10 @@ class TrainContext:
             episodes = self.runner.run(mine, policies, advance)
         return self.ranks.gather(episodes)
 
+    def run_agreed(self, specs: Sequence[RolloutSpec], **options: Any) -> list[Episode]:
+        """Play the main rank's specs. Those that rest on tools' answers may differ between ranks."""
+        return self.run(self.ranks.on_main(lambda: specs), **options)
+
     @contextmanager
     def keeping_keys(self) -> Iterator[None]:
         """Let the runs in the block share the sampler's cache. No adapter may change within it."""

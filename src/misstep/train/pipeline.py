@@ -9,6 +9,7 @@ from misstep.core.errors import UserError
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State, publish, read_state
 from misstep.train.context import WARM, TrainContext
+from misstep.train.dev_tasks import measure_base
 from misstep.train.rl import Reinforcement
 from misstep.train.run_lock import claim
 from misstep.train.schedule import Deadline, Schedule
@@ -50,10 +51,10 @@ def training(
 
         rl = Reinforcement(context, run, tracker, state)
         if seconds is None and PLANNER in runner.local and state.base_dev_success is None:
-            rl.measure_base()
+            measure_base(context, state)
         if not saved:
             start = time.perf_counter()
-            warm_start(context, tracker, forecasts=seconds is None)
+            state.found = warm_start(context, tracker, forecasts=seconds is None)
             state.warm_start_seconds = time.perf_counter() - start
             rl.checkpoint(None, measured=True)
         context.load(run.checkpoint(0), WARM)

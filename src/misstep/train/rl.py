@@ -2,48 +2,36 @@
 
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
 from torch.optim import Optimizer
 
-from misstep.agents.spec import RolloutSpec
 from misstep.algorithms.advantages import TurnAdvantages, is_flat
-from misstep.algorithms.expert_iteration import ExpertSamples, expert_samples
+from misstep.algorithms.expert_iteration import expert_samples
 from misstep.algorithms.groups import Rollouts, roll_out
+from misstep.algorithms.solution_search import SolutionSearch
 from misstep.algorithms.targets import Example, encode
 from misstep.backends.hardware import release_memory
 from misstep.data.episode_files import write_episodes
-from misstep.data.tasks import first_few
 from misstep.rewards.rubric import Rubric
-from misstep.rollouts.metrics import mean_rewards, measure
+from misstep.rollouts.metrics import mean_rewards
 from misstep.rollouts.rates import share
-from misstep.rollouts.review_metrics import reviews_in, scores_in
 from misstep.run_folder import RunFolder
 from misstep.train import alerts
 from misstep.train.checkpoints import State, restore_optimiser, save_checkpoint
 from misstep.train.context import WARM, TrainContext
+from misstep.train.dev_tasks import measure_checkpoint
 from misstep.train.gradients import Gradients
 from misstep.train.optimiser import optimiser_for
 from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced
-from misstep.types.calibration import Calibration
-from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode
+from misstep.types.episode import CRITIC, PLANNER, ROLES
 from misstep.types.sample import Sample
-
-DEV_MEASURES = (
-    "success",
-    "score",
-    "first_attempt",
-    "false_success",
-    "silent_mistakes_caught",
-    "solved_recall",
-    "n",
-)
 
 
 class Reinforcement:
@@ -91,52 +79,26 @@ class Reinforcement:
 
     def checkpoint(self, optimiser: Optimizer | None, measured: bool) -> None:
         context, state = self.context, self.state
-        if measured and (specs := self._dev_specs()):
-            self._measure(context.run(specs, title="dev tasks"))
+        if measured:
+            measure_checkpoint(context, self.tracker, state)
         state.metric_lines = self.tracker.lines
         folder = self.run.checkpoint(state.step)
         context.ranks.on_main(
             lambda: save_checkpoint(folder, context.model, context.runner, state, optimiser)
         )
 
-    def measure_base(self) -> None:
-        """Play the dev tasks with no adapter. The bundle has to do at least as well."""
-        specs = self._dev_specs()
-        if specs and (measures := measure(self.context.run_untrained(specs, "dev tasks: base")))["n"]:
-            self.state.base_dev_success = measures["score"]
-            self.context.progress.say(
-                f"Dev success of the base model: {measures['success']:.0%} of {measures['n']}"
-            )
-
-    def _dev_specs(self) -> list[RolloutSpec]:
-        tasks = first_few(self.context.runner.splits.dev, self.context.config.eval.max_dev_tasks)
-        return [RolloutSpec(task, f"dev/{task.id}", faults="dev") for task in tasks]
-
-    def _measure(self, episodes: list[Episode]) -> None:
-        state, measures = self.state, measure(episodes)
-        self.tracker.log("dev", state.step, {name: measures[name] for name in DEV_MEASURES})
-        if not measures["n"]:
-            return
-        state.dev_success[state.step] = measures["score"]
-        scores = scores_in(reviews_in(episodes))
-        if len({truth for _, truth in scores}) == 2:
-            state.calibrations[state.step] = Calibration.fit(scores)
-        self.context.progress.say(
-            f"Dev success at step {state.step}: {measures['success']:.0%} of {measures['n']}"
-        )
-        for alert in alerts.after_dev(state):
-            self.tracker.alert(*alert)
-
     def _step(self, trainer: Reinforced, step: int, learning_rate: float) -> dict[str, Any]:
         context, start = self.context, time.perf_counter()
         pool, curriculum = context.runner.splits.train, self.state.curriculum
+        run_warm = partial(context.run_agreed, adapters=WARM) if self.settings.lesson_weight else None
+        search = SolutionSearch(context.examples, run_warm, self.state.found)
         with context.keeping_keys():
-            rollouts = roll_out(step, pool, curriculum, context.examples, context.run, context.ranks.on_main)
-            expert = self._expert_samples(rollouts, step)
+            rollouts = roll_out(step, pool, curriculum, search, context.run, context.ranks.on_main)
+        expert = context.ranks.on_main(lambda: self._expert_samples(rollouts, step))
         episodes = rollouts.first + rollouts.branches
         context.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
         metrics = _describe(rollouts, context.runner.rubric)
-        metrics |= {"guided": expert.guided, "learning_rate": learning_rate}
+        metrics |= {"guided": share(rollouts.solutions), "learning_rate": learning_rate}
         metrics["rollout_seconds"] = time.perf_counter() - start
         context.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         release_memory()
@@ -145,7 +107,7 @@ class Reinforcement:
             groups = rollouts.groups[role] if self.uses_grpo else []
             rows = [self._row(member) for group in groups for member in group if not member.turn.model]
             tokens += sum(len(row.ids) for row in rows)
-            taught = self._taught(expert.examples[role])
+            taught = self._taught(expert[role])
             stats = self.gradients.reinforced(trainer, role, rows + taught, WARM[role])
             if stats:  # Otherwise the role has no gradient at all, and the optimiser leaves it alone.
                 stats["grad_norm"] = self.gradients.finish(role)
@@ -162,19 +124,11 @@ class Reinforcement:
         self._watch(step, rollouts, metrics)
         return metrics
 
-    def _expert_samples(self, rollouts: Rollouts, step: int) -> ExpertSamples:
-        context = self.context
+    def _expert_samples(self, rollouts: Rollouts, step: int) -> dict[str, list[Example]]:
         if not self.settings.lesson_weight:
-            return ExpertSamples()
-
-        def run_warm(specs: Sequence[RolloutSpec]) -> list[Episode]:
-            # Tools may answer each rank differently, so all follow the main one.
-            return context.run(context.ranks.on_main(lambda: specs), WARM)
-
-        samples = expert_samples(
-            rollouts.by_task, context.examples, run_warm, f"{context.config.seed}/{step}"
-        )
-        return context.ranks.on_main(lambda: samples)
+            return {role: [] for role in ROLES}
+        key = f"{self.context.config.seed}/{step}"
+        return expert_samples(rollouts.by_task, rollouts.solutions, self.context.examples, key)
 
     def _taught(self, examples: list[Example]) -> list[Sample]:
         model, weight = self.context.model, self.settings.lesson_weight

@@ -12,6 +12,7 @@ from datasets import Dataset
 from misstep.algorithms.examples import Unit
 from misstep.algorithms.rehearsal import Rehearsal, spread
 from misstep.algorithms.sft_dataset import SftDataset, in_batches
+from misstep.algorithms.solution_search import Found
 from misstep.algorithms.targets import encode
 from misstep.checks.sizing import epochs_for, expected_seconds
 from misstep.train.context import TrainContext
@@ -25,7 +26,8 @@ from misstep.types.episode import CRITIC, PLANNER
 TIMED_BATCHES = 4
 
 
-def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False) -> None:
+def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False) -> dict[str, Found]:
+    """Teach each role, and return the successes that were found on the way, for tasks with no solution."""
     settings, local = context.config.warm_start, context.runner.local
     mistakes = context.logged_mistakes
     dataset = SftDataset(context.examples, mistakes)
@@ -40,17 +42,20 @@ def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False)
             lambda: spread(dataset.for_planner(epochs, settings.repair_examples), rehearsal.for_planner())
         )
         teach(context, tracker, PLANNER, plans, forecasts)
+    found: dict[str, Found] = {}
     if CRITIC not in local:
-        return
+        return found
     units = dataset.for_critic(
         settings.critic_examples,
         settings.checklist_examples,
-        partial(context.run, title="planner's attempts"),
+        partial(context.run_agreed, title="planner's attempts"),
+        found,
     )
     # Both roles must read the same requests off a goal, so the critic starts from what the planner knows.
     if PLANNER in local:
         context.model.copy_adapter(PLANNER, CRITIC)
     teach(context, tracker, CRITIC, context.ranks.on_main(lambda: spread(units, rehearsal.for_critic())))
+    return context.ranks.on_main(lambda: found)
 
 
 def teach(

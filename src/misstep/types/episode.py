@@ -282,6 +282,8 @@ class Episode(BaseModel):
     """At a limit, this is the attempt whose answer is returned."""
     success: bool | None = None
     score: float | None = None
+    changed: bool | None = None
+    """The episode left the state changed. It is None where nobody looked, as in a log."""
     judged: bool = False
     """The judge graded the episode, for want of a checker."""
     excluded: str = ""
@@ -340,6 +342,11 @@ class Episode(BaseModel):
             return {}
         more = takewhile(lambda turn: turn.continues, self.turns[attempt.turn + 1 :])
         return dict(enumerate([self.turns[attempt.turn], *more], attempt.turn))
+
+    @property
+    def first_turns(self) -> list[Turn]:
+        """Return the turns that wrote the first attempt."""
+        return [*self.turns_of(self.attempts[0]).values()] if self.attempts else self.turns[:1]
 
     @property
     def answer(self) -> Any:

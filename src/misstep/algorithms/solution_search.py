@@ -1,0 +1,136 @@
+"""Finding a success for a task that has no solution, and labelling its group's steps by that success.
+
+A group teaches only what some sample did, and a small planner often never calls the right tool. Given a hint,
+it mostly does. Whatever is found counts only once the checker has passed it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+from pydantic import BaseModel
+
+from misstep.agents.spec import RolloutSpec, Run, scripted
+from misstep.algorithms.edits import edited_plans
+from misstep.algorithms.examples import Examples, hinting_at
+from misstep.algorithms.splice import met_by
+from misstep.core.keys import keyed_random
+from misstep.rollouts.broken import tools_of
+from misstep.types.episode import Episode
+from misstep.types.plan import render_plan
+from misstep.types.reflection import Next
+from misstep.types.task import Task
+
+HINTED_ROUNDS = ((0.0,), (1.0,) * 4)
+"""Each round makes a try at each of its temperatures. Only unsolved tasks go on to the next."""
+HINTED_TOOLS = 8
+"""Where no milestones can be hinted at, up to this many tools are, one to a try."""
+
+
+class Found(BaseModel):
+    solution: list[str]
+    reply: str = ""
+
+
+@dataclass
+class SolutionSearch:
+    examples: Examples
+    run_hinted: Run | None = None
+    """This plays the warm start's frozen planner. Without it, no hints are given.
+
+    The planner in training would solve just the tasks that suit its habits, and be taught those again.
+    """
+    found: dict[str, Found] = field(default_factory=dict)
+    """This maps a task's fingerprint to its latest success, for when a later group has none."""
+
+    def solutions(self, groups: Sequence[list[Episode]], key: str) -> list[Task | None]:
+        """Return each group's task with a solution, where one is known or can be found."""
+        tried = [list(group) for group in groups]
+        solutions = [self._among(episodes) if episodes else None for episodes in tried]
+        for number in range(len(HINTED_ROUNDS) if self.run_hinted else 0):
+            assert self.run_hinted
+            left = [index for index, solved in enumerate(solutions) if tried[index] and not solved]
+            specs = [self._hinted(tried[index], number, f"{key}/hint {index}") for index in left]
+            played = {e.id: e for e in self.run_hinted([spec for tries in specs for spec in tries])}
+            for index, tries in zip(left, specs, strict=True):
+                tried[index] += [played[spec.key] for spec in tries if spec.key in played]
+                solutions[index] = self._among(tried[index]) if tries else None
+        return solutions
+
+    def labelled(self, group: list[Episode], solved: Task | None) -> list[Episode]:
+        """Replay a group that had only a pass or a fail, so that the success's changes grade its steps."""
+        runner = self.examples.runner
+        if not (solved and self._can_replay(group)):
+            return group
+        replays = runner.run([RolloutSpec.after(episode, task=solved, max_turns=1) for episode in group], {})
+        return [
+            again if _course(again) == _course(episode) else episode
+            for episode, again in zip(group, replays, strict=True)
+        ]
+
+    def _among(self, episodes: list[Episode]) -> Task | None:
+        examples, task = self.examples, episodes[0].task
+        if given := examples.teachable(task):
+            return given
+        solved = examples.solved_by(task, episodes) or self._recalled(task) or self._by_edits(episodes)
+        if solved:
+            self.found[task.fingerprint] = Found(solution=solved.solution or [], reply=solved.reply)
+        return solved
+
+    def _recalled(self, task: Task) -> Task | None:
+        known = self.found.get(task.fingerprint)
+        return task.model_copy(update=dict(known)) if known else None
+
+    def _by_edits(self, episodes: list[Episode]) -> Task | None:
+        runner, task = self.examples.runner, episodes[0].task
+        if not self._can_replay(episodes) or any(map(is_hopeless, episodes)):
+            return None
+        plan = runner.first_passing(task, islice(edited_plans(episodes), runner.config.train.max_edits))
+        if plan is None:
+            return None
+        return self.examples.solved_by(task, runner.run([scripted(task, render_plan(plan))], {}))
+
+    def _can_replay(self, episodes: list[Episode]) -> bool:
+        """Return whether there is only a checker's verdict, and calls can be made again at no harm."""
+        is_free = self.examples.runner.environments.is_rebuilt and not any(e.judged for e in episodes)
+        return is_free and self.examples.has_only_verdict(episodes[0].task)
+
+    def _hinted(self, tried: list[Episode], number: int, key: str) -> list[RolloutSpec]:
+        """Return one round's specs, hinted at the milestones that no episode has met, or else at them all."""
+        examples, task = self.examples, tried[0].task
+        hint = examples.hint(task) if task.solution is None else None  # Or it would name the ids to be found.
+        if hint is None or hint.is_solved:
+            return []
+        if hint.next is Next.GIVE_UP:
+            return [replace(scripted(task, examples.refusal), key=key)]
+        if examples.has_only_verdict(task):
+            tools = [] if number or any(map(is_hopeless, tried)) else self._untried_tools(tried, key)
+            return [
+                RolloutSpec(task, f"{key}/{tool}", max_turns=1, hint=hinting_at(hint, [tool]))
+                for tool in tools
+            ]
+        names, met = [entry.item for entry in hint.evidence], met_by(tried)
+        hint = hinting_at(hint, [name for name in names if name not in met] or names)
+        return [
+            RolloutSpec(task, f"{key}/{i}", heat, max_turns=1, hint=hint)
+            for i, heat in enumerate(HINTED_ROUNDS[number])
+        ]
+
+    def _untried_tools(self, tried: list[Episode], key: str) -> list[str]:
+        """Return some of the tools that make a change, and that no attempt called with success."""
+        if not self._can_replay(tried):
+            return []
+        used = {step.tool for episode in tried for step in episode.steps if step.ok}
+        tools = tools_of(self.examples.runner, tried[0].task).values()
+        names = [tool.name for tool in tools if not (tool.read_only or tool.routine or tool.name in used)]
+        return keyed_random(key).sample(names, min(len(names), HINTED_TOOLS))
+
+
+def is_hopeless(episode: Episode) -> bool:
+    """Return whether the first attempt showed that the task cannot be done."""
+    truth = episode.attempts[0].truth if episode.attempts else None
+    return bool(truth and truth.next is Next.GIVE_UP)
+
+
+def _course(episode: Episode) -> tuple[object, ...]:
+    return episode.score, episode.excluded, len(episode.turns), [(s.action, s.status) for s in episode.steps]

@@ -1,0 +1,84 @@
+"""Playing the dev tasks, which decide what the bundle holds."""
+
+from dataclasses import replace
+from typing import Any
+
+from misstep.agents.spec import RolloutSpec
+from misstep.agents.strategies import planner_alone
+from misstep.config.schema import Hierarchy
+from misstep.data.tasks import first_few
+from misstep.rollouts.metrics import measure
+from misstep.rollouts.review_metrics import reviews_in, scores_in
+from misstep.train import alerts
+from misstep.train.checkpoints import State
+from misstep.train.context import TrainContext
+from misstep.train.tracking import Tracker
+from misstep.types.calibration import Calibration
+from misstep.types.episode import Episode
+from misstep.types.messages import USER
+
+MEASURES = (
+    "success",
+    "score",
+    "first_attempt",
+    "false_success",
+    "wrong_change_rate",
+    "silent_mistakes_caught",
+    "solved_recall",
+    "verdict_auroc",
+    "n",
+)
+
+
+def measure_base(context: TrainContext, state: State) -> None:
+    """Play the dev tasks with no adapter. The bundle has to do at least as well."""
+    specs = _specs(context)
+    if specs and (measures := measure(context.run_untrained(specs, "dev tasks: base")))["n"]:
+        state.base_dev_success = measures["score"]
+        context.progress.say(f"Dev success of the base model: {measures['success']:.0%} of {measures['n']}")
+
+
+def measure_checkpoint(context: TrainContext, tracker: Tracker, state: State) -> None:
+    if not (specs := _specs(context)):
+        return
+    episodes = context.run(specs, title="dev tasks")
+    measures = measure(episodes)
+    tracker.log("dev", state.step, {name: measures[name] for name in MEASURES})
+    if not measures["n"]:
+        return
+    state.dev_success[state.step] = measures["score"]
+    scores = scores_in(reviews_in(episodes))
+    if len({truth for _, truth in scores}) == 2:
+        state.calibrations[state.step] = Calibration.fit(scores)
+    said = f"Dev success at step {state.step}: {measures['success']:.0%} of {measures['n']}"
+    if (alone := _without_critic(context, specs, episodes)) and alone["n"] == measures["n"]:
+        said += f", and {alone['success']:.0%} with no critic"
+        if alone["score"] and _worth(alone) >= _worth(measures):
+            state.dev_success[state.step] = alone["score"]
+            state.without_critic.append(state.step)
+    context.progress.say(said)
+    for alert in alerts.after_dev(state):
+        tracker.alert(*alert)
+
+
+def _specs(context: TrainContext) -> list[RolloutSpec]:
+    tasks = first_few(context.runner.splits.dev, context.config.eval.max_dev_tasks)
+    return [RolloutSpec(task, f"dev/{task.id}", faults="dev") for task in tasks]
+
+
+def _without_critic(context: TrainContext, specs: list[RolloutSpec], played: list[Episode]) -> dict[str, Any]:
+    """Measure the planner alone, from the same first attempts. A critic with other duties is not in doubt."""
+    config = context.config
+    has_others = config.roles.keys() - {USER} or config.hierarchy != Hierarchy()
+    if config.strategy != "reflect" or config.agent.milestones or has_others:
+        return {}
+    alone = [
+        replace(spec, script=episode.first_turns, strategy=planner_alone(config.format))
+        for spec, episode in zip(specs, played, strict=True)
+    ]
+    return measure(context.run(alone, title="dev tasks: no critic"))
+
+
+def _worth(measures: dict[str, Any]) -> tuple[float, int]:
+    """Rank by score, and then by how seldom a failure is passed off as a success."""
+    return measures["score"], -round(measures["false_success"] * measures["claims"])

@@ -1,0 +1,98 @@
+"""RL moves a tiny model the way that its rewards say, and the bundle keeps only what helps."""
+
+import json
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+
+from misstep import load, read_episodes
+from misstep.backends.local import LocalPolicy
+from misstep.eval.summary import answers
+from misstep.run_folder import RunFolder
+from misstep.train.rl import Reinforcement
+from runs import ROLES
+from scenes import SOLVED, failed
+
+pytestmark = pytest.mark.slow
+
+ONLY_TRAINING = ["eval.max_dev_tasks=0", "eval.max_tasks=1"]
+
+
+def rl_steps(cli, project, name, *settings):
+    cli("train", project, f"output_dir={project.parent / name}", *ONLY_TRAINING, *settings)
+    return [line for line in RunFolder(project.parent / name).metrics() if line["stage"] == "rl"]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rl_raises_the_reward_and_lowers_it_if_the_advantage_is_flipped(cli, project, monkeypatch, sign):
+    (project.parent / "even.py").write_text(
+        "def share(episode, attempt):\n"
+        "    ids = episode.turns[0].ids\n"
+        "    return sum(token % 2 == 0 for token in ids) / len(ids)"
+    )
+    row = Reinforcement._row
+    monkeypatch.setattr(
+        Reinforcement,
+        "_row",
+        lambda *given: replace(own := row(*given), weights=[sign * w for w in own.weights]),
+    )
+    settings = ["rewards.plan_noise.function=even.py:share", "rewards.format=0", "strategy=plan_solve"]
+    settings += ["train.credit=outcome", "train.lesson_weight=0", "train.learning_rate=0.03"]
+    settings += [
+        "train.max_steps=16",
+        "train.save_steps=16",
+        "train.tasks_per_step=2",
+        "train.num_generations=32",
+    ]
+    rewards = [line["reward"] for line in rl_steps(cli, project, "run", *settings, "agent.max_plan_tokens=4")]
+    assert sign * (fmean(rewards[-3:]) - fmean(rewards[:3])) > 0.1, rewards
+
+
+def test_kl_is_measured_and_charged_against_the_warm_start(cli, project):
+    settings = [
+        "train.max_steps=2",
+        "train.kl_steps=1",
+        "train.lesson_weight=0",
+        "warm_start.learning_rate=0.03",
+    ]
+    free, charged = (rl_steps(cli, project, f"beta-{b}", *settings, f"train.beta={b}") for b in (0, 100))
+    for kl, loss in ((f"{role}/kl", f"{role}/loss") for role in ROLES):
+        # Before the first update each role is its warm start, so only another reference could cost anything.
+        assert charged[0][kl] == pytest.approx(0, abs=1e-7)
+        assert charged[0][loss] == pytest.approx(free[0][loss], abs=1e-4)
+        assert charged[1][loss] - free[1][loss] > 20 * charged[1][kl] > 0
+
+
+@pytest.mark.parametrize("is_useful", [True, False])
+def test_the_bundle_runs_without_a_critic_that_does_not_help(cli, project, monkeypatch, is_useful):
+    """The planner solves every other task, and the critic passes either just those or everything."""
+    rows = map(json.loads, (project.parent / "tasks.jsonl").read_text().splitlines())
+    plans = {row["goal"]: "\n".join(row["solution"]) * (number % 2) for number, row in enumerate(rows)}
+    written = LocalPolicy.turn
+
+    def scripted(policy, request, completion):
+        turn, plan = (
+            written(policy, request, completion),
+            plans.get(request.prompt[-1]["content"].split("\n")[0]),
+        )
+        review = SOLVED if plan or not is_useful else failed("escalate")
+        said = review if request.role == "critic" else plan or 'answer("Done.")'
+        return turn.model_copy(update={"text": said, "cut": False}) if policy.adapter else turn
+
+    monkeypatch.setattr(LocalPolicy, "turn", scripted)
+    run = project.parent / "run"
+    results = cli("train", project, f"output_dir={run}", "train.max_steps=0", "eval.max_dev_tasks=8")
+    assert (
+        any(episode.reflections for episode in read_episodes(run / "episodes/eval-trained.jsonl"))
+        is is_useful
+    )
+    assert ("with_critic" not in results["arms"]) is is_useful
+    episode = (pair := load(run)).solve("Hello.", f"{project.parent}/tools.py:Library")
+    assert bool(episode.reflections) is is_useful
+    if not is_useful:
+        assert answers(results)[1].word == "No"
+        assert "runs without the critic" in (run / "report.html").read_text()
+        call = {"id": "1", "function": {"name": "find_member", "arguments": "{}"}}
+        talk = [{"role": "user", "content": "Hello."}, {"role": "assistant", "tool_calls": [call]}]
+        assert pair.review([*talk, {"role": "tool", "tool_call_id": "1", "content": "ok"}]).is_solved
