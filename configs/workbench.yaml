@@ -19,11 +19,16 @@ agent:
   max_result_chars: 700
   max_attempts: 2
 
+lora:
+  # The upper half of the layers, so that the backward pass stops halfway.
+  target_modules: '.*layers\.(1[4-9]|2\d)\..*(_proj|_linear)'
+
 warm_start:
   # The gold answers hold only the writes. GPT-4's runs of training tasks supply the look-ups.
   episodes: [../rollouts/workbench.py:logs]
-  batch_size: 3
-  epochs: 2
+  batch_size: 2
+  epochs: 1
+  learning_rate: 1.4e-4
   repair_examples: 0
   rehearsal_examples: 0  # No task lacks a value, and each example would cost a tool list.
 
@@ -36,6 +41,7 @@ train:
 
 runtime:
   concurrency: 137
+  tree_tokens: 2048
 
 eval:
   max_dev_tasks: 24

@@ -27,9 +27,7 @@ def rl_steps(cli, project, name, *settings):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_rl_raises_the_reward_and_lowers_it_if_the_advantage_is_flipped(cli, project, monkeypatch, sign):
     (project.parent / "even.py").write_text(
-        "def share(episode, attempt):\n"
-        "    ids = episode.turns[0].ids\n"
-        "    return sum(token % 2 == 0 for token in ids) / len(ids)"
+        "def share(episode, attempt):\n    ids = episode.turns[0].ids\n    return float(ids[0] % 2 == 0)"
     )
     row = Reinforcement._row
     monkeypatch.setattr(
@@ -38,14 +36,14 @@ def test_rl_raises_the_reward_and_lowers_it_if_the_advantage_is_flipped(cli, pro
         lambda *given: replace(own := row(*given), weights=[sign * w for w in own.weights]),
     )
     settings = ["rewards.plan_noise.function=even.py:share", "rewards.format=0", "strategy=plan_solve"]
-    settings += ["train.credit=outcome", "train.lesson_weight=0", "train.learning_rate=0.03"]
+    settings += ["train.credit=outcome", "train.lesson_weight=0", "train.learning_rate=0.1"]
     settings += [
         "train.max_steps=16",
         "train.save_steps=16",
         "train.tasks_per_step=2",
         "train.num_generations=32",
     ]
-    rewards = [line["reward"] for line in rl_steps(cli, project, "run", *settings, "agent.max_plan_tokens=4")]
+    rewards = [line["reward"] for line in rl_steps(cli, project, "run", *settings, "agent.max_plan_tokens=1")]
     assert sign * (fmean(rewards[-3:]) - fmean(rewards[:3])) > 0.1, rewards
 
 

@@ -6,9 +6,12 @@ what is sampled: a guess is used only when the draw lands on it anyway.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 
 CONTEXTS = (4, 2, 1)
-MAX_GUESSES = 12
+MAX_GUESSES = 24
+MATCHES, SEARCHED = (24, 12, 6, 3, 2), 8192
+"""The end of a text is matched at these lengths against this many of its own tokens, since replies copy."""
 
 
 class NgramSpeculator:
@@ -26,15 +29,18 @@ class NgramSpeculator:
             self.learn(tokens[max(0, end - CONTEXTS[0]) : end + 1])
 
     def guess(self, tokens: Sequence[int], least_chance: float) -> list[int]:
-        """Return as many tokens as will all be right with at least that chance."""
-        recent, guesses, chance = list(tokens[-CONTEXTS[0] :]), [], 1.0
+        """Go on from a whole text, for as many tokens as will all be right with at least that chance."""
+        text, guesses, chance = "".join(map(chr, tokens[-SEARCHED:])), [], 1.0
+        recent = list(tokens[-CONTEXTS[0] :])
         for _ in range(MAX_GUESSES):
-            token, token_chance = self._likeliest(recent)
-            chance *= token_chance
+            drafts = sorted([self._likeliest(recent), _copied(text)], key=itemgetter(1), reverse=True)
+            (token, token_chance), (rival, rival_chance) = drafts
+            chance *= token_chance if token == rival else token_chance * (1 - rival_chance / 2)
             if chance < least_chance:
                 break
             recent.append(token)
             guesses.append(token)
+            text += chr(token)
         return guesses
 
     def _likeliest(self, recent: list[int]) -> tuple[int, float]:
@@ -50,3 +56,11 @@ class NgramSpeculator:
                 chances[token] += left * count / (total + doubt)
             left *= doubt / (total + doubt)
         return max(chances.items(), key=lambda item: item[1], default=(0, 0.0))
+
+
+def _copied(text: str) -> tuple[int, float]:
+    """Return what followed the longest earlier match of the text's end, and its chance of doing so again."""
+    for size in MATCHES:
+        if (start := text.rfind(text[-size:], 0, -1)) >= 0:
+            return ord(text[start + size]), size / (size + 1)
+    return 0, 0.0

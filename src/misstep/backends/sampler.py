@@ -23,7 +23,7 @@ from misstep.core.errors import UserError
 
 PREFILL_TOKENS = 512
 PLAIN_ROWS = 16
-QUOTED_TOKENS = 128
+USUAL_GUESSES = 12
 USUAL_REPLY = 64
 CACHE_MB, LONG_CACHE_SHARE = 900, 0.25
 """Unless `runtime.cache_mb` is set, the store has this size, or this share of memory for long prompts."""
@@ -125,12 +125,8 @@ class Sampler:
         for start in range(0, len(inner), PREFILL_TOKENS):
             self._forward(inner[start : start + PREFILL_TOKENS])
         going, speculator = list(zip(live, tips, strict=True)), self._speculator(adapter)
-        for completion in {
-            tip: completion for completion, tip in going if not completion.ids
-        }.values():  # Replies often quote the prompt's end.
-            speculator.read(completion.prompt, len(completion.prompt) - QUOTED_TOKENS)
         while going := self._advance(going, speculator):
-            if len(self._tree) + len(going) * (1 + MAX_GUESSES) > self._store.capacity:
+            if len(self._tree) + len(going) * (1 + USUAL_GUESSES) > self._store.capacity:
                 if is_long:
                     self._unread.update(tip for _, tip in going)
                 else:
@@ -201,7 +197,7 @@ class Sampler:
         least_chance = min(0.9, 0.25 + len(distinct) / 40)
         rows: dict[int, int] = {}
         for tip, completion in distinct.items():
-            guesses = speculator.guess(completion.recent, least_chance)[
+            guesses = speculator.guess(completion.prompt + completion.ids, least_chance)[
                 : self._store.capacity - len(self._tree)
             ]
             if self.model.is_long(len(completion.prompt)):  # Rows are dear here, and none follows a stop.
