@@ -87,3 +87,12 @@ def test_each_of_granites_adapted_layers_gets_a_whitener_of_its_inputs_width(tmp
     widths = [len(whitener.directions) for whitener in whiteners(model, "planner", TEXTS)]
     assert widths == [layer.in_features for layer in model.layers("planner")]
     assert sorted(widths) == [32] * 10 + [48] * 2
+
+
+def test_many_rows_in_bf16_skip_the_packed_weights_and_give_the_same_products(monkeypatch):
+    monkeypatch.setattr(packed, "_prefers_mkl", lambda: True)
+    weight, bias, rows = (torch.randn(shape).bfloat16() for shape in [(8, 16), (8,), (600, 16)])
+    linear, inputs = packed.PackedLinear(lambda: weight, bias), rows.requires_grad_()
+    (output := linear(inputs)).sum().backward()
+    torch.testing.assert_close(output, torch.nn.functional.linear(rows, weight, bias))
+    torch.testing.assert_close(inputs.grad, weight.sum(dim=0).expand(600, -1))

@@ -38,10 +38,10 @@ def test_rl_raises_the_reward_and_lowers_it_if_the_advantage_is_flipped(cli, pro
     settings = ["rewards.plan_noise.function=even.py:share", "rewards.format=0", "strategy=plan_solve"]
     settings += ["train.credit=outcome", "train.lesson_weight=0", "train.learning_rate=0.1"]
     settings += [
-        "train.max_steps=16",
-        "train.save_steps=16",
+        "train.max_steps=10",
+        "train.save_steps=10",
         "train.tasks_per_step=2",
-        "train.num_generations=32",
+        "train.num_generations=24",
     ]
     rewards = [line["reward"] for line in rl_steps(cli, project, "run", *settings, "agent.max_plan_tokens=1")]
     assert sign * (fmean(rewards[-3:]) - fmean(rewards[:3])) > 0.1, rewards

@@ -36,13 +36,16 @@ def epochs_for(solutions: int) -> int:
 
 
 def expected_seconds(
-    config: Config, splits: Splits, roles: tuple[str, ...], examples: int, seconds_each: float
+    config: Config, splits: Splits, roles: tuple[str, ...], examples: int, turns: float, seconds_each: float
 ) -> float:
-    """Estimate roughly how long a run takes, from the time of the planner's first warm-start examples."""
+    """Estimate roughly how long a run takes, from the time of the planner's first warm-start examples.
+
+    An episode has about `turns` examples. Its cost is fitted to the square root of that.
+    """
     warm, train, test = config.warm_start, config.train, config.eval
     critic = warm.critic_examples + min(warm.checklist_examples, 2 * len(splits.train))
     training = examples + CRITIC_EXAMPLE * critic * (CRITIC in roles)
-    training += ROLLOUT * train.max_steps * train.tasks_per_step * train.num_generations
+    training += turns**0.5 * ROLLOUT * train.max_steps * train.tasks_per_step * train.num_generations
     tested = min(len(splits.test), test.max_tasks or math.inf)
     based = min(tested, test.max_base_tasks or math.inf)
     baselines = len({"no_critic", "supervised_only"} & set(test.controls))
@@ -51,7 +54,7 @@ def expected_seconds(
         1 + test.repair_samples
     )
     testing = EPISODE * len(roles) * whole + BASE_EPISODE * based + REPLAYED_EPISODE * replayed
-    return seconds_each * ((1 + baselines) * training + testing)
+    return seconds_each * ((1 + baselines) * training + turns**0.5 * testing)
 
 
 def _within(value: int, least: int, most: int) -> int:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import psutil
@@ -96,7 +96,7 @@ def teach(
             )
             paces.append((time.perf_counter() - start) / len(batch))
             if forecasts and len(paces) == min(TIMED_BATCHES, len(batches)):
-                _forecast(context, sum(map(len, batches)), median(paces))
+                _forecast(context, sum(map(len, batches)), fmean(map(len, units)), median(paces))
             tracker.log(f"warm_start_{role}", inputs["step"], metrics)
             advance(f"loss {metrics['loss']:.3f}")
             return metrics["loss"]
@@ -104,8 +104,9 @@ def teach(
         trainer.run(gradient, model.drop_merged)
 
 
-def _forecast(context: TrainContext, examples: int, pace: float) -> None:
-    seconds = expected_seconds(context.config, context.runner.splits, context.runner.local, examples, pace)
+def _forecast(context: TrainContext, examples: int, turns: float, pace: float) -> None:
+    runner = context.runner
+    seconds = expected_seconds(runner.config, runner.splits, runner.local, examples, turns, pace)
     seconds += time.time() - psutil.Process().create_time()
     context.progress.say(
         f"Expected time: roughly {max(1, round(seconds / 60))} min, with {context.config.train.max_steps} RL "
