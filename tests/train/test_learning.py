@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
+from safetensors.torch import load_file
 
 from misstep import load, read_episodes
 from misstep.backends.local import LocalPolicy
@@ -25,9 +26,13 @@ def rl_steps(cli, project, name, *settings):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_rl_raises_the_reward_and_lowers_it_if_the_advantage_is_flipped(cli, project, monkeypatch, sign):
-    (project.parent / "even.py").write_text(
-        "def share(episode, attempt):\n    ids = episode.turns[0].ids\n    return float(ids[0] % 2 == 0)"
+def test_rl_raises_the_reward_and_lowers_it_if_the_advantage_is_flipped(
+    cli, project, tiny, monkeypatch, sign
+):
+    # Half the tokens are rewarded: those on one side of a plane, which even a random output head can favour.
+    sides = (load_file(f"{tiny}/model.safetensors")["lm_head.weight"][:, 0] > 0).tolist()
+    (project.parent / "side.py").write_text(
+        f"def reward(episode, attempt):\n    return {sides}[episode.turns[0].ids[0]]"
     )
     row = Reinforcement._row
     monkeypatch.setattr(
@@ -35,16 +40,16 @@ def test_rl_raises_the_reward_and_lowers_it_if_the_advantage_is_flipped(cli, pro
         "_row",
         lambda *given: replace(own := row(*given), weights=[sign * w for w in own.weights]),
     )
-    settings = ["rewards.plan_noise.function=even.py:share", "rewards.format=0", "strategy=plan_solve"]
-    settings += ["train.credit=outcome", "train.lesson_weight=0", "train.learning_rate=0.1"]
+    settings = ["rewards.plan_noise.function=side.py:reward", "rewards.format=0", "strategy=plan_solve"]
+    settings += ["train.credit=outcome", "train.lesson_weight=0", "train.learning_rate=0.02"]
     settings += [
-        "train.max_steps=10",
-        "train.save_steps=10",
-        "train.tasks_per_step=2",
-        "train.num_generations=24",
+        "train.max_steps=5",
+        "train.save_steps=5",
+        "train.tasks_per_step=24",
+        "train.num_generations=6",
     ]
     rewards = [line["reward"] for line in rl_steps(cli, project, "run", *settings, "agent.max_plan_tokens=1")]
-    assert sign * (fmean(rewards[-3:]) - fmean(rewards[:3])) > 0.1, rewards
+    assert sign * (fmean(rewards[-2:]) - rewards[0]) > 0.1, rewards
 
 
 def test_kl_is_measured_and_charged_against_the_warm_start(cli, project):

@@ -8,7 +8,7 @@ import misstep
 import scenes
 from misstep.bundle import read_manifest
 from misstep.run_folder import RunFolder
-from misstep.train.rl import Reinforcement
+from misstep.train import pipeline
 from served import library
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ def test_a_native_run_trains_on_what_it_sampled_and_its_bundle_keeps_the_system_
 def test_the_bundle_holds_the_base_model_if_that_did_best_on_dev_tasks(
     cli, tmp_path, tiny, tiny_with_tools, monkeypatch, has_tools
 ):
-    monkeypatch.setattr(Reinforcement, "measure_base", lambda rl: setattr(rl.state, "base_dev_success", 0.5))
+    monkeypatch.setattr(pipeline, "measure_base", lambda _, state: setattr(state, "base_dev_success", 0.5))
     config, run = scenes.write_project(tmp_path, tiny_with_tools if has_tools else tiny), tmp_path / "run"
     results = cli(
         "train", config, *QUICK, "format=plan", "eval.controls=[first_attempt]", f"output_dir={run}"
