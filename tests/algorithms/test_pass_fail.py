@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from misstep.agents.spec import scripted
 from misstep.algorithms.advantages import is_flat
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.examples import Examples
@@ -133,3 +134,17 @@ def test_the_warm_start_teaches_hints_by_tool_and_never_the_bare_word_goal():
     assert [*kept] == [shop_task().fingerprint]
     assert [unit[0].text for unit in units].count("add mug; ship Rome") == 4
     assert not any("goal" in example.text for unit in units for example in unit)
+
+
+def test_a_native_group_is_edited_labelled_and_taught_call_by_call(tiny_with_tools):
+    search = searching(runner := pass_fail(f"model={tiny_with_tools}", "format=native"))
+    group = runner.run([scripted(shop_task(), plan) for plan in (TOWEL, OSLO)], {})
+    [solved] = search.solutions([group], "key")
+    _, oslo = search.labelled(group, solved)
+    assert [step.outcome for step in oslo.steps[2:4]] == ["progress", "harmful"]
+    calls = [call for example in search.examples.plan(solved) for call in example.message.calls]
+    assert [call.name for call in calls] == ["find_order", "unlock", "add", "ship"]
+    assert [call.arguments for call in calls[2:]] == [
+        {"order": 3, "item": "mug"},
+        {"order": 3, "city": "Rome"},
+    ]
