@@ -11,7 +11,6 @@ from misstep.core.errors import UserError, describe, suggest
 from misstep.types.episode import CRITIC, PLANNER, Stop
 from misstep.types.protocols import Halt, Paused, Unavailable
 from misstep.types.reflection import Next
-from misstep.types.settings import Format
 
 STOPS = {Next.FINISH: Stop.FINISHED, Next.GIVE_UP: Stop.GAVE_UP, Next.ESCALATE: Stop.ESCALATED}
 OWN_STOPS = (*STOPS.values(), Stop.OUT_OF_ATTEMPTS)
@@ -95,11 +94,6 @@ STRATEGIES = {
     "reflexion": Strategy(reflect, (PLANNER, CRITIC), remembers=True),
     "lats": Strategy(lats, (PLANNER, CRITIC), searches=True),
 }
-
-
-def planner_alone(form: Format) -> str:
-    """Name the strategy in which the planner goes on from an error with no critic."""
-    return "react" if form is Format.NATIVE else "plan_solve"
 
 
 def find_strategy(name: str, key: str = "strategy") -> Strategy:

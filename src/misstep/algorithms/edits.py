@@ -25,13 +25,13 @@ def edited_plans(episodes: Sequence[Episode]) -> Iterator[Plan]:
     ways = {s.action: _way_to(s, log) for log in reversed(logs) for s in reversed(log) if _is_change(s)}
     made = [tuple(dict.fromkeys(step.action for step in log if _is_change(step))) for log in logs]
     pool = [action for action, _ in Counter(action for changes in made for action in changes).most_common()]
+    looking = [[step for step in log if step.read_only and not step.uses] for log in logs[:1]]
     waiting, seen = deque(dict.fromkeys(made)), set(made)
     while waiting:
         for changes in _neighbours(waiting.popleft(), pool):
             if changes not in seen:
                 seen.add(changes)
                 waiting.append(changes)
-                looking = [[step for step in logs[0] if step.read_only and not step.uses]]
                 yield spliced([ways[action] for action in changes] or looking)
 
 

@@ -103,10 +103,10 @@ class Examples:
         return self._last_plan(self._repaired(task, failed))
 
     def checklist(self, task: Task) -> Unit:
-        is_wanted = (self.settings.checklist_first or self.settings.milestones) and not self.has_only_verdict(
-            task
-        )
-        if not (needs := self._needs(task) if is_wanted else "") or not (idle := self._doing_nothing(task)):
+        is_wanted = self.settings.checklist_first or self.settings.milestones
+        if not is_wanted or self.has_only_verdict(task):
+            return []
+        if not (needs := self._needs(task)) or not (idle := self._doing_nothing(task)):
             return []
         return [Example(next(checklist_prompts(self._log, idle)), needs)]
 

@@ -29,9 +29,8 @@ def expert_samples(
             planner += [e for e in examples.plan(solved) if content_of(e.text, e.message) not in mastered]
         # A checklist costs a fifth of a review, and every verdict rests on one.
         critic += examples.checklist(task) if has_critic else []
-        has_room = room and not examples.has_only_verdict(
-            task
-        )  # With no success, nothing says what was wrong.
+        # With only a verdict and no success, nothing says what was wrong.
+        has_room = room and not examples.has_only_verdict(task)
         planted = examples.planted(solved, f"{key}/{index}") if has_room and solved else None
         if has_room and (failed := planted or examples.first_failure(task, group)):
             room -= 1

@@ -8,7 +8,7 @@ from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.values import one_line, shorten
 from misstep.types.episode import PLANNER
-from misstep.types.settings import Format
+from misstep.types.settings import Format, planner_alone
 
 NEED_REFERENCES = ("plan_solve", "rewoo")
 NATIVE_REPLY_TOKENS = 512
@@ -72,8 +72,8 @@ def untrained_config(config: Config) -> Config:
     agent.constrained = not uses_native and can_constrain()
     if uses_native and config.format is not Format.NATIVE:
         agent.max_plan_tokens = max(agent.max_plan_tokens, NATIVE_REPLY_TOKENS)
-    form, strategy = (Format.NATIVE, "react") if uses_native else (Format.PLAN, "plan_solve")
-    return config.model_copy(update={"format": form, "strategy": strategy, "agent": agent})
+    form = Format.NATIVE if uses_native else Format.PLAN
+    return config.model_copy(update={"format": form, "strategy": planner_alone(form), "agent": agent})
 
 
 def can_constrain() -> bool:

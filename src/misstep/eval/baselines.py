@@ -3,7 +3,6 @@
 import shutil
 import time
 
-from misstep.agents.strategies import planner_alone
 from misstep.config.schema import Train
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State, publish, read_state
@@ -13,6 +12,7 @@ from misstep.train.schedule import Deadline
 from misstep.train.tracking import Tracker
 from misstep.train.warm_start import warm_start
 from misstep.types.episode import PLANNER
+from misstep.types.settings import planner_alone
 
 NO_CRITIC, SUPERVISED_ONLY = "no_critic", "supervised_only"
 

@@ -9,7 +9,6 @@ import torch
 from pydantic import BaseModel, Field
 from torch.optim import Optimizer
 
-from misstep.agents.strategies import planner_alone
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.solution_search import Found
 from misstep.backends.formats import untrained_config
@@ -21,6 +20,7 @@ from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
 from misstep.types.calibration import UNCALIBRATED, Calibration
 from misstep.types.episode import PLANNER
+from misstep.types.settings import planner_alone
 from misstep.types.tools import Tool
 
 VERSION = 1

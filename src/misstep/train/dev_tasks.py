@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from misstep.agents.spec import RolloutSpec
-from misstep.agents.strategies import planner_alone
 from misstep.config.schema import Hierarchy
 from misstep.data.tasks import first_few
 from misstep.rollouts.metrics import measure
@@ -16,6 +15,7 @@ from misstep.train.tracking import Tracker
 from misstep.types.calibration import Calibration
 from misstep.types.episode import Episode
 from misstep.types.messages import USER
+from misstep.types.settings import planner_alone
 
 MEASURES = (
     "success",

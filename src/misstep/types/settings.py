@@ -19,6 +19,11 @@ class Format(StrEnum):
     """This keeps the plan format's first prompts: no system prompt, and results cut by characters."""
 
 
+def planner_alone(form: Format) -> str:
+    """Name the strategy in which the planner goes on from an error with no critic."""
+    return "react" if form is Format.NATIVE else "plan_solve"
+
+
 class AgentSettings(BaseModel):
     """These are the budgets and prompt settings. A bundle keeps them, so that it runs as it was trained."""
 
