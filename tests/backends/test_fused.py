@@ -90,7 +90,7 @@ def test_each_of_granites_adapted_layers_gets_a_whitener_of_its_inputs_width(tmp
 
 
 def test_many_rows_in_bf16_skip_the_packed_weights_and_give_the_same_products(monkeypatch):
-    monkeypatch.setattr(packed, "_prefers_mkl", lambda: True)
+    monkeypatch.setattr(packed, "prefers_mkl", lambda: True)
     weight, bias, rows = (torch.randn(shape).bfloat16() for shape in [(8, 16), (8,), (600, 16)])
     linear, inputs = packed.PackedLinear(lambda: weight, bias), rows.requires_grad_()
     (output := linear(inputs)).sum().backward()

@@ -65,7 +65,7 @@ def test_intels_and_other_cpus_multiplications_give_one_gradient(tmp_path, monke
     model, [sequence, *_] = load_tiny(write_tiny_model(tmp_path, "Qwen2")), branching()
     parameters, found = [parameter.requires_grad_() for parameter in model.parameters("planner")], []
     for is_intel in (True, False):
-        monkeypatch.setattr(packed, "_prefers_mkl", lambda is_intel=is_intel: is_intel)
+        monkeypatch.setattr(packed, "prefers_mkl", lambda is_intel=is_intel: is_intel)
         with model.using("planner"):
             logprobs = token_logprobs(model, [sequence], [range(15, len(sequence))])
             found.append(torch.autograd.grad(logprobs.sum(), parameters))

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from misstep.backends.attention_kernel import flash
 from misstep.backends.saving import not_keeping
-from misstep.backends.spans import flash
 
 BLOCK_SIZES = (1, 4, 8, 16, 32, 64)
 GATHER_COST = 8

@@ -60,10 +60,10 @@ class UnpackedLinear(PackedLinear):
     """
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return (functional.linear if _prefers_mkl() else _multiply)(inputs, self._weight(), self._bias)
+        return (functional.linear if prefers_mkl() else _multiply)(inputs, self._weight(), self._bias)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return (functional.linear if _prefers_mkl() else _multiply)(gradient, self._weight().t(), None)
+        return (functional.linear if prefers_mkl() else _multiply)(gradient, self._weight().t(), None)
 
 
 def frozen_as(kind: type[PackedLinear], base: nn.Module) -> dict[nn.Module, PackedLinear]:
@@ -106,11 +106,11 @@ def _multiply(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _is_faster_unpacked(rows: Tensor) -> bool:
-    return rows.dtype == torch.bfloat16 and rows.shape[:-1].numel() > MOST_PACKED_ROWS and _prefers_mkl()
+    return rows.dtype == torch.bfloat16 and rows.shape[:-1].numel() > MOST_PACKED_ROWS and prefers_mkl()
 
 
 @cache
-def _prefers_mkl() -> bool:
+def prefers_mkl() -> bool:
     capabilities = torch.cpu.get_capabilities()
     is_intel = any(word in str(capabilities.get("cpu_name")) for word in ("Intel", "Xeon", "Core"))
     return is_intel or bool(capabilities.get("avx2") and not capabilities.get("avx512_f"))

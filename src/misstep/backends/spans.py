@@ -15,16 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from misstep.backends import attention_kernel
 from misstep.backends.tree import Tree
 
 LONG_PATH = 512
 """Beyond this many tokens, copying a path's keys costs more than attending to it span by span."""
 FEW_QUERIES, FEW_KEYS = 16, 32
 """A span with no more than this many of each is not worth a call of its own."""
-
-# The public `scaled_dot_product_attention` runs these kernels, but does not return the log-sum-exp.
-flash = torch._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 @dataclass(frozen=True)
@@ -37,13 +34,8 @@ class Span:
     """Source 0 is the tree's keys, and each further number is a stem's."""
 
     def queries(self, states: Tensor) -> Tensor:
-        """Take the span's rows of [key heads, tokens, heads for each, ...], in the kernel's shape."""
-        rows = states[:, self.rows.start : self.rows.stop]
-        return rows.transpose(1, 2) if self.causal else rows.flatten(1, 2).unsqueeze(1)
-
-    def restore(self, result: Tensor) -> Tensor:
-        """Undo the change of shape that `queries` made."""
-        return result.transpose(1, 2) if self.causal else result[:, 0].unflatten(1, (len(self.rows), -1))
+        """Take the span's rows of [key heads, tokens, ...]."""
+        return states[:, self.rows.start : self.rows.stop]
 
 
 @dataclass(frozen=True)
@@ -80,7 +72,7 @@ class Scattered:
             for states in (key, value)
         )
         bias = self.bias.repeat_interleave(repeats, dim=1).unsqueeze(0).to(query.dtype)
-        results = flash(query, key, value, attn_mask=bias, scale=scale)
+        results = attention_kernel.flash(query, key, value, attn_mask=bias, scale=scale)
         return [part.unflatten(2, (size, -1)).flatten(1, 2).index_select(1, self.real) for part in results]
 
 
@@ -116,7 +108,7 @@ class Spans:
 
     def attend(self, query: Tensor, sources: Sequence[Tensor], scale: float | None) -> Tensor:
         """Attend to the keys and values that alternate in `sources`. All are [tokens, heads, width]."""
-        return _Attend.apply(self, scale, query, *sources)
+        return _Attend.apply(self, scale or query.shape[-1] ** -0.5, query, *sources)
 
 
 def _chains(tree: Tree, nodes: Sequence[int], gathers: bool) -> Iterator[range]:
@@ -161,20 +153,20 @@ def _by_key_head(states: Tensor, key_heads: int) -> Tensor:
 
 
 def _read(span: Span, sources: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    return sources[2 * span.source][:, :, span.keys], sources[2 * span.source + 1][:, :, span.keys]
+    return sources[2 * span.source][:, span.keys], sources[2 * span.source + 1][:, span.keys]
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layout: Spans, scale: float | None, query: Tensor, *sources: Tensor) -> Tensor:
+    def forward(ctx: Any, layout: Spans, scale: float, query: Tensor, *sources: Tensor) -> Tensor:
         query = _by_key_head(query, sources[0].shape[1])
-        sources = tuple(states.transpose(0, 1).unsqueeze(1) for states in sources)
-        parts = []
-        for span in layout.spans:
-            results = flash(span.queries(query), *_read(span, sources), is_causal=span.causal, scale=scale)
-            parts.append([span.restore(result) for result in results])
+        sources = tuple(states.transpose(0, 1) for states in sources)
+        parts = [
+            attention_kernel.forward(span.queries(query), *_read(span, sources), span.causal, scale)
+            for span in layout.spans
+        ]
         if layout.scattered:
-            parts.append(layout.scattered.attend(query, sources[0][:, 0], sources[1][:, 0], scale))
+            parts.append(layout.scattered.attend(query, sources[0], sources[1], scale))
         outputs, sums = (torch.cat(results, dim=1).float() for results in zip(*parts, strict=True))
         rows = layout.rows
         most = sums.new_full(query.shape[:3], float("-inf"))
@@ -199,11 +191,10 @@ class _Attend(torch.autograd.Function):
         at_query, *at_sources = (torch.zeros_like(s, dtype=torch.float32) for s in (query, *sources))
         for span in ctx.layout.spans:
             inputs = span.queries(gradient), span.queries(query), *_read(span, sources)
-            at_rows, *at_keys = _flash_backward(
-                *inputs, span.queries(output), span.queries(sums), 0.0, span.causal, scale=ctx.scale
-            )
-            at_query[:, span.rows.start : span.rows.stop] += span.restore(at_rows)
+            merged = span.queries(output), span.queries(sums)
+            at_rows, *at_keys = attention_kernel.backward(*inputs, *merged, span.causal, ctx.scale)
+            span.queries(at_query).add_(at_rows)
             for total, part in zip(_read(span, at_sources), at_keys, strict=True):
                 total.add_(part)
         at_query = at_query.transpose(0, 1).flatten(1, 2).to(query.dtype)
-        return None, None, at_query, *(total[:, 0].transpose(0, 1).to(query.dtype) for total in at_sources)
+        return None, None, at_query, *(total.transpose(0, 1).to(query.dtype) for total in at_sources)
