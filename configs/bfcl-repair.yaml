@@ -19,6 +19,7 @@ warm_start:
   learning_rate: 1.0e-3
   epochs: 1
   repair_examples: 96
+  critic_examples: 200
   checklist_examples: 0
 
 train:

@@ -10,9 +10,10 @@ from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
 from misstep.types.calibration import Calibration
+from misstep.types.episode import CRITIC
 from misstep.types.probes import Probe
 from misstep.types.routing import Routing
-from misstep.types.settings import AgentSettings, Format
+from misstep.types.settings import AgentSettings, Format, ReviewTime
 from misstep.types.tools import Tool
 
 VERSION, PROMPT_FORMAT = 2, 2
@@ -45,6 +46,8 @@ class Manifest(BaseModel):
     """No checkpoint did as well as the base model on dev tasks, so the planner's adapter changes nothing."""
     without_critic: bool = False
     """The critic did not help on dev tasks, so the strategy leaves it out. Its adapter is still there."""
+    reviews_changes: bool = False
+    """The critic was taught to review a change before it runs, whether or not `agent.review` has it do so."""
 
     @property
     def calibration(self) -> Calibration:
@@ -98,3 +101,12 @@ def check_roles(folder: Path, manifest: Manifest, needed: Iterable[str]) -> None
             raise UserError(
                 f"{folder} has no {role}. Give `roles.{role}` an endpoint, or set a `strategy` with none."
             )
+
+
+def check_review(folder: Path, manifest: Manifest, config: Config, local: Iterable[str]) -> None:
+    """Refuse to put changes to a critic that was never taught them, since it would hold every one back."""
+    if config.agent.review != ReviewTime.AFTER and CRITIC in local and not manifest.reviews_changes:
+        raise UserError(
+            f"The critic in {folder} was not taught to review changes. Train with "
+            f"agent.review={config.agent.review}, or set agent.review=after."
+        )

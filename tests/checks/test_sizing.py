@@ -1,4 +1,4 @@
-from misstep.checks.sizing import epochs_for, size
+from misstep.checks.sizing import epochs_for, reviews_for, size
 from misstep.config.schema import Config
 from misstep.data.tasks import Splits
 from misstep.types.task import Task
@@ -11,7 +11,7 @@ def sized(count, steps=2, **settings):
 
 
 def test_more_tasks_get_more_steps_and_fewer_passes():
-    assert [sized(count).train.max_steps for count in (10, 280, 5000)] == [8, 20, 100]
+    assert [sized(count).train.max_steps for count in (10, 280, 5000)] == [8, 20, 358]
     assert [epochs_for(count) for count in (5, 200, 5000)] == [8, 2, 1]
 
 
@@ -25,3 +25,15 @@ def test_dev_and_test_solutions_size_nothing():
     config, long = Config(model="", env="", tasks=""), [Task(goal="g", solution=["f()"] * 20)]
     size(config, Splits([Task(goal="g", solution=["f()"])], long, long, 1))
     assert (config.agent.max_plan_steps, config.agent.max_plan_tokens) == (12, 256)
+
+
+def test_only_a_long_run_whose_length_nobody_set_may_end_early():
+    assert [sized(count).train.patience for count in (280, 5000)] == [None, 3]
+    assert sized(5000).train.eval_steps == 16
+    assert sized(5000, train={"max_steps": 300}).train.patience is None
+    assert sized(5000, train={"patience": None}).train.patience is None
+
+
+def test_the_critic_gets_more_reviews_from_more_solutions():
+    assert [reviews_for(sized(1), solutions) for solutions in (0, 24, 900)] == [200, 200, 1800]
+    assert reviews_for(sized(1, warm_start={"critic_examples": 0}), 900) == 0

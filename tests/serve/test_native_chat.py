@@ -117,3 +117,12 @@ def test_an_agent_that_goes_round_on_ever_new_servers_is_stopped(runtime):
             served.recent.clear()
             assert len(messages) < 100
     assert reply.misstep["stop"] == "out_of_budget"
+
+
+def test_a_change_that_the_critic_holds_never_reaches_the_client(runtime):
+    wrong = call("lend_book", member=1, title="Dune")
+    served, tools = runtime(wrong, LEND, "Lent.", reviews=("hold", FAILED, "run", SOLVED)), library()
+    served.config.agent.review = "before"
+    with serving(served) as client:
+        replies = converse(client, [user("Lend Dune to Ben.")], tools)
+    assert (tools.loans, len(replies), len(served.policies["critic"].prompts)) == ({"Dune": "Ben"}, 2, 4)

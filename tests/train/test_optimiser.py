@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from misstep.train.optimiser import MOMENTUM, Muon
+from misstep.train.optimiser import MOMENTUM, Muon, optimiser_for
+from misstep.train.schedule import Schedule
 from misstep.train.whitening import Whitener, whiteners
 from scenes import load_tiny
 
@@ -47,3 +48,15 @@ def test_whiteners_fit_their_layers_and_depend_on_neither_the_adapter_nor_the_ra
     for layer, one, other in zip(model.layers("planner"), first, second, strict=True):
         rows = layer.lora_A["planner"].weight
         assert torch.equal(one(rows), other(rows))
+
+
+def test_each_optimiser_is_its_own_and_takes_a_first_step_of_about_the_same_size(tiny):
+    sizes = {}
+    for name in ("whitened_muon", "muon", "adamw"):
+        model = load_tiny(tiny)
+        optimiser, _ = optimiser_for(model, {"planner": 0.01}, {}, Schedule(8), name=name)
+        weight = model.parameters("planner")[0]
+        before, weight.grad = weight.detach().clone(), torch.randn_like(weight)
+        optimiser.step()
+        sizes[type(optimiser)] = (weight - before).square().mean().sqrt().item()
+    assert sizes == pytest.approx(dict.fromkeys([Muon, torch.optim.Muon, torch.optim.AdamW], 0.005), rel=0.35)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from misstep import UserError, load
 from misstep.backends.completions import Completion
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
@@ -145,3 +146,33 @@ def test_a_strategy_with_no_critic_trains_and_bundles_the_planner_alone(cli, pro
     assert {path.name for path in (run / "bundle").iterdir()} == {"planner", "manifest.json"}
     assert cli("eval", run)["arms"]["trained"]["n"] == 4
     assert "has no critic. Give `roles.critic`" in cli("rollout", project, "--bundle", run)["error"]
+
+
+def test_dev_success_has_stalled_once_several_measurements_bring_no_new_best():
+    state = State(dev_success={0: 0.3, 4: 0.5, 8: 0.5, 12: 0.4})
+    assert [state.has_stalled(patience) for patience in (None, 2, 3, 4)] == [False, True, False, False]
+
+
+@pytest.mark.parametrize("limit", [["train.patience=1", "train.eval_steps=1"], ["train.max_minutes=1e-6"]])
+def test_rl_ends_early_on_a_plateau_or_at_its_budget_and_stays_ended(cli, project, limit):
+    run = project.parent / "run"
+    for more in ([], ["--resume"]):
+        cli("train", project, f"output_dir={run}", *limit, *more)
+        assert RunFolder(run).saved_steps() == ([0, 1] if len(limit) == 2 else [0])
+
+
+def test_a_bundle_settles_when_to_review_and_an_untaught_critic_is_refused(cli, project, finished_run):
+    run = project.parent / "run"
+    cli(
+        "train",
+        project,
+        f"output_dir={run}",
+        "agent.review=auto",
+        "train.max_steps=1",
+        "train.optimiser=adamw",
+    )
+    manifest = json.loads((run / "bundle/manifest.json").read_text())
+    assert (manifest["agent"]["review"], manifest["reviews_changes"]) == ("after", True)
+    load(run, "agent.review=before")
+    with pytest.raises(UserError, match="not taught to review changes"):
+        load(finished_run, "agent.review=before")

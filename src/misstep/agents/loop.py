@@ -74,6 +74,7 @@ class Loop:
         if is_cheap and not spec.strategy and CRITIC in self.strategy.roles:
             episode.strategy = "plan_solve"
         strategy = self._strategy_of(episode)
+        state.reviews_changes &= CRITIC in strategy.roles
         state.may_screen = bool(spec.routing and spec.routing.screen) and CRITIC in self.strategy.roles
         if episode.route == LARGE_ROUTE:
             strategy = await _escalate(agent)

@@ -9,7 +9,7 @@ from misstep.types.calibration import UNCALIBRATED, Calibration
 from misstep.types.episode import CRITIC, PLANNER, Episode, Turn
 from misstep.types.reflection import Reflection
 from misstep.types.routing import Routing
-from misstep.types.settings import Format
+from misstep.types.settings import Format, ReviewTime
 from misstep.types.task import Task
 
 
@@ -39,6 +39,8 @@ class RolloutSpec:
     """This key decides where the config's faults strike. It is empty for none."""
     strategy: str = ""
     """This strategy takes the place of the config's."""
+    review: ReviewTime | None = None
+    """This takes the place of `agent.review`."""
     format: Format | None = None
     """The script was recorded in this format, which takes the place of the config's."""
     calibration: Calibration = UNCALIBRATED

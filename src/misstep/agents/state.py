@@ -1,8 +1,9 @@
 """What an agent's moves work on: the record, the tools, the models, and the round that is under way."""
 
 import copy
+import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from misstep.agents.discovery import Shelf
@@ -11,7 +12,7 @@ from misstep.agents.transcript import Question, Transcript
 from misstep.agents.user import SimulatedUser
 from misstep.config.schema import Config
 from misstep.envs.executor import Executor
-from misstep.render.critic import checklist_prompts
+from misstep.render.critic import HOLD, RUN, change_prompts, checklist_prompts
 from misstep.render.log import Log
 from misstep.types.episode import (
     CRITIC,
@@ -31,10 +32,10 @@ from misstep.types.plan import Plan
 from misstep.types.protocols import Environment, Halt, Policy, Watcher
 from misstep.types.reflection import Reflection, checklist_pattern
 from misstep.types.routing import LARGE_ROUTE, plan_probability
-from misstep.types.settings import Format
+from misstep.types.settings import Format, ReviewTime
 from misstep.types.task import Task
 
-WORDS_FOR_AN_ITEM = 4
+WORDS_FOR_AN_ITEM, VERDICT_TOKENS = 4, 4
 IDLE_TURNS = 20
 """After this many turns in a row with nothing run, a strategy is taken to be going round in circles."""
 
@@ -73,7 +74,8 @@ class EpisodeState:
         self.user = SimulatedUser(spec.task.user)
         self.episode.lessons = None if spec.lessons is None else list(spec.lessons)
         self.transcript = Transcript(replace(spec, task=task), self.episode, policies, settings)
-        self.executor = Executor(env, self.episode.steps, watcher)
+        self.executor = Executor(env, self.episode.steps, watcher, self._holds)
+        self.reviews_changes = (spec.review or settings.review) != ReviewTime.AFTER
         self.shelf = Shelf(env.tools, settings.max_tools, (self.goal,))
         self.round = Round(advice=spec.hint)
         self.plan_threshold, self.may_screen = 0.0, False
@@ -136,7 +138,11 @@ class EpisodeState:
     async def checklist(self, role: str = CRITIC) -> str:
         """Return what the role reads off the goal alone. Each critic writes its own, once."""
         episode = self.episode
-        known = [turn for turn in [episode.checklist, *episode.asides] if turn and turn.role == role]
+        known = [
+            turn
+            for turn in [episode.checklist, *episode.asides]
+            if turn and turn.role == role and not turn.about
+        ]
         if known:
             return known[0].text
         forms = checklist_prompts(self.log, episode)
@@ -148,6 +154,21 @@ class EpisodeState:
         elif turn:
             episode.asides.append(turn)
         return turn.text if turn else ""
+
+    async def _holds(self, change: Step) -> bool:
+        """Return whether the critic holds the change back. So it does with any that it could not review."""
+        episode, key = self.episode, change.key
+        if not (turn := next((turn for turn in episode.asides if turn.about == key), None)):
+            if not (self.reviews_changes and self.transcript.consults(CRITIC)) or self.round.cast:
+                return False
+            with suppress(Halt):  # The budget is spent, and the next move will say so.
+                checklist = await self.checklist() if self.settings.checklist_first else ""
+                forms = change_prompts(self.log, episode, change, checklist)
+                question = Question(CRITIC, forms, VERDICT_TOKENS, pattern=f"{RUN}|{HOLD}")
+                turn = await self.transcript.ask_aside(question, key)
+            turn = (turn or Turn(role=CRITIC, text="")).model_copy(update={"about": key})
+            episode.asides.append(turn)
+        return not re.match(rf"\W*{RUN}\b", turn.text, re.IGNORECASE)
 
     async def begin_attempt(self, turn: int | None) -> None:
         self.check_attempts()

@@ -66,7 +66,11 @@ class Transcript:
 
     def offers(self, role: str) -> bool:
         """Return whether a role that need not speak would speak now. In training, none does."""
-        return self.is_scripted(role) or (self.is_live and self._spec.is_whole and role in self._policies)
+        return self.is_scripted(role) or self.consults(role)
+
+    def consults(self, role: str) -> bool:
+        """Return whether the role's model may be asked now, which it is not in training or a replay."""
+        return self.is_live and self._spec.is_whole and role in self._policies
 
     def joins(self, role: str) -> bool:
         """Return whether a role would speak now within an attempt, in training too."""

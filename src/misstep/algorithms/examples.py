@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from misstep.agents.spec import RolloutSpec, scripted
+from misstep.algorithms.change_reviews import change_reviews, holding, wrong_change
 from misstep.algorithms.splice import call_of, met_by, repairs, spliced
 from misstep.algorithms.targets import Example, oracle_review
 from misstep.core.keys import digest, keyed_random
@@ -18,15 +19,16 @@ from misstep.rollouts.breaks import Breaker
 from misstep.rollouts.broken import broken_attempt, faulted_attempt, tools_of
 from misstep.rollouts.runner import REMEMBERED, RolloutRunner
 from misstep.types.answers import answer_from, is_question
-from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome
+from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Turn
 from misstep.types.plan import Call, Plan, parse_plan, render_plan, renumber, solution_lines, solution_plan
 from misstep.types.reflection import Evidence, Next, Reflection
-from misstep.types.settings import Format
+from misstep.types.settings import Format, ReviewTime
 from misstep.types.task import Cannot, Task
 from misstep.types.tools import ANSWER, CANNOT, ENDINGS
 
 FAULTED_SHARE = 0.3
 REPAIRED_SHARE = 0.25
+HELD_SHARE = 0.5
 
 Unit = list[Example]
 """A unit is a list of examples that go into one batch together."""
@@ -39,6 +41,7 @@ class Examples:
         self.runner, self.settings = runner, runner.config.agent
         self.seed = runner.config.seed
         self._log = Log(runner.config.format, self.settings)
+        self._reviews_changes = self.settings.review != ReviewTime.AFTER and CRITIC in runner.roles
         self._idle: dict[str, Episode] = {}
         self._adopted: dict[str, Task] = {}
         self.adopt(())
@@ -100,7 +103,7 @@ class Examples:
         return self._last_attempt(episode)
 
     def repair(self, task: Task, failed: Episode | None) -> Unit:
-        return self._last_plan(self._repaired(task, failed))
+        return self._last_plan(self._repaired(task, self._perhaps_held(task, failed)))
 
     def checklist(self, task: Task) -> Unit:
         is_wanted = self.settings.checklist_first or self.settings.milestones
@@ -112,11 +115,22 @@ class Examples:
 
     def pair(self, task: Task, failed: Episode | None, key: str) -> Unit:
         """Return reviews of a failed attempt and a good log: the solution's, or now and then a repair's."""
+        failed = self._perhaps_held(task, failed)
+        changes = self.changes(task, failed, key)
         if keyed_random(self.seed, key, "form").random() < REPAIRED_SHARE and (
             fixed := self._repaired(task, failed)
         ):
-            return self.reviews(fixed)
-        return [*self.reviews(self._play(task, self._solution(task))), *self.reviews(failed)]
+            return self.reviews(fixed) + changes
+        return [*self.reviews(self._play(task, self._solution(task))), *self.reviews(failed), *changes]
+
+    def changes(self, task: Task, failed: Episode | None, key: str) -> Unit:
+        """Return reviews of the failure's wrong change, and of right ones in the solution and a repair."""
+        if not (self._reviews_changes and failed and wrong_change(failed)):
+            return []
+        solved, fixed = self.demonstration(task), self._repaired(task, failed)
+        successes = [episode for episode in (solved, fixed, solved) if episode and episode.success]
+        checklist = self._needs(task) if self.settings.checklist_first else ""
+        return change_reviews(self._log, checklist, failed, successes, keyed_random(self.seed, key, "change"))
 
     def reviews(self, episode: Episode | None) -> Unit:
         if episode and self.has_only_verdict(episode.task):
@@ -160,7 +174,13 @@ class Examples:
         for episode in (episode for episode in episodes if episode.success):
             useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
             plans.append(renumber(map(call_of, useful), 1))
-        return next(filter(None, (self.solved_with(task, plan) for plan in plans)), None)
+        return next(filter(None, (self.solved_with(task, self.paced(plan)) for plan in plans)), None)
+
+    def paced(self, plan: Plan) -> Plan:
+        """Have a native planner read each result of a spliced plan, since any may decide the next call."""
+        if not self.is_native or self.settings.max_turns:
+            return plan
+        return [replace(call, looks=True) for call in plan[:-1]] + plan[-1:]
 
     def solved_with(self, task: Task, plan: Plan) -> Task | None:
         """Return the task with this plan as its solution, if the plan succeeds and guesses no id."""
@@ -174,18 +194,21 @@ class Examples:
         return solved if replayed and replayed.success and not self._guesses(replayed) else None
 
     def first_failure(self, task: Task, episodes: Sequence[Episode]) -> Episode | None:
-        """Return a failed first attempt, a silent one if there is one.
-
-        It is graded again, so that a new solution can name its cause.
-        """
-        failed = [episode for episode in episodes if episode.success is False and episode.attempts]
-        if not failed:
+        """Return the `telling_failure`, graded again so that a new solution can name its cause."""
+        if not (chosen := telling_failure(episodes)):
             return None
-        chosen = min(failed, key=lambda episode: not all(step.ok for step in episode.steps))
         [episode] = self.runner.run(
             [RolloutSpec(task, script=chosen.turns, max_turns=1, faults=chosen.faults)], {}
         )
         return None if episode.excluded else episode
+
+    def _perhaps_held(self, task: Task, failed: Episode | None) -> Episode | None:
+        """Return the failure or, for a share of those with a wrong change, its replay with that held back."""
+        if not (self._reviews_changes and failed and (wrong := wrong_change(failed))):
+            return failed
+        if keyed_random(self.seed, task.fingerprint, wrong.key).random() >= HELD_SHARE:
+            return failed
+        return self._play(task, _first_plan(failed), faults=failed.faults, asides=[holding(wrong)]) or failed
 
     def _repaired(self, task: Task, failed: Episode | None) -> Episode | None:
         """Play the failed attempt, the oracle's reflection and a repair that works, if any guess does."""
@@ -197,7 +220,7 @@ class Examples:
             return None if CRITIC in self.runner.roles else self._play(task, *script, faults=failed.faults)
         script = [_first_plan(failed), self._review(failed, failed.attempts[0]).text]
         script = script[: len(self.runner.roles)]
-        play = partial(self._play, task, *script, faults=failed.faults)
+        play = partial(self._play, task, *script, faults=failed.faults, asides=failed.asides)
         if truth.next is Next.RETRY and CRITIC in self.runner.roles:
             return play()
         solved, first = self._play(task, self._solution(task)), None
@@ -230,8 +253,12 @@ class Examples:
         return [oracle_review(episode, attempt.model_copy(update={"truth": truth}), self._log, checklist)]
 
     def _as_played(self, task: Task, episode: Episode) -> Task | None:
-        steps = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)
-        plan = [Call(0, step.tool, kwargs=step.arguments) for step in steps if step.tool not in ENDINGS]
+        kept = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)
+        steps = [step for step in kept if step.tool not in ENDINGS]
+        plan = [
+            Call(0, step.tool, kwargs=step.arguments, looks=step.turn != following.turn)
+            for step, following in zip(steps, [*steps[1:], *steps[-1:]], strict=True)
+        ]
         return self.solved_with(task.model_copy(update={"reply": episode.reply}), renumber(plan, 1))
 
     def _solution(self, task: Task) -> str:
@@ -264,10 +291,16 @@ class Examples:
             self._idle[key] = episode
         return self._idle.get(key)
 
-    def _play(self, task: Task, *texts: str, faults: str = "") -> Episode | None:
-        spec = replace(scripted(task, *texts, roles=self.runner.roles), faults=faults)
+    def _play(self, task: Task, *texts: str, faults: str = "", asides: Sequence[Turn] = ()) -> Episode | None:
+        spec = replace(scripted(task, *texts, roles=self.runner.roles), faults=faults, asides=asides)
         [episode] = self.runner.run([spec], {})
         return None if episode.excluded else episode
+
+
+def telling_failure(episodes: Sequence[Episode]) -> Episode | None:
+    """Return a failed first attempt, a silent one if there is one."""
+    failed = (episode for episode in episodes if episode.success is False and episode.attempts)
+    return min(failed, key=lambda episode: not all(step.ok for step in episode.steps), default=None)
 
 
 def hinting_at(hint: Reflection, milestones: Sequence[str]) -> Reflection:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from misstep.algorithms.change_reviews import wrong_change
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.solution_search import is_hopeless
 from misstep.algorithms.targets import Example, content_of
@@ -44,4 +45,7 @@ def expert_samples(
         elif failed := next(filter(is_hopeless, group), None):  # Those are too few to pass one over.
             planner += examples.repair(group[0].task, failed)
             critic += examples.reviews(failed) if has_critic else []
+        elif solved:
+            harmful = (episode for episode in group if not episode.success and wrong_change(episode))
+            critic += examples.changes(solved, next(harmful, None), f"{key}/{index}")
     return {PLANNER: planner, CRITIC: critic}

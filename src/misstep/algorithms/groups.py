@@ -1,6 +1,7 @@
 """One RL step's rollouts. A group is a set of episodes that share everything before the turn being trained.
 
 task ──► plans                                     a group for the planner
+           ├─ if all fail: the solution's first half ──► the rest
            └─ one of them ──► reflections          a group for the critic
                                 └─► repairs        a group for the planner
 
@@ -40,6 +41,8 @@ class Rollouts:
     """This holds the first attempts that were graded, grouped by task."""
     solutions: list[Task | None] = field(default_factory=list)
     """This holds each of those groups' tasks with a solution, where one is known."""
+    continued: list[Episode] = field(default_factory=list)
+    """These go on from the first half of a solution, for a task whose first attempts all failed."""
     branches: list[Episode] = field(default_factory=list)
     """Branches are forks of a few first attempts, paused after one reflection and its repair."""
     groups: dict[str, list[list[TurnAdvantages]]] = field(default_factory=lambda: {PLANNER: [], CRITIC: []})
@@ -70,10 +73,13 @@ def roll_out(
     rollouts.first = [labelled.get(episode.id, episode) for episode in rollouts.first]
     trains_planner = PLANNER in runner.local
     if trains_planner:
-        rollouts.groups[PLANNER] += [
-            _advantages(runner, group, 0) for group in rollouts.by_task if len(group) > 1
-        ]
-    if (trains_planner and (step - 1) % settings.critic_steps) or not settings.critic_groups:
+        if settings.resamples and settings.credit != "none":
+            specs = agree(lambda: _from_halfway(rollouts, examples))
+            rollouts.continued = run(specs) if specs else []
+        groups = rollouts.by_task + _grouped(rollouts.continued, settings.num_generations)
+        rollouts.groups[PLANNER] += [_advantages(runner, group, 0) for group in groups if len(group) > 1]
+    is_due = not (trains_planner and (step - 1) % settings.critic_steps)
+    if not (is_due and settings.critic_groups and settings.credit != "none"):
         return rollouts
     turns = 1 + len(runner.roles)
     parents = agree(lambda: _to_review(rollouts, examples, digest(runner.config.seed, step)))
@@ -144,13 +150,27 @@ def _first_attempts(
     return rollouts
 
 
+def _from_halfway(rollouts: Rollouts, examples: Examples) -> list[RolloutSpec]:
+    """Start a new group halfway along the solution of each task that no attempt solved, as BREAD does."""
+    settings, specs = examples.runner.config.train, []
+    for group, solved in zip(rollouts.by_task, rollouts.solutions, strict=True):
+        if not solved or any(episode.success for episode in group):
+            continue
+        shown = examples.demonstration(solved)
+        if shown and (half := shown.first_turns[: (len(shown.first_turns) - 1) // 2]):
+            specs += [
+                RolloutSpec(solved, f"{group[0].id}/half/{sample}", settings.temperature, half, max_turns=1)
+                for sample in range(settings.num_generations)
+            ]
+    return specs
+
+
 def _advantages(runner: RolloutRunner, group: Sequence[Episode], index: int) -> list[TurnAdvantages]:
     settings = runner.config.train
     if settings.credit == "outcome":
         return outcome_advantages(group, index, runner.rubric)
     turns = plan_advantages(group, index, runner.rubric)
-    # Training only at forks leaves the rest of a right line to expert iteration.
-    return at_forks(turns) if settings.lesson_weight else turns
+    return turns if settings.credit == "gigpo" else at_forks(turns)
 
 
 def _is_repair(episode: Episode) -> bool:

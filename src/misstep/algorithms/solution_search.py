@@ -6,13 +6,14 @@ it mostly does. Whatever is found counts only once the checker has passed it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 
 from pydantic import BaseModel
 
 from misstep.agents.spec import RolloutSpec, Run, scripted
 from misstep.algorithms.edits import edited_plans
-from misstep.algorithms.examples import Examples, hinting_at
+from misstep.algorithms.examples import Examples, hinting_at, telling_failure
 from misstep.algorithms.splice import met_by
 from misstep.core.keys import keyed_random
 from misstep.rollouts.broken import tools_of
@@ -21,6 +22,8 @@ from misstep.types.plan import render_plan
 from misstep.types.reflection import Next
 from misstep.types.task import Task
 
+FORKS_BACK, FORK_SAMPLES = (1, 2, 4), 2
+"""A failed attempt is continued from this many turns before its end, further back in each round."""
 HINTED_ROUNDS = ((0.0,), (1.0,) * 4)
 """Each round makes a try at each of its temperatures. Only unsolved tasks go on to the next."""
 HINTED_TOOLS = 8
@@ -35,8 +38,8 @@ class Found(BaseModel):
 @dataclass
 class SolutionSearch:
     examples: Examples
-    run_hinted: Run | None = None
-    """This plays the warm start's frozen planner. Without it, no hints are given.
+    run_warm: Run | None = None
+    """This plays the warm start's frozen planner. Without it, there are no forks and no hints.
 
     The planner in training would solve just the tasks that suit its habits, and be taught those again.
     """
@@ -47,14 +50,18 @@ class SolutionSearch:
         """Return each group's task with a solution, where one is known or can be found."""
         tried = [list(group) for group in groups]
         solutions = [self._among(episodes) if episodes else None for episodes in tried]
-        for number in range(len(HINTED_ROUNDS) if self.run_hinted else 0):
-            assert self.run_hinted
+        rounds = [
+            *((f"fork {back}", partial(self._forked, back), self._in_success) for back in FORKS_BACK),
+            *(("hint", partial(self._hinted, number), self._among) for number in range(len(HINTED_ROUNDS))),
+        ]
+        for name, specs_for, solution_in in rounds if self.run_warm else ():
+            assert self.run_warm
             left = [index for index, solved in enumerate(solutions) if tried[index] and not solved]
-            specs = [self._hinted(tried[index], number, f"{key}/hint {index}") for index in left]
-            played = {e.id: e for e in self.run_hinted([spec for tries in specs for spec in tries])}
+            specs = [specs_for(tried[index], f"{key}/{name} {index}") for index in left]
+            played = {e.id: e for e in self.run_warm([spec for tries in specs for spec in tries])}
             for index, tries in zip(left, specs, strict=True):
                 tried[index] += [played[spec.key] for spec in tries if spec.key in played]
-                solutions[index] = self._among(tried[index]) if tries else None
+                solutions[index] = solution_in(tried[index]) if tries else None
         return solutions
 
     def labelled(self, group: list[Episode], solved: Task | None) -> list[Episode]:
@@ -72,9 +79,17 @@ class SolutionSearch:
         examples, task = self.examples, episodes[0].task
         if given := examples.teachable(task):
             return given
-        solved = examples.solved_by(task, episodes) or self._recalled(task) or self._by_edits(episodes)
+        return self._kept(
+            examples.solved_by(task, episodes) or self._recalled(task) or self._by_edits(episodes)
+        )
+
+    def _in_success(self, episodes: list[Episode]) -> Task | None:
+        successes = [episode for episode in episodes if episode.success]
+        return self._kept(self.examples.solved_by(episodes[0].task, successes)) if successes else None
+
+    def _kept(self, solved: Task | None) -> Task | None:
         if solved:
-            self.found[task.fingerprint] = Found(solution=solved.solution or [], reply=solved.reply)
+            self.found[solved.fingerprint] = Found(solution=solved.solution or [], reply=solved.reply)
         return solved
 
     def _recalled(self, task: Task) -> Task | None:
@@ -88,14 +103,27 @@ class SolutionSearch:
         plan = runner.first_passing(task, islice(edited_plans(episodes), runner.config.train.max_edits))
         if plan is None:
             return None
-        return self.examples.solved_by(task, runner.run([scripted(task, render_plan(plan))], {}))
+        return self.examples.solved_by(
+            task, runner.run([scripted(task, render_plan(self.examples.paced(plan)))], {})
+        )
 
     def _can_replay(self, episodes: list[Episode]) -> bool:
         """Return whether there is only a checker's verdict, and calls can be made again at no harm."""
         is_free = self.examples.runner.environments.is_rebuilt and not any(e.judged for e in episodes)
         return is_free and self.examples.has_only_verdict(episodes[0].task)
 
-    def _hinted(self, tried: list[Episode], number: int, key: str) -> list[RolloutSpec]:
+    def _forked(self, back: int, tried: list[Episode], key: str) -> list[RolloutSpec]:
+        """Return specs that go on from a failure's earlier turns.
+
+        A success then shares those turns, so grading against it finds the first wrong step after them.
+        """
+        failed = telling_failure(tried)
+        if not failed or not (kept := failed.first_turns[:-back]):
+            return []
+        samples = range(FORK_SAMPLES if self._can_replay(tried) and not any(map(is_hopeless, tried)) else 0)
+        return [RolloutSpec(failed.task, f"{key}/{sample}", 1.0, kept, max_turns=1) for sample in samples]
+
+    def _hinted(self, number: int, tried: list[Episode], key: str) -> list[RolloutSpec]:
         """Return one round's specs, hinted at the milestones that no episode has met, or else at them all."""
         examples, task = self.examples, tried[0].task
         hint = examples.hint(task) if task.solution is None else None  # Or it would name the ids to be found.

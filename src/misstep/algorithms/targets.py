@@ -26,7 +26,7 @@ class Example:
     message: Message | None = None
     """In the native format, the chat template writes the target from this."""
     is_choice: bool = False
-    """What is to be learned of the message is mostly its first token: whether to call a tool or to speak."""
+    """What is to be learned is mostly the first token, such as whether to call a tool or to speak."""
     is_summary: bool = False
     """The message reports finished work, and has no answer to get right. Its wording would fill the loss."""
 
@@ -53,7 +53,7 @@ def oracle_review(episode: Episode, attempt: Attempt, log: Log, checklist: str) 
 
 def encode(example: Example, chat: Chat, deciding_weight: float) -> Sample:
     ids = chat.encode_reply(example.message or example.text)
-    if example.message:
+    if example.message or example.is_choice:
         first = deciding_weight**2 if example.is_choice else 1.0
         rest = 1 / deciding_weight if example.is_summary else 1.0
         return Sample(chat.encode(example.prompt), ids, [first] + [rest] * (len(ids) - 1))

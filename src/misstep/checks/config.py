@@ -6,7 +6,7 @@ from misstep.core.errors import UserError
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import CRITIC, FINAL_CRITIC, LARGE, PLANNER, SOLVER
 from misstep.types.messages import USER
-from misstep.types.settings import Format
+from misstep.types.settings import Format, ReviewTime
 from misstep.types.task import Task
 
 MANY_TOOLS = 64
@@ -24,6 +24,11 @@ def check_role_settings(runner: RolloutRunner) -> None:
         raise UserError(
             "`hierarchy.screen` needs `roles.large_planner`, `roles.large_critic` and a strategy with a "
             "critic. Add what is missing, or turn it off."
+        )
+    if config.agent.review == ReviewTime.BEFORE and CRITIC not in runner.roles:
+        raise UserError(
+            f"`agent.review` is `before`, but `{config.strategy}` has no critic to review a change. "
+            "Set strategy=reflect, or agent.review=after."
         )
     if USER in roles and config.format is not Format.NATIVE:
         raise UserError(

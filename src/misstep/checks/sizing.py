@@ -12,18 +12,27 @@ PLANS_SEEN = 96
 MANY_SOLUTIONS = 1000
 MOST_STEPS_IN_A_PLAN = 32
 TOKENS_FOR_A_STEP = 22
+LEAST_REVIEWS, LEAST_RL_STEPS = 200, 8
+EVAL_STEPS, PATIENCE = 16, 3
+"""A long run is measured this often, and ends after this many measurements with no new best."""
 
 # What each costs beside one of the planner's examples, as measured on a CPU. An episode's is for each role.
-CRITIC_EXAMPLE, ROLLOUT, EPISODE, BASE_EPISODE, REPLAYED_EPISODE = 0.6, 2.2, 1.5, 5.5, 0.4
+CRITIC_EXAMPLE, ROLLOUT, EPISODE, BASE_EPISODE, REPLAYED_EPISODE = 0.5, 1.7, 1.2, 4.3, 0.3
+TURNS_POWER = 0.75
+"""An episode's cost grows by about this power of its turns."""
 
 
 def size(config: Config, splits: Splits) -> None:
     """Fill in the settings that the user left out. The run's config.yaml records them."""
-    tasks = len(splits.train)
+    train = config.train
+    one_pass = max(LEAST_RL_STEPS, math.ceil(len(splits.train) / train.tasks_per_step))
+    is_long = "max_steps" not in train.model_fields_set and one_pass > EVAL_STEPS * (PATIENCE + 1)
     longest = max(len(solution_plan(task)) for task in splits.train)
     steps = _within(longest, config.agent.max_plan_steps, MOST_STEPS_IN_A_PLAN)
     for section, key, value in (
-        (config.train, "max_steps", _within(math.ceil(tasks / config.train.tasks_per_step), 8, 100)),
+        (train, "max_steps", one_pass),
+        (train, "eval_steps", EVAL_STEPS if is_long else None),
+        (train, "patience", PATIENCE if is_long else None),
         (config.agent, "max_plan_steps", steps),
         (config.agent, "max_plan_tokens", max(config.agent.max_plan_tokens, TOKENS_FOR_A_STEP * longest)),
     ):
@@ -35,17 +44,25 @@ def epochs_for(solutions: int) -> int:
     return 1 if solutions >= MANY_SOLUTIONS else _within(math.ceil(PLANS_SEEN / max(1, solutions)), 2, 8)
 
 
+def reviews_for(config: Config, solutions: int) -> int:
+    """Return how many reviews the critic's warm start takes: unless set, a good and a bad one a solution."""
+    given = config.warm_start.critic_examples
+    return max(LEAST_REVIEWS, 2 * solutions) if given is None else given
+
+
 def expected_seconds(
     config: Config, splits: Splits, roles: tuple[str, ...], examples: int, turns: float, seconds_each: float
 ) -> float:
     """Estimate roughly how long a run takes, from the time of the planner's first warm-start examples.
 
-    An episode has about `turns` examples. Its cost is fitted to the square root of that.
+    An episode has about `turns` examples.
     """
     warm, train, test = config.warm_start, config.train, config.eval
-    critic = warm.critic_examples + min(warm.checklist_examples, 2 * len(splits.train))
-    training = examples + CRITIC_EXAMPLE * critic * (CRITIC in roles)
-    training += turns**0.5 * ROLLOUT * train.max_steps * train.tasks_per_step * train.num_generations
+    reviews = reviews_for(config, sum(bool(task.solution) for task in splits.train))
+    critic = reviews + min(warm.checklist_examples, 2 * len(splits.train))
+    warming = examples + CRITIC_EXAMPLE * critic * (CRITIC in roles)
+    rl = turns**TURNS_POWER * ROLLOUT * train.max_steps * train.tasks_per_step * train.num_generations
+    training = max(warming, min(warming + rl, 60 * (train.max_minutes or math.inf) / seconds_each))
     tested = min(len(splits.test), test.max_tasks or math.inf)
     based = min(tested, test.max_base_tasks or math.inf)
     baselines = len({"no_critic", "supervised_only"} & set(test.controls))
@@ -54,7 +71,7 @@ def expected_seconds(
         1 + test.repair_samples
     )
     testing = EPISODE * len(roles) * whole + BASE_EPISODE * based + REPLAYED_EPISODE * replayed
-    return seconds_each * ((1 + baselines) * training + turns**0.5 * testing)
+    return seconds_each * ((1 + baselines) * training + turns**TURNS_POWER * testing)
 
 
 def _within(value: int, least: int, most: int) -> int:

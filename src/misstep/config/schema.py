@@ -15,6 +15,7 @@ Control = Literal[
 RemoteRole = Literal[
     "planner", "critic", "solver", "router", "final_critic", "large_planner", "large_critic", "user"
 ]
+OptimiserName = Literal["whitened_muon", "muon", "adamw"]
 Rate = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -70,7 +71,7 @@ class WarmStart(Section):
     epochs: NonNegativeInt | None = None
     repair_examples: NonNegativeInt = 32
     rehearsal_examples: NonNegativeInt = 96
-    critic_examples: NonNegativeInt = 200
+    critic_examples: NonNegativeInt | None = None
     checklist_examples: NonNegativeInt = 320
     deciding_weight: Positive = 5.0
     episodes: list[str] = []
@@ -78,13 +79,15 @@ class WarmStart(Section):
 
 class Train(Section):
     max_steps: NonNegativeInt = 20
+    max_minutes: Positive | None = None
+    patience: PositiveInt | None = None
     save_steps: PositiveInt = 8
     eval_steps: PositiveInt | None = None
     kl_steps: PositiveInt = 8
     tasks_per_step: PositiveInt = 14
     num_generations: int = Field(default=3, ge=2)
     resamples: NonNegativeInt = 1
-    credit: Literal["steps", "outcome"] = "steps"
+    credit: Literal["steps", "gigpo", "outcome", "none"] = "steps"
     critic_steps: PositiveInt = 5
     critic_groups: NonNegativeInt = 4
     critic_generations: int = Field(default=4, ge=2)
@@ -92,11 +95,18 @@ class Train(Section):
     max_edits: NonNegativeInt = 96
     failure_lessons: NonNegativeInt = 4
     broken_share: Rate = 0.0
+    optimiser: OptimiserName = "whitened_muon"
     learning_rate: Positive | None = None
     critic_learning_rate: NonNegative | None = None
     temperature: Positive = 1.0
     beta: NonNegative = 0.0
     max_grad_norm: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _something_trains(self) -> "Train":
+        if self.credit == "none" and not self.lesson_weight:
+            raise ValueError("`credit: none` and `lesson_weight: 0` leave RL nothing to train. Drop one")
+        return self
 
 
 class Eval(Section):

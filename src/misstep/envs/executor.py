@@ -1,5 +1,6 @@
 """Running a plan graph against an environment."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from misstep.core.errors import suggest
@@ -11,6 +12,7 @@ from misstep.types.tools import ENDINGS
 
 PASSING = (Status.ERROR, Status.TIMEOUT, Status.DOWN)
 """A second try may not meet these failures."""
+HELD = "not run, since the review held it back"
 
 
 @dataclass
@@ -20,6 +22,8 @@ class Executor:
     env: Environment
     log: list[Step] = field(default_factory=list)
     watcher: Watcher | None = None
+    holds: Callable[[Step], Awaitable[bool]] | None = None
+    """This is asked before each call with side effects, which does not run if the answer is True."""
     tool_calls: int = 0
     retries: int = 0
     """A call that fails is made again at once up to this many times, if it is safe to repeat."""
@@ -66,6 +70,9 @@ class Executor:
                 await self._record(step)
             elif is_read:
                 reads.append(step)
+            elif self.holds and await self.holds(step):
+                step.status, step.error = Status.HELD, HELD
+                await self._record(step)
             else:
                 await self._run_batch([step])
         await self._run_batch(reads)

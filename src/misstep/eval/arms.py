@@ -68,7 +68,7 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
         "untrained": manifest.untrained,
         "executed": context.config.env != LOGS,
         "leaked": sum(spec.task.fingerprint in trained_on for spec in arms.specs),
-        "rewarded_steps": _rewarded_steps(run, arms.step),
+        "rewarded_steps": 0 if context.config.train.credit == "none" else _rewarded_steps(run, arms.step),
         "arms": {arm: measure(episodes) | probed.get(arm, {}) for arm, episodes in played.items()},
         "comparisons": [
             {
@@ -169,7 +169,13 @@ class _Arms:
         self.context.recall(folder.bundle)
         lessons = () if name == baselines.NO_CRITIC and self.context.runner.memory is not None else None
         specs = [
-            replace(spec, strategy=manifest.strategy, calibration=manifest.calibration, lessons=lessons)
+            replace(
+                spec,
+                strategy=manifest.strategy,
+                review=manifest.agent.review,
+                calibration=manifest.calibration,
+                lessons=lessons,
+            )
             for spec in self.specs
         ]
         self._keep(name, self.context.run(specs, title=f"test: {name}"))

@@ -32,7 +32,7 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
     if name == NO_CRITIC:
         config.strategy = planner_alone(config.format)
     else:  # It keeps the tasks, the samples and expert iteration, and loses only the policy gradient.
-        config.train.critic_groups = 0
+        config.train.credit = "none"
         config.train.lesson_weight = config.train.lesson_weight or Train().lesson_weight
     runner = context.runner.with_agent(config)
     context = TrainContext(runner, context.engine)
@@ -42,7 +42,7 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
         f"Training the control `{name}` for {seconds / 60:.1f} minutes, as long as the run took"
     )
     state, tracker = State(), Tracker(folder, name, config, context.ranks, context.progress, keep=0)
-    rl, start = Reinforcement(context, folder, tracker, state, name == NO_CRITIC), time.perf_counter()
+    rl, start = Reinforcement(context, folder, tracker, state), time.perf_counter()
     context.load(run.checkpoint(0))
     context.recall(run.checkpoint(0))
     if name == NO_CRITIC:

@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from misstep.core.values import one_line
 from misstep.render import sources
 from misstep.render.log import Log
-from misstep.render.matches import lined_up
+from misstep.render.matches import items_of, lined_up, spells
 from misstep.render.plan import plain_prompt
 from misstep.types.episode import Episode, Prompt, Step
+from misstep.types.plan import Call
 from misstep.types.settings import AgentSettings
+
+RUN, HOLD = "run", "hold"
 
 
 def checklist_prompts(log: Log, episode: Episode) -> Iterator[Prompt]:
@@ -26,6 +29,19 @@ def critic_prompts(
         if log.settings.trace_values:
             needs = sources.mismatches(goal, steps) + (needs or sources.drafts(goal, steps))
         yield plain_prompt(_persona(log.settings, episode), [goal, *lines, *scope, *needs])
+
+
+def change_prompts(log: Log, episode: Episode, change: Step, checklist: str = "") -> Iterator[Prompt]:
+    """Yield prompts for the review of a change, with the log as it stands before that runs."""
+    item = next((item for item in items_of(checklist) if spells(item, change)), "?")
+    question = [
+        *log.said_before(episode, change),
+        f"next call: {Call(0, change.tool, kwargs=change.arguments)}",
+        *([f"listed as: {item}"] if checklist else []),
+        f"Is this call right? Reply only {RUN} or {HOLD}.",
+    ]
+    for goal, lines in log.forms(episode, [step for step in episode.steps if step.number < change.number]):
+        yield plain_prompt(_persona(log.settings, episode), [goal, *lines, *question])
 
 
 def _persona(settings: AgentSettings, episode: Episode) -> str:

@@ -15,6 +15,8 @@ from misstep.types.plan import Call
 from misstep.types.settings import AgentSettings, Format
 
 COMPACT_CHARS = 40
+TO_COME = 0
+"""No step has this number, so it stands for the next."""
 NOT_RUN_AGAIN = " (done before, not run again)"
 
 
@@ -57,6 +59,11 @@ class Log:
         is_literal = self.format is Format.NATIVE and step.arguments
         call = Call(0, step.tool, kwargs=step.arguments) if is_literal else step.call
         return f"{step.number}. {call} -> {self._seen(step, limit)}"
+
+    def said_before(self, episode: Episode, step: Step) -> list[str]:
+        """Return what was said just before the step, which need not have run yet."""
+        remarks = _remarks(episode)
+        return remarks.get(step.number, remarks[TO_COME]) if self.format is Format.NATIVE else []
 
     def _compact(self, steps: Sequence[Step], limit: int | None, short: int) -> Iterator[list[str]]:
         last = [step for step in steps if step.attempt == steps[-1].attempt]
@@ -114,4 +121,4 @@ def _remarks(episode: Episode) -> dict[int, list[str]]:
             remarks[int(message.call_id)], pending = pending, []
         elif message.text and message.role in (USER, ASSISTANT):
             pending.append(f"{'user' if message.role == USER else 'said'}: {one_line(message.text)}")
-    return remarks
+    return remarks | {TO_COME: pending}

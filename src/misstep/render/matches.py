@@ -26,10 +26,13 @@ def name_of_call(call: Call) -> str:
     return " ".join([call.tool, *map(str, literals)])
 
 
+def items_of(checklist: str) -> list[str]:
+    return [item for part in checklist.split(";") if (item := one_line(part))]
+
+
 def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
     """Draft a reflection's fields under their own names, which even a tiny model takes as a cue."""
-    items = [item for part in checklist.split(";") if (item := one_line(part))]
-    if not items:
+    if not (items := items_of(checklist)):
         return []
     matches = [(item, next((s.number for s in log if s.ok and spells(item, s)), None)) for item in items]
     unasked = _unasked(items, log)

@@ -8,6 +8,7 @@ from typing import Any
 from misstep.rollouts.rates import conversations, rate, share
 from misstep.rollouts.review_metrics import measure_reviews, reviews_in
 from misstep.types.episode import LARGE, Episode, Stop
+from misstep.types.messages import Status
 
 
 def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -24,6 +25,7 @@ def measure(episodes: Sequence[Episode]) -> dict[str, Any]:
         "false_success": share(not e.success for e in claims) or 0.0,
         "claims": len(claims),
         "wrong_change_rate": share(e.changed and not e.success for e in kept if e.changed is not None),
+        "held_rate": share(any(step.status is Status.HELD for step in e.steps) for e in kept),
         **measure_reviews(reviews_in(kept)),
         **_costs(kept),
         "stops": dict(Counter(str(e.stop) for e in kept)),

@@ -16,7 +16,7 @@ from misstep.agents.native import calls_in
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.state import EpisodeState
 from misstep.backends.endpoints import remote_policies
-from misstep.bundle import MEMORY, Manifest, check_roles, find_bundle, read_manifest
+from misstep.bundle import MEMORY, Manifest, check_review, check_roles, find_bundle, read_manifest
 from misstep.config.reader import override, read_config
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
@@ -143,6 +143,7 @@ class Runtime:
         self._bundle, self._thread = bundle, threading.local()
         local = [role for role in self.loop.strategy.roles if role not in config.roles]
         check_roles(bundle, self.manifest, local)
+        check_review(bundle, self.manifest, config, local)
         if self.manifest.untrained or self.manifest.without_critic:  # `review` may still ask for the critic.
             local = [role for role in self.manifest.roles if role not in config.roles]
         if local:

@@ -19,8 +19,8 @@ from misstep.core.files import new_folder, read_versioned
 from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
 from misstep.types.calibration import UNCALIBRATED, Calibration
-from misstep.types.episode import PLANNER
-from misstep.types.settings import planner_alone
+from misstep.types.episode import CRITIC, PLANNER
+from misstep.types.settings import ReviewTime, planner_alone
 from misstep.types.tools import Tool
 
 VERSION = 1
@@ -39,6 +39,8 @@ class State(BaseModel):
     base_dev_success: float | None = None
     without_critic: list[int] = []
     """At these steps the critic did not help on dev tasks, so `dev_success` is the planner's alone."""
+    reviews_before: list[int] = []
+    """At these steps, reviewing each change first did better on dev tasks than only reviewing afterwards."""
     calibrations: dict[int, Calibration] = {}
     """The critic's confidence is calibrated at each step where dev tasks were measured."""
     rewards: dict[int, float] = {}
@@ -53,6 +55,13 @@ class State(BaseModel):
 
     def calibration_at(self, step: int) -> Calibration:
         return self.calibrations.get(step, UNCALIBRATED)
+
+    def has_stalled(self, patience: int | None) -> bool:
+        """Return whether each of the last `patience` dev measurements failed to beat the best before them."""
+        scores = [self.dev_success[step] for step in sorted(self.dev_success)]
+        if not patience or len(scores) <= patience:
+            return False
+        return max(scores[-patience:]) <= max(scores[:-patience])
 
     @property
     def base_is_best(self) -> bool:
@@ -84,6 +93,9 @@ def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, t
     config = untrained_config(runner.config) if state.base_is_best else runner.config
     systems = {task.system or config.system for task in runner.splits.train}
     without_critic = step in state.without_critic and not state.base_is_best
+    review = config.agent.review
+    if review == ReviewTime.AUTO:
+        review = ReviewTime.BEFORE if step in state.reviews_before else ReviewTime.AFTER
     manifest = Manifest(
         model=model.name,
         revision=model.revision,
@@ -91,13 +103,14 @@ def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, t
         format=config.format,
         system=systems.pop() if len(systems) == 1 else config.system,
         strategy=planner_alone(config.format) if without_critic else config.strategy,
-        agent=config.agent,
+        agent=config.agent.model_copy(update={"review": review}),
         roles=list(runner.local),
         tools=tools,
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
         step=step,
         untrained=state.base_is_best,
         without_critic=without_critic,
+        reviews_changes=config.agent.review != ReviewTime.AFTER and CRITIC in runner.local,
     )
     with new_folder(run.bundle) as partial:
         fill_bundle(partial, manifest, run.checkpoint(step))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +21,7 @@ from misstep.backends.hardware import choose_hardware, release_memory
 from misstep.backends.local import LocalPolicy, local_policies
 from misstep.backends.model import Model
 from misstep.backends.sampler import Sampler
-from misstep.bundle import MANIFEST, MEMORY, read_manifest
+from misstep.bundle import MANIFEST, MEMORY, check_review, read_manifest
 from misstep.config.schema import Config
 from misstep.core.extras import require
 from misstep.render.briefs import Briefed
@@ -32,7 +33,7 @@ from misstep.train.whitening import Whitener, whiteners
 from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode
 from misstep.types.protocols import Policy
 from misstep.types.sample import Sample
-from misstep.types.settings import Format
+from misstep.types.settings import Format, ReviewTime
 
 CURRENT = {role: role for role in ROLES}
 """This maps each role to the adapter that is being trained."""
@@ -49,6 +50,8 @@ class TrainContext:
         self.engine = engine or _engine(self.config)
         self.model = self.engine.model
         self._keeps_keys = False
+        self._review: ReviewTime | None = None
+        """This is what the loaded bundle made of `agent.review: auto`."""
 
     def serve(self, adapters: Iterable[str | None]) -> None:
         """Bring a server's copies of these adapters up to date."""
@@ -59,7 +62,12 @@ class TrainContext:
     def load(self, folder: Path, names: Mapping[str, str] = CURRENT) -> None:
         """Load the adapters of a checkpoint or a bundle, under these names."""
         if (folder / MANIFEST).exists():
-            self.model.check_same(read_manifest(folder).base_weights, folder)
+            manifest = read_manifest(folder)
+            self.model.check_same(manifest.base_weights, folder)
+            if self.config.agent.review == ReviewTime.AUTO:
+                self._review = manifest.agent.review
+            else:
+                check_review(folder, manifest, self.config, self.runner.local)
         for role in self.runner.local:
             self.model.load_adapter(names[role], folder / role)
 
@@ -120,7 +128,7 @@ class TrainContext:
         They depend only on the config, so a resumed run finds the same.
         """
         model, by_weight, _ = self.model, {}, self.logged_mistakes
-        for role, rows in self._typical.items():
+        for role, rows in self._typical.items() if self.config.train.optimiser == "whitened_muon" else ():
             texts = [row.tokens[: model.context] for row in rows]
             fitted = self.ranks.on_main(partial(whiteners, model, role, texts))
             for layer, whitener in zip(model.layers(role), fitted, strict=False):
@@ -139,7 +147,7 @@ class TrainContext:
 
         The `untrained` role is shown its format, and held to it.
         """
-        mine = self.ranks.mine(specs)
+        mine = [replace(spec, review=spec.review or self._review) for spec in self.ranks.mine(specs)]
         remote = {
             role: policy
             for role, policy in self.runner.remote.items()

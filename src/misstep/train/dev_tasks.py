@@ -13,9 +13,9 @@ from misstep.train.checkpoints import State
 from misstep.train.context import TrainContext
 from misstep.train.tracking import Tracker
 from misstep.types.calibration import Calibration
-from misstep.types.episode import Episode
+from misstep.types.episode import CRITIC, Episode
 from misstep.types.messages import USER
-from misstep.types.settings import planner_alone
+from misstep.types.settings import ReviewTime, planner_alone
 
 MEASURES = (
     "success",
@@ -42,6 +42,8 @@ def measure_checkpoint(context: TrainContext, tracker: Tracker, state: State) ->
     if not (specs := _specs(context)):
         return
     episodes = context.run(specs, title="dev tasks")
+    if context.config.agent.review == ReviewTime.AUTO and CRITIC in context.runner.roles:
+        episodes = _better_review(context, specs, episodes, state)
     measures = measure(episodes)
     tracker.log("dev", state.step, {name: measures[name] for name in MEASURES})
     if not measures["n"]:
@@ -66,19 +68,45 @@ def _specs(context: TrainContext) -> list[RolloutSpec]:
     return [RolloutSpec(task, f"dev/{task.id}", faults="dev") for task in tasks]
 
 
+def _again(specs: list[RolloutSpec], played: list[Episode], **changes: Any) -> list[RolloutSpec]:
+    pairs = zip(specs, played, strict=True)
+    return [replace(spec, script=episode.first_turns, **changes) for spec, episode in pairs]
+
+
+def _better_review(
+    context: TrainContext, specs: list[RolloutSpec], before: list[Episode], state: State
+) -> list[Episode]:
+    """Play the same first attempts with no change held back, and return the episodes of the better way."""
+    after = context.run(_again(specs, before, review=ReviewTime.AFTER), title="dev tasks: review after")
+    ways = {ReviewTime.AFTER: measure(after), ReviewTime.BEFORE: measure(before)}
+    if not all(measures["n"] for measures in ways.values()):
+        return after
+    for way, measures in ways.items():
+        context.progress.say(
+            f"Dev tasks with review {way} changes: {measures['success']:.0%} solved, and "
+            f"{measures['wrong_change_rate'] or 0:.0%} left with a wrong change"
+        )
+    if (
+        max(ways, key=lambda way: (ways[way]["score"], -(ways[way]["wrong_change_rate"] or 0)))
+        is ReviewTime.AFTER
+    ):
+        return after
+    state.reviews_before.append(state.step)
+    return before
+
+
 def _without_critic(context: TrainContext, specs: list[RolloutSpec], played: list[Episode]) -> dict[str, Any]:
     """Measure the planner alone, from the same first attempts. A critic with other duties is not in doubt."""
     config = context.config
     has_others = config.roles.keys() - {USER} or config.hierarchy != Hierarchy()
-    if config.strategy != "reflect" or config.agent.milestones or has_others:
+    has_duties = config.agent.milestones or config.agent.review == ReviewTime.BEFORE
+    if config.strategy != "reflect" or has_duties or has_others:
         return {}
-    alone = [
-        replace(spec, script=episode.first_turns, strategy=planner_alone(config.format))
-        for spec, episode in zip(specs, played, strict=True)
-    ]
+    alone = _again(specs, played, strategy=planner_alone(config.format))
     return measure(context.run(alone, title="dev tasks: no critic"))
 
 
-def _worth(measures: dict[str, Any]) -> tuple[float, int]:
-    """Rank by score, and then by how seldom a failure is passed off as a success."""
-    return measures["score"], -round(measures["false_success"] * measures["claims"])
+def _worth(measures: dict[str, Any]) -> tuple[float, int, float]:
+    """Rank by score, then by how seldom a failure is passed off as a success, then by wrong changes."""
+    false_claims = round(measures["false_success"] * measures["claims"])
+    return measures["score"], -false_claims, -(measures["wrong_change_rate"] or 0)

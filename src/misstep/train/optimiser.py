@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from misstep.backends.model import Model
+from misstep.config.schema import OptimiserName
 from misstep.train.schedule import Schedule
 from misstep.types.episode import CRITIC, PLANNER
 
@@ -18,6 +19,8 @@ WARMUP_STEPS = 2
 DECAY_SHARE = 0.4
 MOMENTUM = 0.7
 """Runs are a few dozen steps long, so old gradients must fade quickly."""
+TORCH_MUON_STEP = 0.2
+"""torch's Muon moves each weight by about this share of its learning rate."""
 
 WARM_START_RATE, RL_RATES = 1.5e-3, {PLANNER: 1e-3, CRITIC: 2e-4}
 FULL_RATE_SIZE = 0.125
@@ -82,18 +85,32 @@ def learning_rate(given: float | None, usual: float, model: Model) -> float:
 
 
 def optimiser_for(
-    model: Model, rates: Mapping[str, float], whiten: Whiten, schedule: Schedule, done: int = 0
-) -> tuple[Muon, LambdaLR]:
+    model: Model,
+    rates: Mapping[str, float],
+    whiten: Whiten,
+    schedule: Schedule,
+    done: int = 0,
+    name: OptimiserName = "whitened_muon",
+) -> tuple[Optimizer, LambdaLR]:
     """Unfreeze only the adapters in `rates`, and return their optimiser and scheduler.
 
     The first `done` steps of the schedule are already behind.
     """
     model.base.requires_grad_(False)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [parameter.requires_grad_() for parameter in model.parameters(role)], "lr": rate}
         for role, rate in rates.items()
     ]
-    optimiser = Muon(groups, whiten)
+    optimiser: Optimizer
+    if name == "adamw":
+        optimiser = torch.optim.AdamW(groups, weight_decay=0)
+    elif name == "muon":
+        groups = [group | {"lr": group["lr"] / TORCH_MUON_STEP} for group in groups]
+        optimiser = torch.optim.Muon(
+            groups, weight_decay=0, momentum=MOMENTUM, adjust_lr_fn="match_rms_adamw"
+        )
+    else:
+        optimiser = Muon(groups, whiten)
 
     def factor(since_start: int) -> float:
         step, steps = done + since_start, schedule.steps

@@ -12,7 +12,7 @@ from misstep.train.context import WARM, TrainContext
 from misstep.train.dev_tasks import measure_base
 from misstep.train.rl import Reinforcement
 from misstep.train.run_lock import claim
-from misstep.train.schedule import Deadline, Schedule
+from misstep.train.schedule import MOST_STEPS, Deadline, Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.warm_start import warm_start
 from misstep.types.episode import PLANNER
@@ -60,10 +60,11 @@ def training(
         context.load(run.checkpoint(0), WARM)
         context.load(run.checkpoint(state.step))
         context.recall(run.checkpoint(state.step))
-        if seconds is None:
-            rl.train(Schedule(config.train.max_steps))
-        elif (left := ranks.on_main(lambda: seconds - state.warm_start_seconds - state.rl_seconds)) > 0:
-            rl.train(Deadline(left, ranks))
+        steps = MOST_STEPS if seconds else config.train.max_steps
+        if not (budget := seconds or 60 * (config.train.max_minutes or 0)):
+            rl.train(Schedule(steps))
+        elif (left := ranks.on_main(lambda: budget - state.warm_start_seconds - state.rl_seconds)) > 0:
+            rl.train(Deadline(left, ranks, steps))
 
         ranks.on_main(lambda: publish(model, runner, run, state, list(findings.tools.values())))
         yield tracker

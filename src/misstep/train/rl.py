@@ -35,20 +35,18 @@ from misstep.types.sample import Sample
 
 
 class Reinforcement:
-    def __init__(
-        self, context: TrainContext, run: RunFolder, tracker: Tracker, state: State, uses_grpo: bool = True
-    ) -> None:
-        """Without `uses_grpo`, a step trains only on expert iteration's supervised samples."""
-        self.uses_grpo = uses_grpo
+    def __init__(self, context: TrainContext, run: RunFolder, tracker: Tracker, state: State) -> None:
         self.context, self.run, self.tracker, self.state = context, run, tracker, state
         self.settings = context.config.train
         self.gradients = Gradients(context.model, context.ranks, self.settings.max_grad_norm)
 
     def train(self, schedule: Schedule) -> None:
         context, settings, done = self.context, self.settings, self.state.step
-        if done >= schedule.steps:
+        if done >= schedule.steps or self.state.has_stalled(settings.patience):
             return
-        optimiser, scheduler = optimiser_for(context.model, context.rl_rates, context.whiten, schedule, done)
+        optimiser, scheduler = optimiser_for(
+            context.model, context.rl_rates, context.whiten, schedule, done, settings.optimiser
+        )
         if done:
             restore_optimiser(self.run.checkpoint(done), optimiser)
         steps = Dataset.from_dict({"step": range(done + 1, schedule.at_most + 1)})
@@ -73,6 +71,9 @@ class Reinforcement:
                 if measured or step % settings.save_steps == 0:
                     with schedule.paused():
                         self.checkpoint(optimiser, measured)
+                if step < schedule.steps and self.state.has_stalled(settings.patience):
+                    context.progress.say(f"Dev success has stopped rising, so RL ends at step {step}.")
+                    return True
                 return step == schedule.steps
 
             trainer.run(gradient, after_step)
@@ -104,8 +105,8 @@ class Reinforcement:
         release_memory()
         tokens = 0
         for role in (role for role, rate in context.rl_rates.items() if rate):
-            groups = rollouts.groups[role] if self.uses_grpo else []
-            rows = [self._row(member) for group in groups for member in group if not member.turn.model]
+            groups = rollouts.groups[role] if self.settings.credit != "none" else []
+            rows = [self._row(member) for group in groups for member in group if member.turn.ids]
             tokens += sum(len(row.ids) for row in rows)
             taught = self._taught(expert[role])
             stats = self.gradients.reinforced(trainer, role, rows + taught, WARM[role])
@@ -175,7 +176,7 @@ def _describe(rollouts: Rollouts, rubric: Rubric) -> dict[str, Any]:
     }
     totals = [rubric.total(episode.attempts[0].rewards[PLANNER]) for episode in first if episode.attempts]
     return {
-        "rollouts": len(rollouts.first) + len(rollouts.branches),
+        "rollouts": len(rollouts.first) + len(rollouts.continued) + len(rollouts.branches),
         "reward": fmean(totals) if totals else None,
         "success": share(episode.success for episode in first),
         "repair_success": share(attempt.success for attempt in repairs),

@@ -26,7 +26,10 @@ RUNS = Path("checkpoints")
 FREE_ON_RESUME = (
     "output_dir",
     "train.max_steps",
+    "train.max_minutes",
+    "train.patience",
     "train.save_steps",
+    "train.eval_steps",
     "eval.",
     "runtime.",
     "vllm",
@@ -38,6 +41,7 @@ CHANGED_DEFAULTS = (
     *SETTLED,
     "agent.max_result_chars",
     "warm_start.learning_rate",
+    "warm_start.critic_examples",
     "train.learning_rate",
     "train.critic_learning_rate",
 )

@@ -33,11 +33,11 @@ class Schedule:
 class Deadline(Schedule):
     """A deadline allows as many steps as fit in a time, going by the pace of the last few.
 
-    It is for controls that get as long as the run did.
+    It is for a run with a budget, and for controls that get as long as the run did.
     """
 
-    def __init__(self, seconds: float, ranks: Ranks) -> None:
-        super().__init__(MOST_STEPS)
+    def __init__(self, seconds: float, ranks: Ranks, at_most: int = MOST_STEPS) -> None:
+        super().__init__(at_most)
         self._ranks, self._last = ranks, time.perf_counter()
         self._end = self._last + seconds
         self._recent: deque[float] = deque(maxlen=5)
@@ -47,7 +47,7 @@ class Deadline(Schedule):
         self._recent.append(now - self._last)
         self._last = now
         left = max(0, round((self._end - now) / fmean(self._recent)))
-        self.steps = self._ranks.on_main(lambda: min(done + left, MOST_STEPS))
+        self.steps = self._ranks.on_main(lambda: min(done + left, self.at_most))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

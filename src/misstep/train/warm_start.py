@@ -14,7 +14,7 @@ from misstep.algorithms.rehearsal import Rehearsal, spread
 from misstep.algorithms.sft_dataset import SftDataset, in_batches
 from misstep.algorithms.solution_search import Found
 from misstep.algorithms.targets import encode
-from misstep.checks.sizing import epochs_for, expected_seconds
+from misstep.checks.sizing import epochs_for, expected_seconds, reviews_for
 from misstep.train.context import TrainContext
 from misstep.train.gradients import Gradients
 from misstep.train.optimiser import WARM_START_RATE, learning_rate, optimiser_for
@@ -46,7 +46,7 @@ def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False)
     if CRITIC not in local:
         return found
     units = dataset.for_critic(
-        settings.critic_examples,
+        reviews_for(context.config, len(dataset.solved)),
         settings.checklist_examples,
         partial(context.run_agreed, title="planner's attempts"),
         found,
@@ -77,7 +77,9 @@ def teach(
         return
 
     rate = learning_rate(settings.learning_rate, WARM_START_RATE, model)
-    optimiser, schedule = optimiser_for(model, {role: rate}, context.whiten, Schedule(len(batches)))
+    optimiser, schedule = optimiser_for(
+        model, {role: rate}, context.whiten, Schedule(len(batches)), name=context.config.train.optimiser
+    )
     trainer = Supervised(
         model, Dataset.from_dict({"step": range(1, len(batches) + 1)}), (optimiser, schedule)
     )

@@ -57,7 +57,8 @@ class Outcome(StrEnum):
 
     @classmethod
     def of_failure(cls, status: Status) -> "Outcome":
-        return {Status.INVALID: cls.INVALID, Status.ERROR: cls.FAILED}.get(status, cls.FAULTED)
+        own = {Status.INVALID: cls.INVALID, Status.ERROR: cls.FAILED, Status.HELD: cls.FAILED}
+        return own.get(status, cls.FAULTED)
 
     @property
     def is_wrong(self) -> bool:
@@ -155,6 +156,11 @@ class Step(Observation):
             return digest(self.call)
         return digest(self.tool, {} if self.tool == CANNOT else self.arguments)
 
+    @property
+    def key(self) -> str:
+        """Return a hash that finds this step again in a replay of its episode."""
+        return digest(self.number, self.action)
+
 
 class Earlier(BaseModel):
     """This holds an earlier user turn, and the calls that answered it."""
@@ -185,6 +191,8 @@ class Turn(BaseModel):
     """The turn was written after reading every step before it."""
     continues: bool = False
     """The turn goes on with the attempt that an earlier turn began."""
+    about: str = Field(default="", exclude_if=not_)
+    """The turn reviews the step with this key, before it runs."""
     model: str = ""
     """This names the endpoint's model, if one wrote the turn. It then has no `ids`, only `remote_tokens`."""
     remote_tokens: int = 0

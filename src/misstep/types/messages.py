@@ -17,6 +17,7 @@ class Status(StrEnum):
     OK = "ok"
     REUSED = "reused"  # Done in an earlier attempt, and not safe to do twice.
     INVALID = "invalid"  # Never run: malformed, or not matching the tool's schema.
+    HELD = "held"  # Never run: the critic held it back.
     ERROR = "error"
     TIMEOUT = "timeout"
     UNKNOWN = "unknown"  # Timed out with side effects, which may or may not have happened.

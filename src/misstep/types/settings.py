@@ -19,6 +19,16 @@ class Format(StrEnum):
     """This keeps the plan format's first prompts: no system prompt, and results cut by characters."""
 
 
+class ReviewTime(StrEnum):
+    """This says when the critic looks."""
+
+    AFTER = "after"
+    BEFORE = "before"
+    """It also sees each call with side effects before that runs."""
+    AUTO = "auto"
+    """Training teaches both, and the bundle takes the one that did better on dev tasks."""
+
+
 def planner_alone(form: Format) -> str:
     """Name the strategy in which the planner goes on from an error with no critic."""
     return "react" if form is Format.NATIVE else "plan_solve"
@@ -47,6 +57,7 @@ class AgentSettings(BaseModel):
     align_arguments: bool = True
     constrained: bool = False
     milestones: bool = False
+    review: ReviewTime = ReviewTime.AFTER
     checklist_first: bool = True
     trace_values: bool = False
     critic_persona: str = PERSONA

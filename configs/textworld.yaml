@@ -1,0 +1,32 @@
+# TextWorldExpress: one pair for four games, with 100 gold paths a game and the score as the only reward.
+model: ibm-granite/granite-4.0-350m
+env: ../rollouts/textworld.py:Game
+tasks: ../rollouts/textworld.py:train
+dev_tasks: ../rollouts/textworld.py:dev
+eval_tasks: ../rollouts/textworld.py:test
+
+agent:
+  tool_detail: compact
+  max_plan_steps: 20
+  max_plan_tokens: 48
+  checklist_first: false  # What a game needs is found out by playing it.
+
+lora:
+  target_modules: '.*layers\.(1[4-9]|2\d)\..*(_proj|_linear)'
+
+warm_start:
+  batch_size: 2
+  critic_examples: 100
+  rehearsal_examples: 0  # Nobody is there to answer a question.
+
+train:
+  max_minutes: 80
+
+runtime:
+  concurrency: 200
+  tree_tokens: 2048
+
+eval:
+  max_base_tasks: 24
+  controls: [blind_retry]
+  broken_plans: 0

@@ -1,0 +1,93 @@
+"""Going on from part of a conversation: a failure's, to find its wrong step, or a solution's."""
+
+from misstep import Task, tool
+from misstep.agents.spec import RolloutSpec
+from misstep.algorithms.curriculum import Curriculum
+from misstep.algorithms.examples import Examples
+from misstep.algorithms.groups import roll_out
+from misstep.algorithms.solution_search import SolutionSearch
+from misstep.data.tasks import Splits
+from talk import Talker, call, runner_of
+
+WAY = ["north", "east", "south"]
+TASK = Task(goal="Find the way out.")
+
+
+class Maze:
+    def reset(self):
+        self._note = (walked := []).append  # No state that misstep could read.
+        self._is_out = lambda: walked == WAY
+
+    @tool(idempotent=True)
+    def go(self, way: str) -> str:
+        """Walk on."""
+        self._note(way)
+        return f"You went {way}."
+
+
+def maze(**train):
+    settings = {"tasks_per_step": 1, "num_generations": 2, "critic_groups": 0, "max_edits": 0} | train
+    runner = runner_of(
+        Maze, checker=lambda task, env, answer: env._is_out(), strategy="react", train=settings
+    )
+    runner.splits = Splits([TASK], [], [], 1)
+    return runner
+
+
+class Walker(Talker):
+    """Each sample takes the next of these routes, from wherever its conversation has come to."""
+
+    def __init__(self, *routes):
+        super().__init__()
+        self.routes, self.count = routes, 0
+
+    def _turn(self, request):
+        done = sum(entry["role"] == "tool" for entry in request.prompt)
+        route, self.count = self.routes[self.count % len(self.routes)], self.count + 1
+        self.replies = [call("go", way=route[done]) if done < len(route) else "Out."]
+        return super()._turn(request)
+
+
+def test_forks_go_back_until_one_succeeds_and_so_name_the_first_wrong_step():
+    runner, warm = maze(), Walker(WAY)
+    group = runner.run([RolloutSpec(TASK, "a", max_turns=1)], {"planner": Walker(["north", "east", "west"])})
+    assert group[0].attempts[0].truth.step is None
+    search = SolutionSearch(Examples(runner), lambda specs: runner.run(specs, {"planner": warm}))
+    [solved] = search.solutions([group], "key")
+    assert min(sum(entry["role"] == "tool" for entry in prompt) for prompt in warm.prompts) == 2
+    truth = search.labelled(group, solved)[0].attempts[0].truth
+    assert (truth.step, truth.cause) == (3, "wrong_argument")
+    assert "go south" in truth.advice
+
+
+def test_a_success_is_taught_as_it_was_played_with_a_look_at_each_result():
+    runner = maze()
+    played = runner.run([RolloutSpec(TASK, "a", max_turns=1)], {"planner": Walker(WAY)})
+    examples = Examples(runner)
+    taught = examples.plan(examples.solved_by(TASK, played))
+    assert [len(example.message.calls) for example in taught] == [1, 1, 1, 0]
+
+
+def test_a_group_that_all_fails_starts_again_halfway_along_the_solution():
+    task = TASK.model_copy(update={"solution": ['go("north")', "...", 'go("east")', "...", 'go("south")']})
+
+    def step(**train):
+        runner, planner = maze(**train), Walker(["up", "east", "south"], ["up", "west", "south"])
+        search = SolutionSearch(Examples(runner))
+        return roll_out(
+            1,
+            [task],
+            Curriculum(),
+            search,
+            lambda specs: runner.run(specs, {"planner": planner}),
+            lambda f: f(),
+        )
+
+    rollouts = step()
+    assert not any(episode.success for episode in rollouts.first)
+    assert sorted(episode.success for episode in rollouts.continued) == [False, True]
+    given = [member for member in rollouts.groups["planner"][-1] if not member.turn.continues]
+    assert [(member.turn.message.calls[0].arguments, member.advantages) for member in given] == [
+        ({"way": "north"}, [])
+    ] * 2
+    assert not step(resamples=0).continued
