@@ -93,12 +93,15 @@ def compare(
         elif program:
             starts["llama_cpp"] = llama_cpp.run, workload, program
         starts = {name: start for name, start in starts.items() if name in ("misstep", *beside)}
-        with ExitStack() as held:
-            sides = {name: held.enter_context(closing(Side(*start))) for name, start in starts.items()}
-            for step in range(steps):
-                peaks.append(matmul_peak(hardware))
-                times = ", ".join(f"{name} {side.step()['step']:.1f} s" for name, side in sides.items())
-                print(f"{workload.name} {step + 1}/{steps}: {times}", file=sys.stderr)
+        sides: dict[str, Side] = {}
+        # At real size stock TRL needs most of the machine's memory, so no other side may be held beside it.
+        for names in [[name] for name in starts] if workload.is_real_size else [list(starts)]:
+            with ExitStack() as held:
+                sides |= {name: held.enter_context(closing(Side(*starts[name]))) for name in names}
+                for step in range(steps):
+                    peaks.append(matmul_peak(hardware))
+                    times = ", ".join(f"{name} {sides[name].step()['step']:.1f} s" for name in names)
+                    print(f"{workload.name} {step + 1}/{steps}: {times}", file=sys.stderr)
         is_exact = "stock" in sides and hardware.dtype == torch.float32
         error = apart(ours.gradient_error, workload, saved) if is_exact else None
     found: dict[str, Any] = {

@@ -15,7 +15,7 @@ from turns import Gate, now
 from workloads import Workload, prompts_for, tasks_at
 
 from misstep.agents.spec import RolloutSpec
-from misstep.backends.hardware import choose_hardware
+from misstep.backends.hardware import choose_hardware, release_memory
 from misstep.types.episode import PLANNER, Turn
 
 FASTEST = {
@@ -77,10 +77,14 @@ def run(gate: Gate, workload: Workload, steps: int, settings: dict[str, Any], sa
     class Timed(GRPOTrainer):
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             start = now()
+            release_memory()  # As misstep does, since neither phase can reuse the other's freed blocks.
             batch = super()._generate_and_score_completions(inputs)
+            release_memory()
             found["sample"] += now() - start
             rows.extend(_rows(batch, len(inputs) / rollouts))
             found["tokens"] += int(batch["num_items_in_batch"])
+            if factory:
+                print(f"stock has sampled {len(rows)} episodes", flush=True)
             return batch
 
     class InTurn(transformers.TrainerCallback):

@@ -55,7 +55,10 @@ class Side:
 
     def step(self) -> dict[str, Any]:
         self._pipe.send("go")
-        self.steps.append(self._pipe.recv())
+        try:
+            self.steps.append(self._pipe.recv())
+        except EOFError:
+            sys.exit("A side's process died, perhaps for want of memory. See --stock and --set.")
         return self.steps[-1]
 
     def close(self) -> None:

@@ -45,7 +45,13 @@ STEPS = (
     "train.kl_steps=100000",
     "wandb.mode=disabled",
 )
-REAL_SIZE = ("strategy=react", "agent.tool_detail=full", "agent.max_turns=5", "warm_start.episodes=[]")
+REAL_SIZE = (
+    "strategy=react",
+    "agent.tool_detail=full",
+    "agent.max_turns=5",
+    "warm_start.episodes=[]",
+    "train.tasks_per_step=3",  # Stock TRL takes about ten minutes for each.
+)
 
 
 @dataclass(frozen=True)
@@ -61,9 +67,9 @@ class Workload:
 
     def runner(self) -> RolloutRunner:
         overrides = [
+            *STEPS,
             *(REAL_SIZE if self.is_real_size else ["strategy=plan_solve"]),
             *self.algorithm,
-            *STEPS,
             *self.overrides,
         ]
         runner = RolloutRunner(read_config(ROOT / "configs" / CONFIGS[self.name], overrides))

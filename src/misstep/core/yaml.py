@@ -32,7 +32,7 @@ class _Loader(yaml.SafeLoader):
             return value
         end = node.end_mark
         place = f"{self.exact_in}:{end.line + 1}"
-        if isinstance(value, str | None) and (cut := CUT.match(end.buffer or "", end.pointer)):
+        if isinstance(value, str | None) and (cut := CUT.match(end.buffer or "", end.pointer or 0)):
             raise UserError(
                 f"{place}: YAML takes `{cut[1]}` for a comment. Put quotes around the whole text or, if it "
                 "is one, two spaces before it."

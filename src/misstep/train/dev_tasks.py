@@ -86,10 +86,8 @@ def _better_review(
             f"Dev tasks with review {way} changes: {measures['success']:.0%} solved, and "
             f"{measures['wrong_change_rate'] or 0:.0%} left with a wrong change"
         )
-    if (
-        max(ways, key=lambda way: (ways[way]["score"], -(ways[way]["wrong_change_rate"] or 0)))
-        is ReviewTime.AFTER
-    ):
+    ranks = {way: (own["score"], -(own["wrong_change_rate"] or 0)) for way, own in ways.items()}
+    if ranks[ReviewTime.BEFORE] <= ranks[ReviewTime.AFTER]:
         return after
     state.reviews_before.append(state.step)
     return before

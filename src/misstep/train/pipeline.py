@@ -16,6 +16,7 @@ from misstep.train.schedule import MOST_STEPS, Deadline, Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.warm_start import warm_start
 from misstep.types.episode import PLANNER
+from misstep.types.settings import ReviewTime
 
 
 @contextmanager
@@ -50,7 +51,8 @@ def training(
         held.push(lambda error, *_: tracker.close(failed=error is not None))
 
         rl = Reinforcement(context, run, tracker, state)
-        if seconds is None and PLANNER in runner.local and state.base_dev_success is None:
+        may_drop_critic = config.agent.review != ReviewTime.BEFORE  # The base model would run without one.
+        if seconds is None and PLANNER in runner.local and may_drop_critic and state.base_dev_success is None:
             measure_base(context, state)
         if not saved:
             start = time.perf_counter()
