@@ -17,7 +17,7 @@ def test_every_shipped_config_passes_check(path):
     if path.stem == "workbench" and not os.environ.get("WORKBENCH_DIR"):
         pytest.skip("WORKBENCH_DIR is not set")
     findings = check(RolloutRunner(read_config(path, ["allow_code=true"])))
-    assert len(findings.tools) >= {"coding": 1, "helpdesk": 7, "mcp": 4}.get(path.stem, 12)
+    assert len(findings.tools) >= {"coding": 1, "helpdesk": 7, "mcp": 4, "textworld": 1}.get(path.stem, 12)
     assert not [warning for warning in findings.warnings if "also training" in warning]
 
 
