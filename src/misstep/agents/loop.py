@@ -15,6 +15,7 @@ from misstep.config.schema import Config
 from misstep.core.values import one_line
 from misstep.render import plan as prompts
 from misstep.render.log import log_line
+from misstep.render.matches import items_of
 from misstep.types.cost import current_cost
 from misstep.types.episode import CRITIC, HANDED_BACK, LARGE, PERSON, PLANNER, ROUTER, Attempt, Episode, Stop
 from misstep.types.protocols import Environment, Halt, Paused, Policy, Unavailable, Watcher
@@ -146,7 +147,7 @@ async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -
     """
     state, episode = agent.state, agent.state.episode
     listed = await state.checklist(CRITIC if CRITIC in strategy.roles else PLANNER) if is_split else ""
-    items = list(dict.fromkeys(filter(None, map(one_line, listed.split(";")))))
+    items = list(dict.fromkeys(items_of(listed)))
     if len(items) < 2:
         await _play(agent, strategy, state.round)
         return

@@ -175,7 +175,8 @@ class TrainContext:
 
     def run_agreed(self, specs: Sequence[RolloutSpec], **options: Any) -> list[Episode]:
         """Play the main rank's specs. Those that rest on tools' answers may differ between ranks."""
-        return self.run(self.ranks.on_main(lambda: specs), **options)
+        agreed = self.ranks.on_main(lambda: specs)
+        return self.run(agreed, **options) if agreed else []
 
     @contextmanager
     def keeping_keys(self) -> Iterator[None]:
