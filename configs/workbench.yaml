@@ -11,13 +11,11 @@ system: >-
   Today's date is Thursday, 2023-11-30 and the current time is 00:00:00. Remember the current date and time
   when answering queries. Meetings must not start before 9am or end after 6pm.
 
-# The planner alone. A sent email cannot be repaired, and a critic would take half of the time.
-strategy: react
-
 agent:
   tool_detail: compact  # Training teaches what the schemas say, in a quarter of the tokens.
   max_result_chars: 700
   max_attempts: 2
+  review: before  # A sent email cannot be repaired.
 
 lora:
   # The upper half of the layers, so that the backward pass stops halfway.
@@ -29,21 +27,25 @@ warm_start:
   batch_size: 2
   epochs: 1
   learning_rate: 1.4e-4
+  critic_examples: 160  # Broken solutions teach the format, and RL's rollouts the real mistakes.
   repair_examples: 0
   rehearsal_examples: 0  # No task lacks a value, and each example would cost a tool list.
 
 train:
-  max_steps: 2
-  tasks_per_step: 8
+  max_minutes: 55
+  max_steps: 200
+  tasks_per_step: 6
   resamples: 0
   critic_groups: 0
-  failure_lessons: 0
+  failure_lessons: 1
+  learning_rate: 1.2e-4
+  critic_learning_rate: 1.2e-4
 
 runtime:
   concurrency: 137
   tree_tokens: 2048
 
 eval:
-  max_dev_tasks: 24
   max_base_tasks: 24
+  controls: [first_attempt, blind_retry]
   broken_plans: 0

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
-from misstep.types.calibration import Calibration
+from misstep.types.calibration import Calibration, Weights
 from misstep.types.episode import CRITIC
 from misstep.types.probes import Probe
 from misstep.types.routing import Routing
@@ -37,6 +37,7 @@ class Manifest(BaseModel):
     roles: list[str]
     tools: list[Tool]
     thresholds: dict[str, float] = {}
+    weights: dict[str, Weights] = {}
     routing: Routing | None = None
     probes: dict[str, Probe] = {}
     """Probes are keyed by role. Only an export has them."""
@@ -51,7 +52,8 @@ class Manifest(BaseModel):
 
     @property
     def calibration(self) -> Calibration:
-        return Calibration(self.thresholds.get(SLOPE, 1.0), self.thresholds.get(BIAS, 0.0))
+        slope, bias = self.thresholds.get(SLOPE, 1.0), self.thresholds.get(BIAS, 0.0)
+        return Calibration(slope, bias, *map(self.weights.get, ("verdict", "erred", "change")))
 
     def as_config(self) -> Config:
         """Return the manifest's settings, as a config that overrides can be applied to."""

@@ -5,17 +5,62 @@ import pytest
 
 from misstep import Task
 from misstep.agents.memory import Memory
+from misstep.config.schema import Config
 from misstep.core.errors import UserError
+from misstep.types.episode import Episode, Step
 from misstep.types.reflection import parse_reflection
 from scenes import SOLVED, failed
 
+GOAL = "I'm Ana: add a mug and ship it to Rome."
+
 
 def lesson(goal, advice):
-    return Task(goal=goal), parse_reflection(failed(advice=advice))
+    return Episode(task=Task(goal=goal), format="plan-v1"), parse_reflection(failed(advice=advice))
 
 
-def advice(memory, goal, count=3, window=100, **more):
-    return [text.rpartition(": ")[2] for text in memory.recall(Task(goal=goal), count, window, **more)]
+def recalled(memory, goal, form="plan", count=3, window=100, **more):
+    agent = {"max_lessons": count, "lesson_window": window}
+    return memory.recall(
+        Task(goal=goal), Config(model="", env="", tasks="", format=form, agent=agent), **more
+    )
+
+
+def advice(memory, goal, **more):
+    return [text.rpartition(": ")[2] for text in recalled(memory, goal, "plan-v1", **more)]
+
+
+def mistake(goal=GOAL, needs="add mug: 3; ship Rome: missing; undo ship it: missing"):
+    calls = [("find", {"name": "Ana"}, True), ("ship", {"city": "it"}, False)]
+    steps = [Step(number=1, attempt=0, call="", tool=t, arguments=a, read_only=r) for t, a, r in calls]
+    text = failed().replace("add mug: 3; ship Rome: missing", needs)
+    return Episode(task=Task(goal=goal), steps=steps), parse_reflection(text)
+
+
+@pytest.mark.parametrize(
+    ("goal", "expected"),
+    [
+        ("i'm Ben, add a hat and ship it to Paris", ["add hat, ship Paris"]),
+        ("I'm Ben: add a Rome and ship it to mug.", ["add Rome, ship mug"]),
+        ("I'm Ben: drop a hat and ship it to Paris.", []),
+        ("I'm Ben: add a hat and ship nothing to Paris.", []),
+        ("I'm Ben: add a hat and ship it to Paris, then cancel.", []),
+    ],
+)
+def test_a_lesson_is_reworded_for_a_goal_that_differs_only_in_its_values(goal, expected):
+    (memory := Memory()).add([mistake()])
+    assert recalled(memory, goal) == expected
+
+
+def test_the_newest_lessons_of_a_kind_vote():
+    needs = ["add mug: missing", "add mug: missing", "remove mug: missing"]
+    (memory := Memory()).add(mistake(f"Ana wants a mug{'!' * i}", text) for i, text in enumerate(needs))
+    assert recalled(memory, "Ben wants a hat") == ["add hat"]
+    assert recalled(memory, "Ben wants a hat", count=1) == ["remove hat"]
+
+
+def test_a_lesson_of_version_1_is_never_taken_for_a_whole_plan():
+    (memory := Memory()).add([lesson(GOAL, "ship Rome")])
+    assert (recalled(memory, GOAL, own=True), advice(memory, GOAL, own=True)) == ([], ["ship Rome"])
 
 
 def test_lessons_outlast_the_process_and_come_back_by_relevance(tmp_path):
@@ -33,7 +78,7 @@ def test_only_the_newest_are_searched():
 
 def test_a_lesson_is_kept_once_and_a_success_teaches_none():
     (memory := Memory()).add(
-        [lesson("ship", "a"), lesson("ship", "a"), (Task(goal="g"), parse_reflection(SOLVED))]
+        [lesson("ship", "a"), lesson("ship", "a"), (mistake()[0], parse_reflection(SOLVED))]
     )
     memory.add([lesson("ship", "a")])
     assert len(memory) == 1

@@ -146,8 +146,22 @@ def test_lats_refuses_a_copy_that_shares_state_with_its_original():
         check(runner_for(Shared, "strategy=lats"))
 
 
-def test_reflexion_shows_the_lessons_of_earlier_attempts_and_of_other_tasks():
+def test_reflexion_advises_a_goal_of_a_known_kind_and_plans_any_other_as_reflect_does():
     runner = shop("strategy=reflexion")
+    runner.memory.remember([run(runner, Scripted(FORGETFUL), Scripted(failed()))])
+
+    def first_prompt(runner, goal):
+        task = shop_task().model_copy(update={"goal": goal})
+        run(runner, planner := Scripted(RIGHT), Scripted(SOLVED), task)
+        return planner.prompts[0]
+
+    alike, other = "I'm Ben: add a hat and ship it to Oslo.", "Ana wants a mug shipped to Rome"
+    assert first_prompt(runner, alike).endswith("missing_step: add hat, ship Oslo")
+    assert first_prompt(runner, other) == first_prompt(shop(), other)
+
+
+def test_a_planner_of_version_1_is_shown_the_lessons_of_earlier_attempts_and_of_other_tasks():
+    runner = shop("strategy=reflexion", "format=plan-v1")
     earlier = run(runner, Scripted(FORGETFUL), Scripted(failed(advice="mind the city")))
     runner.memory.remember([earlier])
     task = shop_task().model_copy(update={"goal": "Ana wants a mug shipped to Rome"})

@@ -1,5 +1,6 @@
 """What the dev tasks decide about the critic."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -26,16 +27,18 @@ def decided(review, first_plan, doubted):
             return "hold" if doubted in call else "run"
         return SOLVED if ". ship" in seen else failed()
 
-    runner, state = shop(f"agent.review={review}", "eval.max_dev_tasks=1"), State()
-    runner.splits.dev[:] = [shop_task()]
-    policies = {
-        "planner": Saying(lambda seen: REPAIR if " -> " in seen else first_plan),
-        "critic": Saying(critic),
-    }
+    planner = Saying(lambda seen: REPAIR if " -> " in seen else first_plan)
+    return measured(review, [shop_task()], planner, Saying(critic))
+
+
+def measured(review, tasks, planner, critic):
+    runner, state = shop(f"agent.review={review}", "eval.max_dev_tasks=12"), State()
+    runner.splits.dev[:] = tasks
     context = SimpleNamespace(
         runner=runner,
         config=runner.config,
-        run=lambda specs, title: runner.run(specs, policies),
+        run=lambda specs, title: runner.run(specs, {"planner": planner, "critic": critic}),
+        keeping_keys=nullcontext,
         progress=SimpleNamespace(say=str),
     )
     measure_checkpoint(context, SimpleNamespace(log=lambda *_: None), state)
@@ -54,3 +57,24 @@ def test_reviewing_before_a_change_is_chosen_only_where_it_does_better(first_pla
 def test_a_critic_that_adds_nothing_is_dropped_unless_it_was_asked_to_review_changes():
     assert decided("auto", RIGHT, "towel").without_critic == [0]
     assert decided("before", RIGHT, "towel").without_critic == []
+
+
+def leniently(failures):
+    """Measure a planner that is less sure where it makes a needless change, and a critic that passes all."""
+    idle = shop_task(requests=[("ship", "Leeds")]).model_copy(update={"goal": "Nothing, thanks."})
+    tasks = [shop_task()] * 6 + [idle] * failures
+    planner = Saying(lambda seen: RIGHT + "\n5. view($1)" * ("Nothing" in seen) * 4)
+    critic = Saying(lambda seen: "run" if "next call: " in seen else SOLVED)
+    return measured(
+        "auto", [t.model_copy(update={"id": f"{i}"}) for i, t in enumerate(tasks)], planner, critic
+    )
+
+
+def test_dev_tasks_fit_weights_that_hold_what_a_lenient_critic_would_let_run():
+    state = leniently(failures=6)
+    assert (state.reviews_before, state.dev_success) == ([0], {0: 1})
+    assert state.calibrations[0].weights.keys() == {"verdict", "erred", "change"}
+
+
+def test_few_failures_fit_no_weights():
+    assert not leniently(failures=4).calibrations[0].weights

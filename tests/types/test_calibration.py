@@ -1,6 +1,6 @@
 import pytest
 
-from misstep.types.calibration import Calibration
+from misstep.types.calibration import Calibration, Weighing, Weights
 
 
 def test_an_overconfident_critic_is_brought_to_its_real_accuracy():
@@ -13,3 +13,18 @@ def test_an_overconfident_critic_is_brought_to_its_real_accuracy():
 
 def test_a_few_right_verdicts_do_not_make_it_certain():
     assert 0.5 < Calibration.fit([(1.0, True), (0.0, False)]).confidence(1.0, True) < 0.8
+
+
+def cases(*rows):
+    return [(Weighing(critic=critic, planner=planner), truth) for critic, planner, truth in rows]
+
+
+def test_the_role_that_tells_success_from_failure_gets_the_weight():
+    rows = [(critic, planner, planner > 0) for critic in (-3, 3) for planner in (-2, -1, 1, 2)] * 3
+    weights = Weights.fit(cases(*rows))
+    assert weights.planner > 1 and weights.critic == pytest.approx(0, abs=1e-6)
+
+
+def test_a_role_that_seems_to_count_against_itself_is_left_out():
+    weights = Weights.fit(cases(*[(-3, 1, True), (3, -1, False)] * 6))
+    assert (weights.critic, weights.planner > 0) == (0, True)

@@ -9,6 +9,7 @@ from functools import partial
 from misstep.agents import native
 from misstep.agents.state import EpisodeState
 from misstep.agents.transcript import Question
+from misstep.agents.weighing import weighed
 from misstep.data.results import may_pass
 from misstep.render import plan as prompts
 from misstep.render import replies
@@ -102,7 +103,7 @@ class Agent:
         reflection = parse_reflection(turn.text)
         reflection.confidence = replies.confidence(turn)
         if role == CRITIC:
-            reflection.confidence = state.calibration.confidence(reflection.confidence, reflection.is_solved)
+            reflection = weighed(episode, turn, reflection, state.calibration)
         if episode.attempts[-1].critic_turn is not None:
             episode.reflections.pop()
         episode.attempts[-1].critic_turn = len(episode.turns) - 1
@@ -175,12 +176,11 @@ class Agent:
         accept: Callable[[Turn], bool] | None = None,
     ) -> Question:
         state, tools = self._state, self._state.shelf.shown()
-        lessons, earlier = state.episode.lessons, state.episode.reflections[:-1]
-        earlier_advice = (
-            [prompts.advice_line(r) for r in earlier if not r.is_solved] if lessons is not None else []
-        )
+        lessons, recalled = state.episode.lessons, []
+        if lessons is not None and state.log.format is Format.PLAN_V1:
+            earlier = (prompts.advice_line(r) for r in state.episode.reflections[:-1] if not r.is_solved)
+            recalled = [*lessons, *earlier]
         instructions = prompts.STEPWISE if stepwise else prompts.INSTRUCTIONS
-        recalled = [*(lessons or ()), *earlier_advice]
         forms = prompts.planner_prompts(state.log, state.episode, tools, log, advice, recalled, instructions)
         pattern, limit = plan_pattern(tools, stepwise) if state.strict else "", state.settings.max_plan_tokens
         role = state.playing(PLANNER)

@@ -171,11 +171,8 @@ async def _escalate(agent: FullAgent) -> Strategy:
     strategy = STRATEGIES["reflect" if has_critic else "plan_solve"]
     state.round = Round(len(episode.attempts), cast=LARGE)
     reflection = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
-    if (
-        has_critic
-        and episode.attempts
-        and (_is_unread(episode) or episode.stop in (Stop.FINISHED, Stop.GAVE_UP))
-    ):
+    has_concluded = episode.stop in (Stop.FINISHED, Stop.GAVE_UP) or (reflection and reflection.overruled)
+    if has_critic and episode.attempts and (_is_unread(episode) or has_concluded):
         reflection = await agent.critique()  # What is in doubt is the verdict, and it may have been right.
         if STOPS.get(reflection.next) in (Stop.FINISHED, Stop.GAVE_UP):
             episode.stop, episode.reason = STOPS[reflection.next], reflection.advice

@@ -92,7 +92,7 @@ def check_repeats(state: EpisodeState, steps: Sequence[Step]) -> None:
 
 async def _next_calls(state: EpisodeState, continues: bool) -> Plan:
     written = _perform(state, continues)
-    forms = native_prompts(state.settings, state.episode, state.shelf.shown(), state.episode.lessons or ())
+    forms = native_prompts(state.settings, state.episode, state.shelf.shown())
     role, limit = state.playing(PLANNER), state.settings.max_plan_tokens
     turn = await state.ask(Question(role, forms, limit, None, stepwise=True, continues=continues))
     turn.message = turn.message or Message(ASSISTANT, turn.text)

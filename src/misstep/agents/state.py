@@ -1,7 +1,6 @@
 """What an agent's moves work on: the record, the tools, the models, and the round that is under way."""
 
 import copy
-import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from misstep.agents.discovery import Shelf
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.transcript import Question, Transcript
 from misstep.agents.user import SimulatedUser
+from misstep.agents.weighing import lets_run
 from misstep.config.schema import Config
 from misstep.envs.executor import Executor
 from misstep.render.critic import HOLD, RUN, change_prompts, checklist_prompts
@@ -30,7 +30,7 @@ from misstep.types.episode import (
 from misstep.types.messages import TOOL, Message, Status
 from misstep.types.plan import Plan
 from misstep.types.protocols import Environment, Halt, Policy, Watcher
-from misstep.types.reflection import Reflection, checklist_pattern
+from misstep.types.reflection import Cause, Reflection, checklist_pattern
 from misstep.types.routing import LARGE_ROUTE, plan_probability
 from misstep.types.settings import Format, ReviewTime
 from misstep.types.task import Task
@@ -78,6 +78,8 @@ class EpisodeState:
         self.reviews_changes = (spec.review or settings.review) != ReviewTime.AFTER
         self.shelf = Shelf(env.tools, settings.max_tools, (self.goal,))
         self.round = Round(advice=spec.hint)
+        if spec.lessons and self.log.format is not Format.PLAN_V1:
+            self.round = Round(advice=Reflection(cause=Cause.MISSING_STEP, advice=spec.lessons[0]))
         self.plan_threshold, self.may_screen = 0.0, False
         self.strict = settings.constrained and spec.is_whole
         self._is_whole, self._is_open = spec.is_whole, False
@@ -168,7 +170,7 @@ class EpisodeState:
                 turn = await self.transcript.ask_aside(question, key)
             turn = (turn or Turn(role=CRITIC, text="")).model_copy(update={"about": key})
             episode.asides.append(turn)
-        return not re.match(rf"\W*{RUN}\b", turn.text, re.IGNORECASE)
+        return not lets_run(episode, turn, self.calibration)
 
     async def begin_attempt(self, turn: int | None) -> None:
         self.check_attempts()

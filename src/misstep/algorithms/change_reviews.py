@@ -24,9 +24,9 @@ def holding(change: Step) -> Turn:
 
 
 def change_reviews(
-    log: Log, checklist: str, failed: Episode, successes: Sequence[Episode], rng: random.Random
+    log: Log, checklist: str, failed: Episode | None, successes: Sequence[Episode], rng: random.Random
 ) -> list[Example]:
-    """Return the wrong change, and a right one from the last attempt of each success.
+    """Return the failure's wrong change, if any, and a right one from the last attempt of each success.
 
     The first success gives a call of the same tool if it has one, so that only the arguments decide.
     """
@@ -34,11 +34,10 @@ def change_reviews(
     def example(episode: Episode, change: Step, verdict: str) -> Example:
         return Example(next(change_prompts(log, episode, change, checklist)), verdict, is_choice=True)
 
-    if not (wrong := wrong_change(failed)):
-        return []
-    examples = [example(failed, wrong, HOLD)]
+    wrong = wrong_change(failed) if failed else None
+    examples = [example(failed, wrong, HOLD)] if failed and wrong else []
     for success in successes:
         changes = [step for step in success.steps_of(success.attempts[-1]) if step.may_have_written]
-        alike = [step for step in changes if step.tool == wrong.tool and len(examples) == 1]
+        alike = [step for step in changes if wrong and step.tool == wrong.tool and len(examples) == 1]
         examples += [example(success, rng.choice(alike or changes), RUN)] if changes else []
     return examples

@@ -132,6 +132,14 @@ class Examples:
         checklist = self._needs(task) if self.settings.checklist_first else ""
         return change_reviews(self._log, checklist, failed, successes, keyed_random(self.seed, key, "change"))
 
+    def graded(self, task: Task, group: Sequence[Episode], key: str) -> Unit:
+        """Return reviews of the group's likeliest failure and one of its successes, and of their changes."""
+        failed, solved = self.first_failure(task, group), [e for e in group if e.success][:1]
+        rng = keyed_random(self.seed, key, "change")
+        changes = change_reviews(self._log, "", failed, solved, rng) if self._reviews_changes else []
+        shown = [self._perhaps_held(task, failed), *solved]
+        return [review for episode in shown for review in self.reviews(episode)] + changes
+
     def reviews(self, episode: Episode | None) -> Unit:
         if episode and self.has_only_verdict(episode.task):
             return self._unexplained(episode)
@@ -298,9 +306,12 @@ class Examples:
 
 
 def telling_failure(episodes: Sequence[Episode]) -> Episode | None:
-    """Return a failed first attempt, a silent one if there is one."""
-    failed = (episode for episode in episodes if episode.success is False and episode.attempts)
-    return min(failed, key=lambda episode: not all(step.ok for step in episode.steps), default=None)
+    """Return the likeliest failed first attempt, of the silent ones if there are any."""
+
+    def rank(episode: Episode) -> tuple[bool, float]:
+        return all(step.ok for step in episode.steps), sum(turn.deciding_logprob for turn in episode.turns)
+
+    return max((e for e in episodes if e.success is False and e.attempts), key=rank, default=None)
 
 
 def hinting_at(hint: Reflection, milestones: Sequence[str]) -> Reflection:

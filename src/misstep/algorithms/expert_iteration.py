@@ -45,6 +45,8 @@ def expert_samples(
         elif failed := next(filter(is_hopeless, group), None):  # Those are too few to pass one over.
             planner += examples.repair(group[0].task, failed)
             critic += examples.reviews(failed) if has_critic else []
+        elif has_critic and not examples.settings.checklist_first:  # It has to learn to read the log.
+            critic += examples.graded(task, group, f"{key}/{index}")
         elif solved:
             harmful = (episode for episode in group if not episode.success and wrong_change(episode))
             critic += examples.changes(solved, next(harmful, None), f"{key}/{index}")

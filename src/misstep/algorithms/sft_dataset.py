@@ -10,7 +10,6 @@ from misstep.algorithms.solution_search import Found, SolutionSearch
 from misstep.algorithms.targets import Example
 from misstep.core.keys import digest, keyed_random
 from misstep.types.episode import CRITIC, PLANNER, Episode, is_native
-from misstep.types.reflection import Reflection
 from misstep.types.task import Task
 
 PAIRS_PER_SOLUTION = 2
@@ -18,7 +17,6 @@ PAIRS_PER_SOLUTION = 2
 ATTEMPT_TEMPERATURE = 0.8
 HINTED_PLANS = 48
 SPLITS = 160
-FIRST_LESSONS = 64
 TYPICAL = 24
 
 
@@ -31,12 +29,6 @@ class SftDataset:
             task for task in self.tasks if task.solution is None and not examples.teachable(task)
         ]
         self._lacks_milestones = bool(self.unsolved) and examples.has_only_verdict(self.unsolved[0])
-
-    def lessons(self) -> list[tuple[Task, Reflection]]:
-        """Return the oracle's reflections on broken solutions, so the planner learns to plan with lessons."""
-        tasks = self._shuffled_tasks(self.solved, "lessons")[:FIRST_LESSONS]
-        broken = filter(None, (self.examples.broken(task, "lesson") for task in tasks))
-        return [(episode.task, truth) for episode in broken if (truth := episode.attempts[0].truth)]
 
     def for_planner(self, epochs: int, repair_count: int) -> list[Unit]:
         examples = self.examples
@@ -51,7 +43,8 @@ class SftDataset:
         fixes = (examples.repair(task, examples.broken(task, f"repair {index}")) for index, task in tasks)
         real = (examples.repair(failed.task, failed) for failed in self.mistakes[: (repair_count + 1) // 2])
         once = list(islice(filter(None, chain(real, fixes)), repair_count))
-        if self.unsolved or examples.settings.milestones:  # RL gives hints for those, and a milestone is one.
+        # RL gives hints for tasks with no solution. A milestone is a hint too, and so is a lesson.
+        if self.unsolved or examples.settings.milestones or examples.runner.memory is not None:
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
             once += [examples.hinted_plan(task, f"hint {index}") for index, task in tasks]
         if self._lacks_milestones:

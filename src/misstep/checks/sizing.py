@@ -1,17 +1,22 @@
 """Sizing a run to its tasks, and saying how long it will take."""
 
 import math
+from collections.abc import Sequence
 
 from misstep.config.schema import Config
 from misstep.data.tasks import Splits
+from misstep.render.matches import literals_of
 from misstep.types.episode import CRITIC
 from misstep.types.plan import solution_plan
+from misstep.types.task import Task
+from misstep.types.tools import ENDINGS
 
 PLANS_SEEN = 96
 """Few solutions are repeated until about this many have been seen."""
 MANY_SOLUTIONS = 1000
 MOST_STEPS_IN_A_PLAN = 32
 TOKENS_FOR_A_STEP = 22
+SPELLED_SHARE = 1 / 3
 LEAST_REVIEWS, LEAST_RL_STEPS = 200, 8
 EVAL_STEPS, PATIENCE = 16, 3
 """A long run is measured this often, and ends after this many measurements with no new best."""
@@ -33,11 +38,22 @@ def size(config: Config, splits: Splits) -> None:
         (train, "max_steps", one_pass),
         (train, "eval_steps", EVAL_STEPS if is_long else None),
         (train, "patience", PATIENCE if is_long else None),
+        (config.agent, "checklist_first", _goals_spell_calls(splits.train)),
         (config.agent, "max_plan_steps", steps),
         (config.agent, "max_plan_tokens", max(config.agent.max_plan_tokens, TOKENS_FOR_A_STEP * longest)),
     ):
         if key not in section.model_fields_set:
             setattr(section, key, value)
+
+
+def _goals_spell_calls(tasks: Sequence[Task]) -> bool:
+    """Return whether the values in solutions can be read off the goal, as a checklist has to be."""
+    spelled = [
+        all(str(value).casefold() in task.goal.casefold() for call in calls for value in literals_of(call))
+        for task in tasks
+        if (calls := [call for call in solution_plan(task) if call.tool not in ENDINGS])
+    ]
+    return sum(spelled) >= SPELLED_SHARE * len(spelled)
 
 
 def epochs_for(solutions: int) -> int:

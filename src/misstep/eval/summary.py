@@ -31,7 +31,9 @@ SHARES = (
     "solved_recall",
     "silent_mistakes_caught",
     "verdict_accuracy",
+    "rules_verdict_accuracy",
     "step_accuracy",
+    "rules_step_accuracy",
     "cause_accuracy",
     "groundedness",
     "calibration_error",
@@ -39,6 +41,8 @@ SHARES = (
 NUMBERS = {
     "score": 3,
     "verdict_auroc": 3,
+    "critic_auroc": 3,
+    "planner_auroc": 3,
     "brier": 3,
     "tokens_per_solved": 0,
     "model_calls_per_solved": 1,

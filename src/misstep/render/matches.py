@@ -7,6 +7,7 @@ not there. So items that spell out a call are looked up for it. The verdict stay
 from collections.abc import Sequence
 
 from misstep.core.values import one_line, shorten
+from misstep.render.grounding import unseen_ids
 from misstep.types.episode import Step
 from misstep.types.plan import Call, parse_plan
 from misstep.types.reflection import Cause
@@ -15,15 +16,22 @@ from misstep.types.tools import ENDINGS
 QUOTED_CHARS = 60
 
 
-def name_of(step: Step) -> str:
-    """Return the tool and its literal arguments: what can be read off the goal."""
+def name_of(step: Step, goal: str | None = None) -> str:
+    """Return the tool and its literal arguments, less long text and any id that a given goal lacks."""
     [call] = parse_plan(step.call)
-    return name_of_call(call)
+    if goal is None:
+        return name_of_call(call)
+    looked_up = [value for name, value in step.arguments.items() if unseen_ids({name: value}, lambda: goal)]
+    kept = [v for v in literals_of(call) if v not in looked_up and len(str(v)) <= QUOTED_CHARS]
+    return " ".join([call.tool, *map(str, kept)])
 
 
 def name_of_call(call: Call) -> str:
-    literals = [v for v in [*call.args, *call.kwargs.values()] if isinstance(v, str | int | float)]
-    return " ".join([call.tool, *map(str, literals)])
+    return " ".join([call.tool, *map(str, literals_of(call))])
+
+
+def literals_of(call: Call) -> list[str | int | float]:
+    return [v for v in [*call.args, *call.kwargs.values()] if isinstance(v, str | int | float)]
 
 
 def items_of(checklist: str) -> list[str]:
@@ -40,14 +48,24 @@ def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
     evidence = "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in matches)
     if not (to_do := [item for item, number in matches if not number]):
         return [evidence]
-    errors = [step for step in log if not step.ok and step.attempt == log[-1].attempt]
-    wrong = min(unasked + errors, key=lambda step: step.number, default=None)
+    _, wrong = drafted(checklist, log)
     return [
         f"draft step: {wrong.number if wrong else 'none'}",
         f"draft cause: {_cause(wrong, to_do)}",
         f"draft advice: {', '.join(to_do)}",
         evidence,
     ]
+
+
+def drafted(checklist: str, log: Sequence[Step]) -> tuple[bool, Step | None]:
+    """Return whether the log looks solved by matching alone, and its first unasked change or error."""
+    items = items_of(checklist)
+    unasked = _unasked(items, log) if items else []
+    errors = [step for step in log if not step.ok and step.attempt == log[-1].attempt]
+    is_met = (
+        all(any(step.ok and spells(item, step) for step in log) for item in items) if items else not errors
+    )
+    return is_met and not unasked, min(unasked + errors, key=lambda step: step.number, default=None)
 
 
 def _unasked(items: Sequence[str], log: Sequence[Step]) -> list[Step]:

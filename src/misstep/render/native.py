@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from misstep.core.values import one_line, shorten
+from misstep.core.values import shorten
 from misstep.render.log import NOT_RUN_AGAIN, fewer
 from misstep.render.shortening import result_limits, shorten_result
 from misstep.types.answers import DONE
@@ -19,13 +19,11 @@ ANNOTATIONS = ("title", "description", "default", "examples")
 """These keys of a schema only inform. All but the title are shown with `tool_detail: full`."""
 
 
-def native_prompts(
-    settings: AgentSettings, episode: Episode, tools: Iterable[Tool], lessons: Sequence[str] = ()
-) -> Iterator[Prompt]:
+def native_prompts(settings: AgentSettings, episode: Episode, tools: Iterable[Tool]) -> Iterator[Prompt]:
     """Yield the prompt in full, then ever more compact forms of it. The tools and the goal are never cut.
 
-    While it fits, each turn's prompt extends the last. After that lessons go, results are shortened, and
-    then the oldest turns and calls are dropped.
+    While it fits, each turn's prompt extends the last. After that results are shortened, and then the
+    oldest turns and calls are dropped.
     """
     schemas = [tool_schema(tool, settings.tool_detail) for tool in tools]
     context, goal = episode.context, episode.messages[episode.opening]
@@ -35,9 +33,6 @@ def native_prompts(
         return chat_prompt(episode.system, schemas, messages, limit, episode.turns)
 
     limit = settings.max_result_chars
-    if lessons:
-        recalled = Message(USER, "\n".join(f"Lesson from a similar task: {one_line(x)}" for x in lessons))
-        yield prompt([*context, recalled, goal, *rest], limit)
     for limit in result_limits(settings.max_result_chars, [message.result for message in context + rest]):
         yield prompt([*context, goal, *rest], limit)
     turns = [place for place, message in enumerate(context) if message.role == USER] + [len(context)]

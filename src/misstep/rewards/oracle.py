@@ -28,7 +28,8 @@ def oracle_reflection(episode: Episode, attempt: Attempt, grader: Grader) -> Ref
         failed.cause = _cause(wrong, log, episode, grader)
         guards = grader.starts[0].milestones
         to_do = [entry.item for entry in evidence if not entry.step and not guards.get(entry.item)]
-        undo = [f"undo {name_of(wrong)}"] if wrong and wrong.outcome is Outcome.HARMFUL else []
+        is_harm = wrong and wrong.outcome is Outcome.HARMFUL
+        undo = [f"undo {name_of(wrong, grader.task.goal)}"] if wrong and is_harm else []
         failed.advice = one_line(", ".join(to_do + undo)) or (f"fix {wrong.number}" if wrong else "")
     return failed
 

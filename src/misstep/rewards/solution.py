@@ -25,6 +25,7 @@ ABSENT = object()
 
 @dataclass(frozen=True)
 class Solution:
+    goal: str
     steps: list[Step]
     states: list[Leaves]
     """This holds the state before the first step, and after each one."""
@@ -64,7 +65,7 @@ class Solution:
                 if after.get(path, ABSENT) != self.states[0].get(path, ABSENT)
             }
             if lasting and step.number not in self.enablers:
-                effects.setdefault(name_of(step), {}).update(lasting)
+                effects.setdefault(name_of(step, self.goal), {}).update(lasting)
         return effects
 
     def milestones(self, state: Leaves, steps: list[Step], unseen: list[Step]) -> dict[str, bool]:
@@ -75,7 +76,9 @@ class Solution:
         }
         made = {step.action for step in steps if step.ok}
         needed = self.steps if self.only_reads else self.unseen if self.is_blind else []
-        met |= {name_of(step): step.action in made for step in needed}
+        for step in needed:
+            name = name_of(step, self.goal)
+            met[name] = met.get(name, True) and step.action in made
         extra = Counter(step.action for step in unseen) - Counter(step.action for step in self.steps)
         met[NOTHING_ELSE] = not (self.is_blind and extra) and all(
             any(known.get(path, ABSENT) == state.get(path, ABSENT) for known in self.states)
@@ -117,7 +120,7 @@ async def replay(task: Task, plan: Plan, open_env: Open) -> Solution:
 async def with_enablers(solution: Solution, task: Task, plan: Plan, open_env: Open) -> Solution:
     """Find the changes that take no value from the goal, and without which a later change meets an error."""
     enablers, effects = set(), solution.effects
-    changing = [step for step in solution.steps if name_of(step) in effects]
+    changing = [step for step in solution.steps if name_of(step, task.goal) in effects]
     for step in changing[:-1]:
         if name_of(step) == step.tool and not any(step.number in later.uses for later in solution.steps):
             async with open_env(task) as env:
@@ -133,7 +136,7 @@ async def _replay_once(task: Task, plan: Plan, open_env: Open) -> Solution:
         recorder = _Recorder(env)
         executor = Executor(env, watcher=recorder)
         await executor.run(plan)
-    return Solution(executor.log, recorder.states)
+    return Solution(task.goal, executor.log, recorder.states)
 
 
 def changes(before: Leaves, after: Leaves) -> Leaves:

@@ -7,7 +7,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from misstep.render.log import log_line
+from misstep.render.matches import drafted
 from misstep.rollouts.rates import share
+from misstep.types.calibration import Weighing
 from misstep.types.episode import Attempt, Episode
 from misstep.types.reflection import Cause, Evidence, Reflection, Verdict
 
@@ -18,6 +20,14 @@ class Review(NamedTuple):
     episode: Episode
     attempt: Attempt
     reflection: Reflection
+
+    @property
+    def has_erred(self) -> bool:
+        return not all(step.ok for step in self.episode.steps_of(self.attempt))
+
+    @property
+    def weighing(self) -> Weighing | None:
+        return self.episode.turns[self.attempt.critic_turn or 0].weighing
 
 
 def reviews_in(episodes: Sequence[Episode]) -> list[Review]:
@@ -32,11 +42,10 @@ def scores_in(reviews: Sequence[Review]) -> list[tuple[float, bool]]:
 
 
 def measure_reviews(reviews: Sequence[Review]) -> dict[str, Any]:
-    silent = [
-        reflection for e, a, reflection in reviews if not a.success and all(step.ok for step in e.steps_of(a))
-    ]
+    silent = [review.reflection for review in reviews if not (review.attempt.success or review.has_erred)]
     failed = [(reflection, a.truth) for _, a, reflection in reviews if a.truth and not a.success]
     scores = scores_in(reviews)
+    weighed = [(r.weighing, bool(r.attempt.success)) for r in reviews if r.weighing and not r.has_erred]
     return {
         "silent_mistakes": len(silent),
         "silent_mistakes_caught": share(reflection.verdict is Verdict.FAILED for reflection in silent),
@@ -47,18 +56,38 @@ def measure_reviews(reviews: Sequence[Review]) -> dict[str, Any]:
         "step_accuracy": share(
             reflection.verdict is Verdict.FAILED and reflection.step == truth.step
             for reflection, truth in failed
-            if truth.step or truth.cause is Cause.MISSING_STEP
+            if _has_step(truth)
         ),
         "cause_accuracy": share(
             reflection.cause is truth.cause for reflection, truth in failed if truth.cause
         ),
         "verdict_auroc": _auroc(scores),
+        "critic_auroc": _auroc([(weighing.critic, truth) for weighing, truth in weighed]),
+        "planner_auroc": _auroc([(weighing.planner, truth) for weighing, truth in weighed]),
+        **_by_rules(reviews),
         "brier": fmean((score - truth) ** 2 for score, truth in scores) if scores else None,
         "calibration_error": _calibration_error(scores) if scores else None,
         "groundedness": share(
             _is_grounded(e, review) for review in reviews for e in review.reflection.evidence
         ),
     }
+
+
+def _by_rules(reviews: Sequence[Review]) -> dict[str, float | None]:
+    """Score what the rules alone would say: the checklist's matches if there is one, or else any error."""
+    verdicts, steps = [], []
+    for episode, attempt, _ in reviews:
+        log = [step for step in episode.steps if step.attempt <= attempt.index]
+        is_solved, wrong = drafted(episode.checklist.text if episode.checklist else "", log)
+        verdicts.append(is_solved == attempt.success)
+        if (truth := attempt.truth) and not attempt.success and _has_step(truth):
+            steps.append(not is_solved and (wrong.number if wrong else None) == truth.step)
+    return {"rules_verdict_accuracy": share(verdicts), "rules_step_accuracy": share(steps)}
+
+
+def _has_step(truth: Reflection) -> bool:
+    """Return whether it is known which step was wrong, or that none was."""
+    return bool(truth.step) or truth.cause is Cause.MISSING_STEP
 
 
 def _auroc(scores: list[tuple[float, bool]]) -> float | None:

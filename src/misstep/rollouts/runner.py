@@ -35,6 +35,7 @@ from misstep.types.grade import Grade
 from misstep.types.messages import Status
 from misstep.types.plan import Plan, parse_plan, solution_plan
 from misstep.types.protocols import Environment, Inspectable, Policy, Unavailable
+from misstep.types.settings import Format
 from misstep.types.task import Task
 
 REMEMBERED = 4096
@@ -110,11 +111,10 @@ class RolloutRunner:
         task = spec.task
         episode = Episode(id=spec.key, task=task, strategy=self.config.strategy)
         current_cost.set(None)
-        if self.memory is not None and spec.lessons is None:
-            settings = self.config.agent
-            spec = replace(
-                spec, lessons=self.memory.recall(task, settings.max_lessons, settings.lesson_window)
-            )
+        # Training samples the planner as it is, and only version 1's was taught to read lessons.
+        may_recall = spec.is_whole or self.config.format is Format.PLAN_V1
+        if self.memory is not None and spec.lessons is None and may_recall:
+            spec = replace(spec, lessons=self.memory.recall(task, self.config))
         try:
             solution = await self.solution(task)
             async with self.environments.open(task) as env:

@@ -164,8 +164,7 @@ class Runtime:
             task, calibration=self.manifest.calibration, routing=self.manifest.routing or Routing()
         )
         if self.loop.strategy.remembers:
-            limits = self.config.agent.max_lessons, self.config.agent.lesson_window
-            spec = replace(spec, lessons=self._memory().recall(task, *limits, own=True))
+            spec = replace(spec, lessons=self._memory().recall(task, self.config, own=True))
         return replace(spec, **changes)
 
     def task_in(self, turn: Episode) -> Task:

@@ -107,6 +107,7 @@ def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, t
         roles=list(runner.local),
         tools=tools,
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
+        weights=calibration.weights if calibration else {},
         step=step,
         untrained=state.base_is_best,
         without_critic=without_critic,

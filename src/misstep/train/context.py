@@ -79,7 +79,9 @@ class TrainContext:
     @property
     def rl_rates(self) -> dict[str, float]:
         given = {PLANNER: self.config.train.learning_rate, CRITIC: self.config.train.critic_learning_rate}
-        return {role: learning_rate(given[role], RL_RATES[role], self.model) for role in self.runner.local}
+        # A critic with no checklist has most of its task still to learn.
+        usual = RL_RATES if self.config.agent.checklist_first else dict.fromkeys(ROLES, RL_RATES[PLANNER])
+        return {role: learning_rate(given[role], usual[role], self.model) for role in self.runner.local}
 
     @cached_property
     def examples(self) -> Examples:

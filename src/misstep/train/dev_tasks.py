@@ -7,13 +7,13 @@ from misstep.agents.spec import RolloutSpec
 from misstep.config.schema import Hierarchy
 from misstep.data.tasks import first_few
 from misstep.rollouts.metrics import measure
-from misstep.rollouts.review_metrics import reviews_in, scores_in
 from misstep.train import alerts
+from misstep.train.calibrating import HOLDING_NOTHING, calibration_from, with_errors
 from misstep.train.checkpoints import State
 from misstep.train.context import TrainContext
 from misstep.train.tracking import Tracker
-from misstep.types.calibration import Calibration
-from misstep.types.episode import CRITIC, Episode
+from misstep.types.calibration import UNCALIBRATED
+from misstep.types.episode import CRITIC, Episode, Turn
 from misstep.types.messages import USER
 from misstep.types.settings import ReviewTime, planner_alone
 
@@ -41,17 +41,13 @@ def measure_base(context: TrainContext, state: State) -> None:
 def measure_checkpoint(context: TrainContext, tracker: Tracker, state: State) -> None:
     if not (specs := _specs(context)):
         return
-    episodes = context.run(specs, title="dev tasks")
-    if context.config.agent.review == ReviewTime.AUTO and CRITIC in context.runner.roles:
-        episodes = _better_review(context, specs, episodes, state)
+    with context.keeping_keys():
+        episodes = _calibrated(context, specs, state)
     measures = measure(episodes)
     tracker.log("dev", state.step, {name: measures[name] for name in MEASURES})
     if not measures["n"]:
         return
     state.dev_success[state.step] = measures["score"]
-    scores = scores_in(reviews_in(episodes))
-    if len({truth for _, truth in scores}) == 2:
-        state.calibrations[state.step] = Calibration.fit(scores)
     said = f"Dev success at step {state.step}: {measures['success']:.0%} of {measures['n']}"
     if (alone := _without_critic(context, specs, episodes)) and alone["n"] == measures["n"]:
         said += f", and {alone['success']:.0%} with no critic"
@@ -73,11 +69,35 @@ def _again(specs: list[RolloutSpec], played: list[Episode], **changes: Any) -> l
     return [replace(spec, script=episode.first_turns, **changes) for spec, episode in pairs]
 
 
+def _calibrated(context: TrainContext, specs: list[RolloutSpec], state: State) -> list[Episode]:
+    """Play the specs and calibrate the critic on them. Return them as the bundle would play them."""
+    watched = context.run([replace(spec, calibration=HOLDING_NOTHING) for spec in specs], title="dev tasks")
+    if CRITIC not in context.runner.roles:
+        return watched
+    calibration, review = calibration_from(watched), context.config.agent.review
+    played, replays = watched, _again(specs, watched, calibration=calibration)
+    if calibration.verdict and review != ReviewTime.BEFORE:
+        unreviewed = [replace(spec, review=ReviewTime.AFTER) for spec in replays]
+        played = context.run(unreviewed, title="dev tasks: review after")
+    if review != ReviewTime.AFTER:
+        reviewed = [
+            replace(spec, asides=_unweighed(e.asides)) for spec, e in zip(replays, watched, strict=True)
+        ]
+        before = context.run(reviewed, title="dev tasks: review before")
+        played = before if review == ReviewTime.BEFORE else _better_review(context, played, before, state)
+    if (calibration := with_errors(calibration, played)) != UNCALIBRATED:
+        state.calibrations[state.step] = calibration
+    return played
+
+
+def _unweighed(turns: list[Turn]) -> list[Turn]:
+    return [turn.model_copy(update={"weighing": None}) for turn in turns]
+
+
 def _better_review(
-    context: TrainContext, specs: list[RolloutSpec], before: list[Episode], state: State
+    context: TrainContext, after: list[Episode], before: list[Episode], state: State
 ) -> list[Episode]:
-    """Play the same first attempts with no change held back, and return the episodes of the better way."""
-    after = context.run(_again(specs, before, review=ReviewTime.AFTER), title="dev tasks: review after")
+    """Return the episodes of the better time to review."""
     ways = {ReviewTime.AFTER: measure(after), ReviewTime.BEFORE: measure(before)}
     if not all(measures["n"] for measures in ways.values()):
         return after

@@ -119,7 +119,8 @@ class Reinforcement:
                     stats["kl"] = self._kl(role, rows[: 2 * self.settings.num_generations])
             metrics |= {f"{role}/{name}": value for name, value in (stats | {"lessons": len(taught)}).items()}
         if context.runner.memory is not None:
-            context.runner.memory.remember(rollouts.branches)
+            attempts = ((e, attempt) for e in rollouts.first if not e.excluded for attempt in e.attempts)
+            context.runner.memory.add((e, attempt.truth) for e, attempt in attempts if attempt.truth)
         metrics["seconds"] = time.perf_counter() - start
         metrics["tokens_per_second"] = tokens / metrics["seconds"]
         self._watch(step, rollouts, metrics)

@@ -36,7 +36,13 @@ FREE_ON_RESUME = (
     "wandb.",
     "serve.",
 )
-SETTLED = ("format", "agent.tool_detail", "agent.max_plan_tokens", "agent.max_plan_steps")
+SETTLED = (
+    "format",
+    "agent.checklist_first",
+    "agent.tool_detail",
+    "agent.max_plan_tokens",
+    "agent.max_plan_steps",
+)
 CHANGED_DEFAULTS = (
     *SETTLED,
     "agent.max_result_chars",

@@ -31,8 +31,6 @@ def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False)
     settings, local = context.config.warm_start, context.runner.local
     mistakes = context.logged_mistakes
     dataset = SftDataset(context.examples, mistakes)
-    if context.runner.memory is not None:
-        context.runner.memory.add(context.ranks.on_main(dataset.lessons))
     epochs = epochs_for(len(dataset.solved)) if settings.epochs is None else settings.epochs
     for weight, whitener in context.whiten.items():  # Random in the coordinates that it is trained in.
         weight.data.copy_(whitener(weight.data))

@@ -1,45 +1,87 @@
-"""Turning the probability of a verdict's token into the chance that the verdict is right (Platt scaling)."""
+"""Turning models' token probabilities into the chance of success, by logistic regression on dev tasks."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from pydantic import BaseModel
+
 EDGE = 1e-6
 PRIOR = 0.1
-"""The prior pulls the fit towards no change, which keeps it finite on few or separable verdicts."""
+"""The prior pulls each weight towards its usual value, which keeps it finite on few or separable cases."""
+
+
+class Weighing(BaseModel):
+    """A weighing holds what each role's token probabilities say for success, on a scale like log-odds."""
+
+    critic: float
+    planner: float
+    chance: float | None = None
+    """This is the chance of success that decided the review. Without one, the critic's word stood."""
+
+
+class Weights(NamedTuple):
+    critic: float
+    planner: float
+    bias: float
+
+    def chance(self, weighing: Weighing) -> float:
+        return _sigmoid(self.critic * weighing.critic + self.planner * weighing.planner + self.bias)
+
+    @classmethod
+    def fit(cls, cases: Sequence[tuple[Weighing, bool]]) -> "Weights":
+        """Fit the weights. A role that would count against itself is left out."""
+        truths = [truth for _, truth in cases]
+        rows = np.array([(weighing.critic, weighing.planner, 1.0) for weighing, _ in cases])
+        while min((weights := _regress(rows, truths, (0, 0, 0)))[:2]) < 0:
+            rows[:, np.argmin(weights[:2])] = 0
+        return cls(*weights)
 
 
 class Calibration(NamedTuple):
-    """A calibration is a linear map of the log-odds of being solved."""
-
     slope: float = 1.0
     bias: float = 0.0
+    """The slope and the bias map the critic's own log-odds of being solved (Platt scaling)."""
+    verdict: Weights | None = None
+    """These weights decide whether an attempt with no error is solved."""
+    erred: Weights | None = None
+    """These judge an attempt with an error, or a change that was held."""
+    change: Weights | None = None
+    """These decide whether a change runs."""
+
+    @property
+    def weights(self) -> dict[str, Weights]:
+        return {name: value for name, value in self._asdict().items() if isinstance(value, Weights)}
 
     def confidence(self, raw: float | None, is_solved: bool) -> float | None:
-        if raw is None or self == UNCALIBRATED:
+        if raw is None or self[:2] == UNCALIBRATED[:2]:
             return raw
         solved = _sigmoid(self.slope * _logit(raw if is_solved else 1 - raw) + self.bias)
         return solved if is_solved else 1 - solved
 
     @classmethod
     def fit(cls, scores: Sequence[tuple[float, bool]]) -> "Calibration":
-        """Fit by Newton's method, from raw probabilities of being solved and their true labels."""
-        solved = sum(truth for _, truth in scores)
-        targets = {True: (solved + 1) / (solved + 2), False: 1 / (len(scores) - solved + 2)}
-        points = [(_logit(score), targets[truth]) for score, truth in scores]
-        slope = bias = 0.0  # Newton's steps overshoot when they start from a confident fit.
-        for _ in range(50):
-            errors = [(x, (p := _sigmoid(slope * x + bias)) - y, p * (1 - p)) for x, y in points]
-            by_slope = PRIOR * (slope - 1) + sum(x * error for x, error, _ in errors)
-            by_bias = PRIOR * bias + sum(error for _, error, _ in errors)
-            xx, x1, one = (sum(x**power * weight for x, _, weight in errors) for power in (2, 1, 0))
-            xx, one = xx + PRIOR, one + PRIOR
-            slope -= (one * by_slope - x1 * by_bias) / (xx * one - x1 * x1)
-            bias -= (xx * by_bias - x1 * by_slope) / (xx * one - x1 * x1)
+        """Fit the slope and the bias, from raw probabilities of being solved and their true labels."""
+        rows = np.array([(_logit(score), 1.0) for score, _ in scores])
+        slope, bias = _regress(rows, [truth for _, truth in scores], UNCALIBRATED[:2])
         return cls(slope, bias)
 
 
 UNCALIBRATED = Calibration()
+
+
+def _regress(rows: np.ndarray, truths: Sequence[bool], usual: Sequence[float]) -> list[float]:
+    """Fit a logistic regression by Newton's method, with Platt's softened targets."""
+    solved = sum(truths)
+    targets = np.where(truths, (solved + 1) / (solved + 2), 1 / (len(truths) - solved + 2))
+    weights = np.zeros(len(usual))  # Newton's steps overshoot when they start from a confident fit.
+    for _ in range(50):
+        chances = (1 + np.tanh(rows @ weights / 2)) / 2
+        gradient = rows.T @ (chances - targets) + PRIOR * (weights - usual)
+        curvature = (rows.T * chances * (1 - chances)) @ rows + PRIOR * np.eye(len(usual))
+        weights -= np.linalg.solve(curvature, gradient)
+    return weights.tolist()
 
 
 def _logit(probability: float) -> float:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, field_serializer
 
 from misstep.core.keys import digest
 from misstep.types.answers import words_for
+from misstep.types.calibration import Weighing
 from misstep.types.cost import Cost
 from misstep.types.messages import ASSISTANT, SYSTEM, TOOL, USER, Message, Status, ToolCall
 from misstep.types.plan import Call
@@ -193,6 +194,8 @@ class Turn(BaseModel):
     """The turn goes on with the attempt that an earlier turn began."""
     about: str = Field(default="", exclude_if=not_)
     """The turn reviews the step with this key, before it runs."""
+    weighing: Weighing | None = Field(default=None, exclude_if=not_)
+    """The critic's review has one where both roles' probabilities are known."""
     model: str = ""
     """This names the endpoint's model, if one wrote the turn. It then has no `ids`, only `remote_tokens`."""
     remote_tokens: int = 0
@@ -206,6 +209,11 @@ class Turn(BaseModel):
     @property
     def completion_tokens(self) -> int:
         return len(self.ids) or self.remote_tokens
+
+    @property
+    def deciding_logprob(self) -> float:
+        """Return the log-probability of the turn's calls, or of its choice to speak, whatever the wording."""
+        return sum(self.logprobs[:1] if self.message and not self.message.calls else self.logprobs)
 
 
 class Attempt(BaseModel):
@@ -277,7 +285,7 @@ class Episode(BaseModel):
     asides: list[Turn] = []
     """These model calls belong to no attempt, such as the router's."""
     lessons: list[str] | None = None
-    """These lessons were recalled from other episodes, for a strategy that remembers."""
+    """This is the advice that a strategy with a memory recalled from other episodes."""
     route: str = ""
     steps: list[Step] = []
     attempts: list[Attempt] = []

@@ -12,9 +12,10 @@ A solved attempt needs only `evidence`, `verdict` and `next`.
 
 import re
 from enum import StrEnum
+from operator import not_
 from typing import TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from misstep.core.values import one_line
 
@@ -92,6 +93,8 @@ class Reflection(BaseModel):
     """This is the probability that the critic gave its verdict."""
     problem: str = ""
     """This says how the text broke the format."""
+    overruled: bool = Field(default=False, exclude_if=not_)
+    """The critic wrote the other verdict, and the weighing found this one likelier."""
 
     @property
     def is_solved(self) -> bool:

@@ -50,7 +50,7 @@ def plan_probability(episode: Episode) -> float:
 
 def confidence_in(episode: Episode) -> float:
     """Return the agent's probability that it has solved the task, or -1 if it asked for a larger model."""
-    if episode.stop is Stop.ESCALATED:
-        return -1.0
     reflection = episode.reflection_on(episode.attempts[-1]) if episode.attempts else None
+    if episode.stop is Stop.ESCALATED and not (reflection and reflection.overruled):
+        return -1.0
     return reflection.score if reflection else float(episode.stop in (Stop.FINISHED, *HANDED_BACK))
