@@ -49,6 +49,9 @@ REAL_SIZE = (
     "strategy=react",
     "agent.tool_detail=full",
     "agent.max_turns=5",
+    "agent.review=after",
+    "train.max_minutes=null",
+    "train.critic_learning_rate=null",
     "warm_start.episodes=[]",
     "train.tasks_per_step=3",  # Stock TRL takes about ten minutes for each.
 )

@@ -25,6 +25,7 @@ def endpoint(reply, delay=0.0):
             status, headers = said if isinstance(said, tuple) else (200, {})
             message = said if isinstance(said, dict) else {"content": said}
             choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant"} | message}
+            choice["logprobs"] = choice["message"].pop("logprobs", None)
             answer = {"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 10}}
             data = json.dumps(answer if status == 200 else {"error": self.headers["Authorization"]}).encode()
             self.send_response(status)

@@ -1,3 +1,5 @@
+import pytest
+
 from misstep.algorithms import examples as module
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.expert_iteration import expert_samples
@@ -37,8 +39,17 @@ def test_both_roles_learn_to_go_on_from_a_held_change_and_nothing_is_undone(monk
     assert "step: 3\ncause: wrong_argument\nnext: replan\nadvice: add mug, ship Rome" in review.text
 
 
-def test_every_group_of_an_rl_step_teaches_its_wrong_change():
-    runner = shop("agent.review=before", "train.failure_lessons=0")
+@pytest.mark.parametrize("has_checklist", [True, False])
+def test_every_group_of_an_rl_step_teaches_its_wrong_change(has_checklist):
+    runner = shop("agent.review=before", "train.failure_lessons=0", f"agent.checklist_first={has_checklist}")
     groups = [[play(runner, TASK, RIGHT), play(runner, TASK, TOWEL)]] * 3
     taught = expert_samples(groups, [TASK] * 3, Examples(runner), "k")["critic"]
     assert [verdict for _, verdict in verdicts(taught)].count("hold") == 3
+
+
+def test_a_critic_with_no_checklist_learns_from_the_rollouts_of_every_group():
+    runner = shop("train.failure_lessons=0")
+    groups = [[play(runner, TASK, plan) for plan in plans] for plans in ([RIGHT, TOWEL], [RIGHT], [TOWEL])]
+    taught = expert_samples(groups, [TASK] * 3, Examples(runner), "k")["critic"]
+    seen = [("towel" in e.prompt[-1]["content"], "verdict: solved" in e.text) for e in taught]
+    assert seen == [(True, False), (False, True), (False, True), (True, False)]

@@ -4,6 +4,7 @@ from endpoint import endpoint
 from misstep.backends.endpoints import RemotePolicy
 from misstep.config.schema import Config
 from misstep.render.native import chat_prompt, tool_schema
+from misstep.render.replies import verdict_token
 from misstep.types.messages import USER, Message
 from misstep.types.protocols import Request
 from misstep.types.tools import Tool
@@ -36,3 +37,14 @@ def test_a_trained_planner_gets_the_prompt_of_its_training_and_does_not_think(ti
 
 def test_a_server_that_does_not_stream_still_answers():
     assert asked("Hello.", on_text=print)[0].text == "Hello."
+
+
+def test_a_trained_endpoints_probabilities_are_read_so_that_its_reviews_can_be_weighed(tiny_with_tools):
+    pieces = [b"\n", b"evidence: \xc3", b"\xa9: 1\nverdict:", b" solved", b"\nnext: finish"]
+    tokens = [{"token": "?", "bytes": list(piece), "logprob": -i / 10} for i, piece in enumerate(pieces)]
+    said = {"content": b"".join(pieces).decode(), "logprobs": {"content": tokens}}
+    turn, body = asked(said, tiny_with_tools, trained=True)
+    assert (body["logprobs"], verdict_token(turn), turn.ends[-1]) == (True, 3, len(turn.text))
+    assert turn.logprobs[3] == -0.3
+    assert "logprobs" not in asked("Hello.")[1]
+    assert "logprobs" not in asked("Hello.", tiny_with_tools, on_text=print, trained=True)[1]

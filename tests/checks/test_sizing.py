@@ -37,3 +37,13 @@ def test_only_a_long_run_whose_length_nobody_set_may_end_early():
 def test_the_critic_gets_more_reviews_from_more_solutions():
     assert [reviews_for(sized(1), solutions) for solutions in (0, 24, 900)] == [200, 200, 1800]
     assert reviews_for(sized(1, warm_start={"critic_examples": 0}), 900) == 0
+
+
+def test_the_critic_has_a_checklist_only_where_goals_spell_out_the_calls():
+    def has_checklist(goal, **agent):
+        config = Config(model="", env="", tasks="", agent=agent)
+        size(config, Splits([Task(goal=goal, solution=['book("Ana", day="2024-05-03")'])], [], [], 1))
+        return config.agent.checklist_first
+
+    assert has_checklist("Book ana for 2024-05-03.") and not has_checklist("Book Ana for Friday.")
+    assert has_checklist("Book Ana for Friday.", checklist_first=True)

@@ -1,4 +1,4 @@
-"""Supervised examples from one task. Each is really executed and graded, through the production loop."""
+"""Supervised examples from one task: plans, repairs, checklists and reviews."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,25 +6,22 @@ from functools import partial
 
 from misstep.agents.spec import RolloutSpec, scripted
 from misstep.algorithms.change_reviews import change_reviews, holding, wrong_change
-from misstep.algorithms.splice import call_of, met_by, repairs, spliced
+from misstep.algorithms.solutions import Solutions
+from misstep.algorithms.splice import met_by, repairs, spliced
 from misstep.algorithms.targets import Example, oracle_review
-from misstep.core.keys import digest, keyed_random
+from misstep.core.keys import keyed_random
 from misstep.render import plan as prompts
 from misstep.render.critic import checklist_prompts
-from misstep.render.grounding import guessed_ids
-from misstep.render.log import Log
 from misstep.render.matches import name_of, name_of_call
-from misstep.rewards.grader import GOAL
-from misstep.rollouts.breaks import Breaker
 from misstep.rollouts.broken import broken_attempt, faulted_attempt, tools_of
-from misstep.rollouts.runner import REMEMBERED, RolloutRunner
-from misstep.types.answers import answer_from, is_question
-from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode, Outcome, Turn
-from misstep.types.plan import Call, Plan, parse_plan, render_plan, renumber, solution_lines, solution_plan
+from misstep.rollouts.runner import RolloutRunner
+from misstep.types.answers import is_question
+from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode
+from misstep.types.plan import parse_plan, render_plan
 from misstep.types.reflection import Evidence, Next, Reflection
-from misstep.types.settings import Format, ReviewTime
-from misstep.types.task import Cannot, Task
-from misstep.types.tools import ANSWER, CANNOT, ENDINGS
+from misstep.types.settings import ReviewTime
+from misstep.types.task import Task
+from misstep.types.tools import CANNOT
 
 FAULTED_SHARE = 0.3
 REPAIRED_SHARE = 0.25
@@ -34,56 +31,16 @@ Unit = list[Example]
 """A unit is a list of examples that go into one batch together."""
 
 
-class Examples:
+class Examples(Solutions):
     """A maker of supervised examples. Its methods return an empty unit where a task gives no example."""
 
     def __init__(self, runner: RolloutRunner) -> None:
-        self.runner, self.settings = runner, runner.config.agent
+        super().__init__(runner)
         self.seed = runner.config.seed
-        self._log = Log(runner.config.format, self.settings)
         self._reviews_changes = self.settings.review != ReviewTime.AFTER and CRITIC in runner.roles
-        self._idle: dict[str, Episode] = {}
-        self._adopted: dict[str, Task] = {}
-        self.adopt(())
-
-    def adopt(self, tasks: Sequence[Task]) -> None:
-        """Teach these tasks' solutions, in place of any that the user wrote for them."""
-        self._adopted |= {task.fingerprint: task for task in tasks}
-        self.solved = [*filter(None, map(self.teachable, self.runner.splits.train))]
-        """These are the training tasks that have a solution to teach."""
-        plans = [solution_plan(task) for task in self.solved]
-        self._breaker = Breaker(plans)
-        refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
-        self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
-        """This plan declines at once, in the user's own words if a solution has them."""
-
-    def teachable(self, task: Task) -> Task | None:
-        """Return the task with a solution that can be imitated, if one is known."""
-        has_words = self.is_native and task.solution is not None and task.reply
-        is_written = (task.solution or has_words) and task.fingerprint not in self.runner.guessing
-        return self._adopted.get(task.fingerprint, task if is_written else None)
-
-    @property
-    def is_native(self) -> bool:
-        return self._log.format is Format.NATIVE
 
     def plan(self, task: Task) -> Unit:
         return self._last_plan(self._play(task, self._solution(task)))
-
-    def demonstration(self, task: Task) -> Episode | None:
-        """Play the task's solution, and return the episode if it succeeds."""
-        episode = self._play(task, self._solution(task))
-        return episode if episode and episode.success else None
-
-    def hint(self, task: Task) -> Reflection | None:
-        """Return the oracle's reflection on doing nothing, which names all that the task needs."""
-        episode = self._doing_nothing(task)
-        return episode.attempts[0].truth if episode else None
-
-    def has_only_verdict(self, task: Task) -> bool:
-        """Return whether the task's grade is a bare pass, fail or score, which names no milestone."""
-        idle = self._doing_nothing(task) if task.solution is None else None
-        return bool(idle and idle.attempts[0].milestones.keys() == {GOAL})
 
     def hinted_plan(self, task: Task, key: str, by_tool: bool = False) -> Unit:
         """Return a plan for just some milestones, reordered so that it cannot be written without the hint.
@@ -170,37 +127,6 @@ class Examples:
         failure = broken_attempt(self.runner, self._breaker, task, key)
         return failure.episode.model_copy(update={"id": f"{key}/broken"}) if failure else None
 
-    def solved_by(self, task: Task, episodes: Sequence[Episode]) -> Task | None:
-        """Return the task with a solution that the checker passes, made of these episodes' useful steps."""
-        ways, hint = met_by(episodes), self.hint(task)
-        names = [entry.item for entry in hint.evidence] if hint else []
-        plans = [spliced([ways[name] for name in names])] if all(name in ways for name in names) else []
-        if self.is_native:  # A whole success has its look-ups and its words, which spliced steps would lack.
-            whole = (self._as_played(task, episode) for episode in episodes if episode.success)
-            if solved := next(filter(None, whole), None):
-                return solved
-        for episode in (episode for episode in episodes if episode.success):
-            useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
-            plans.append(renumber(map(call_of, useful), 1))
-        return next(filter(None, (self.solved_with(task, self.paced(plan)) for plan in plans)), None)
-
-    def paced(self, plan: Plan) -> Plan:
-        """Have a native planner read each result of a spliced plan, since any may decide the next call."""
-        if not self.is_native or self.settings.max_turns:
-            return plan
-        return [replace(call, looks=True) for call in plan[:-1]] + plan[-1:]
-
-    def solved_with(self, task: Task, plan: Plan) -> Task | None:
-        """Return the task with this plan as its solution, if the plan succeeds and guesses no id."""
-        solved = task.model_copy(update={"solution": solution_lines(plan)})
-        has_words = self.is_native and task.reply
-        replayed = (
-            self._play(task, self._solution(solved) if has_words else render_plan(plan))
-            if plan or has_words
-            else None
-        )
-        return solved if replayed and replayed.success and not self._guesses(replayed) else None
-
     def first_failure(self, task: Task, episodes: Sequence[Episode]) -> Episode | None:
         """Return the `telling_failure`, graded again so that a new solution can name its cause."""
         if not (chosen := telling_failure(episodes)):
@@ -260,26 +186,6 @@ class Examples:
         checklist = "; ".join(entry.label for entry in truth.evidence) * self.settings.checklist_first
         return [oracle_review(episode, attempt.model_copy(update={"truth": truth}), self._log, checklist)]
 
-    def _as_played(self, task: Task, episode: Episode) -> Task | None:
-        kept = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)
-        steps = [step for step in kept if step.tool not in ENDINGS]
-        plan = [
-            Call(0, step.tool, kwargs=step.arguments, looks=step.turn != following.turn)
-            for step, following in zip(steps, [*steps[1:], *steps[-1:]], strict=True)
-        ]
-        return self.solved_with(task.model_copy(update={"reply": episode.reply}), renumber(plan, 1))
-
-    def _solution(self, task: Task) -> str:
-        plan = solution_plan(task)
-        if self.is_native and task.reply and not (plan and plan[-1].tool in ENDINGS):
-            answer = answer_from(task.reply)
-            plan.append(Call(len(plan) + 1, CANNOT if isinstance(answer, Cannot) else ANSWER, [answer]))
-        return render_plan(plan)
-
-    def _guesses(self, episode: Episode) -> bool:
-        steps, tools = episode.steps_of(episode.attempts[-1]), self.runner.environments.studied.values()
-        return bool(guessed_ids(episode, steps, tools))
-
     def _last_plan(self, episode: Episode | None) -> Unit:
         is_solved = episode and episode.success and episode.turns[-1].role != CRITIC
         return self._last_attempt(episode) if episode and is_solved else []
@@ -290,19 +196,6 @@ class Examples:
     def _needs(self, task: Task) -> str:
         hint = self.hint(task)
         return "; ".join(entry.label for entry in hint.evidence) if hint else ""
-
-    def _doing_nothing(self, task: Task) -> Episode | None:
-        key = digest(task.fingerprint, task.solution)
-        if key not in self._idle and (episode := self._play(task, "")):
-            if len(self._idle) >= REMEMBERED:
-                del self._idle[next(iter(self._idle))]
-            self._idle[key] = episode
-        return self._idle.get(key)
-
-    def _play(self, task: Task, *texts: str, faults: str = "", asides: Sequence[Turn] = ()) -> Episode | None:
-        spec = replace(scripted(task, *texts, roles=self.runner.roles), faults=faults, asides=asides)
-        [episode] = self.runner.run([spec], {})
-        return None if episode.excluded else episode
 
 
 def telling_failure(episodes: Sequence[Episode]) -> Episode | None:

@@ -94,6 +94,8 @@ class RemotePolicy:
         if isinstance(request.pattern, dict):
             shape = {"name": "reply", "schema": request.pattern}
             options["response_format"] = {"type": "json_schema", "json_schema": shape}
+        if endpoint.trained and not request.on_text:  # llama.cpp refuses these beside tools in a stream.
+            options |= {"logprobs": True, "top_logprobs": 1}
         reply = await self._remote.ask(_defused(messages), request.on_text, **options)
         message = None if names is None else _message(reply, names)
         if names and "tools" not in options:  # A server that was given no tools leaves calls in the text.
@@ -108,6 +110,8 @@ class RemotePolicy:
             prompt=request.prompt,
             text=reply.text,
             message=message,
+            logprobs=[logprob for logprob, _ in reply.tokens],
+            ends=[end for _, end in reply.tokens],
             prompt_tokens=read,
             cut=reply.cut,
             ended=not reply.cut,

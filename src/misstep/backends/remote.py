@@ -1,10 +1,12 @@
 """A model behind an OpenAI-compatible endpoint."""
 
 import asyncio
+import codecs
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from misstep.config.api_keys import api_key
@@ -24,6 +26,8 @@ class Reply(NamedTuple):
     cut: bool = False
     calls: Sequence[tuple[str, str]] = ()
     """Each tool call has its name, and its arguments as JSON text."""
+    tokens: Sequence[tuple[float, int]] = ()
+    """Each token has its log-probability and the place in `text` at which it ends, if they were sent."""
 
 
 class Remote:
@@ -50,9 +54,18 @@ class Remote:
             text = as_data(choice.message.content or "").strip()
             functions = (call.function for call in choice.message.tool_calls or ())
             calls = [(as_data(function.name), as_data(function.arguments or "{}")) for function in functions]
-            return Reply(text, read, written, choice.finish_reason == "length", calls)
+            return Reply(text, read, written, choice.finish_reason == "length", calls, _tokens(choice))
         except Exception as error:  # Besides the client's own errors, a server may send any shape of reply.
             raise Unavailable(f"{self._endpoint.model} did not answer ({quoted(error, self._key)})") from None
+
+
+def _tokens(choice: Any) -> list[tuple[float, int]]:
+    entries = getattr(choice.logprobs, "content", None) or []
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode  # A character may span tokens.
+    pieces = [decode(bytes(entry.bytes or entry.token.encode())) for entry in entries]
+    stripped = len(written := "".join(pieces)) - len(written.lstrip())
+    ends = (max(0, end - stripped) for end in accumulate(map(len, pieces)))
+    return [(min(0.0, float(entry.logprob)), end) for entry, end in zip(entries, ends, strict=True)]
 
 
 def _streamed(create: Callable[..., Any], on_text: OnText) -> Any:

@@ -44,7 +44,7 @@ def words_of(goal: str) -> list[str]:
 
 
 def plan_probability(episode: Episode) -> float:
-    """Return the probability that the small planner gave its first reply, or 1 if an endpoint wrote it."""
+    """Return the probability that the small planner gave its first reply, or 1 if that is not known."""
     return math.exp(sum(episode.turns[0].logprobs)) if episode.turns else 1.0
 
 

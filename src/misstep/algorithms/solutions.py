@@ -1,0 +1,129 @@
+"""The solutions that can be taught. Each is really executed and graded, through the production loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from misstep.agents.spec import scripted
+from misstep.algorithms.splice import call_of, met_by, spliced
+from misstep.core.keys import digest
+from misstep.render.grounding import guessed_ids
+from misstep.render.log import Log
+from misstep.rewards.grader import GOAL
+from misstep.rollouts.breaks import Breaker
+from misstep.rollouts.runner import REMEMBERED, RolloutRunner
+from misstep.types.answers import answer_from
+from misstep.types.episode import Episode, Outcome, Turn
+from misstep.types.plan import Call, Plan, render_plan, renumber, solution_lines, solution_plan
+from misstep.types.reflection import Reflection
+from misstep.types.settings import Format
+from misstep.types.task import Cannot, Task
+from misstep.types.tools import ANSWER, CANNOT, ENDINGS
+
+
+class Solutions:
+    def __init__(self, runner: RolloutRunner) -> None:
+        self.runner, self.settings = runner, runner.config.agent
+        self._log = Log(runner.config.format, self.settings)
+        self._idle: dict[str, Episode] = {}
+        self._adopted: dict[str, Task] = {}
+        self.adopt(())
+
+    def adopt(self, tasks: Sequence[Task]) -> None:
+        """Teach these tasks' solutions, in place of any that the user wrote for them."""
+        self._adopted |= {task.fingerprint: task for task in tasks}
+        self.solved = [*filter(None, map(self.teachable, self.runner.splits.train))]
+        """These are the training tasks that have a solution to teach."""
+        plans = [solution_plan(task) for task in self.solved]
+        self._breaker = Breaker(plans)
+        refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
+        self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
+        """This plan declines at once, in the user's own words if a solution has them."""
+
+    def teachable(self, task: Task) -> Task | None:
+        """Return the task with a solution that can be imitated, if one is known."""
+        has_words = self.is_native and task.solution is not None and task.reply
+        is_written = (task.solution or has_words) and task.fingerprint not in self.runner.guessing
+        return self._adopted.get(task.fingerprint, task if is_written else None)
+
+    @property
+    def is_native(self) -> bool:
+        return self._log.format is Format.NATIVE
+
+    def demonstration(self, task: Task) -> Episode | None:
+        """Play the task's solution, and return the episode if it succeeds."""
+        episode = self._play(task, self._solution(task))
+        return episode if episode and episode.success else None
+
+    def hint(self, task: Task) -> Reflection | None:
+        """Return the oracle's reflection on doing nothing, which names all that the task needs."""
+        episode = self._doing_nothing(task)
+        return episode.attempts[0].truth if episode else None
+
+    def has_only_verdict(self, task: Task) -> bool:
+        """Return whether the task's grade is a bare pass, fail or score, which names no milestone."""
+        idle = self._doing_nothing(task) if task.solution is None else None
+        return bool(idle and idle.attempts[0].milestones.keys() == {GOAL})
+
+    def solved_by(self, task: Task, episodes: Sequence[Episode]) -> Task | None:
+        """Return the task with a solution that the checker passes, made of these episodes' useful steps."""
+        ways, hint = met_by(episodes), self.hint(task)
+        names = [entry.item for entry in hint.evidence] if hint else []
+        plans = [spliced([ways[name] for name in names])] if all(name in ways for name in names) else []
+        if self.is_native:  # A whole success has its look-ups and its words, which spliced steps would lack.
+            whole = (self._as_played(task, episode) for episode in episodes if episode.success)
+            if solved := next(filter(None, whole), None):
+                return solved
+        for episode in (episode for episode in episodes if episode.success):
+            useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
+            plans.append(renumber(map(call_of, useful), 1))
+        return next(filter(None, (self.solved_with(task, self.paced(plan)) for plan in plans)), None)
+
+    def paced(self, plan: Plan) -> Plan:
+        """Have a native planner read each result of a spliced plan, since any may decide the next call."""
+        if not self.is_native or self.settings.max_turns:
+            return plan
+        return [replace(call, looks=True) for call in plan[:-1]] + plan[-1:]
+
+    def solved_with(self, task: Task, plan: Plan) -> Task | None:
+        """Return the task with this plan as its solution, if the plan succeeds and guesses no id."""
+        solved = task.model_copy(update={"solution": solution_lines(plan)})
+        has_words = self.is_native and task.reply
+        replayed = (
+            self._play(task, self._solution(solved) if has_words else render_plan(plan))
+            if plan or has_words
+            else None
+        )
+        return solved if replayed and replayed.success and not self._guesses(replayed) else None
+
+    def _as_played(self, task: Task, episode: Episode) -> Task | None:
+        kept = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)
+        steps = [step for step in kept if step.tool not in ENDINGS]
+        plan = [
+            Call(0, step.tool, kwargs=step.arguments, looks=step.turn != following.turn)
+            for step, following in zip(steps, [*steps[1:], *steps[-1:]], strict=True)
+        ]
+        return self.solved_with(task.model_copy(update={"reply": episode.reply}), renumber(plan, 1))
+
+    def _solution(self, task: Task) -> str:
+        plan = solution_plan(task)
+        if self.is_native and task.reply and not (plan and plan[-1].tool in ENDINGS):
+            answer = answer_from(task.reply)
+            plan.append(Call(len(plan) + 1, CANNOT if isinstance(answer, Cannot) else ANSWER, [answer]))
+        return render_plan(plan)
+
+    def _guesses(self, episode: Episode) -> bool:
+        steps, tools = episode.steps_of(episode.attempts[-1]), self.runner.environments.studied.values()
+        return bool(guessed_ids(episode, steps, tools))
+
+    def _doing_nothing(self, task: Task) -> Episode | None:
+        key = digest(task.fingerprint, task.solution)
+        if key not in self._idle and (episode := self._play(task, "")):
+            if len(self._idle) >= REMEMBERED:
+                del self._idle[next(iter(self._idle))]
+            self._idle[key] = episode
+        return self._idle.get(key)
+
+    def _play(self, task: Task, *texts: str, faults: str = "", asides: Sequence[Turn] = ()) -> Episode | None:
+        spec = replace(scripted(task, *texts, roles=self.runner.roles), faults=faults, asides=asides)
+        [episode] = self.runner.run([spec], {})
+        return None if episode.excluded else episode
