@@ -7,7 +7,7 @@ import pytest
 
 from endpoint import endpoint
 from misstep import Episode, Task, read_episodes
-from misstep.eval.summary import answers, sentence
+from misstep.eval.summary import answers, remarks, sentence
 from misstep.rollouts.metrics import measure
 from misstep.rollouts.rates import paired
 
@@ -79,3 +79,10 @@ def test_a_useless_critic_is_not_said_to_help(cli, project):
         results = cli("train", project, f"output_dir={project.parent}/run", *settings)
     assert results["arms"]["blind_retry"]["success"] > results["arms"]["first_attempt"]["success"]
     assert answers(results)[1].word in ("No", "Inconclusive")
+
+
+def test_the_report_says_where_the_critic_decides_nothing():
+    weights = {"verdict": [0.0, 1.0, 0.5], "change": [0.3, 1.0, 0.5], "erred": [0.0, 0.0, -1.0]}
+    assert remarks({"step": 1, "weights": weights}) == [
+        "The critic got no weight on dev tasks in deciding whether an attempt is solved."
+    ]

@@ -66,6 +66,7 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
         "version": VERSION,
         "step": arms.step,
         "untrained": manifest.untrained,
+        "weights": manifest.weights if has_pair else {},
         "executed": context.config.env != LOGS,
         "leaked": sum(spec.task.fingerprint in trained_on for spec in arms.specs),
         "rewarded_steps": 0 if context.config.train.credit == "none" else _rewarded_steps(run, arms.step),

@@ -51,6 +51,7 @@ NUMBERS = {
 """These measures are shown as numbers, each with this many decimal places."""
 WITH_CRITIC = "with_critic"
 """This arm is the pair, where the bundle runs the planner alone."""
+DECISIONS = {"verdict": "whether an attempt is solved", "change": "whether a change runs"}
 BETTER, WORSE, UNCLEAR = "better", "worse", "inconclusive"
 MOST_EXCLUDED = 0.1
 """With more than this share of its tasks left out, a comparison shows nothing."""
@@ -140,6 +141,9 @@ def remarks(results: dict[str, Any]) -> list[str]:
         lines.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
     if WITH_CRITIC in results.get("arms", {}):
         lines.append("The bundle runs without the critic, which did not help on dev tasks.")
+    weights = results.get("weights", {})
+    if unheard := [what for name, what in DECISIONS.items() if name in weights and not weights[name][0]]:
+        lines.append(f"The critic got no weight on dev tasks in deciding {' or '.join(unheard)}.")
     if errors := sum(arm.get("checker_errors", 0) for arm in results.get("arms", {}).values()):
         lines.append(
             f"The checker raised on what the agent left in {errors} episodes, which count as failed."

@@ -76,7 +76,8 @@ def _calibrated(context: TrainContext, specs: list[RolloutSpec], state: State) -
         return watched
     calibration, review = calibration_from(watched), context.config.agent.review
     played, replays = watched, _again(specs, watched, calibration=calibration)
-    if calibration.verdict and review != ReviewTime.BEFORE:
+    # A review that could not be weighed may have held a change all the same.
+    if review != ReviewTime.BEFORE and (calibration.verdict or measure(watched)["held_rate"]):
         unreviewed = [replace(spec, review=ReviewTime.AFTER) for spec in replays]
         played = context.run(unreviewed, title="dev tasks: review after")
     if review != ReviewTime.AFTER:
