@@ -43,6 +43,8 @@ class Manifest(BaseModel):
     """Probes are keyed by role. Only an export has them."""
     step: int
     """The adapters come from this RL step."""
+    critic_step: int | None = None
+    """The critic's comes from this later one instead."""
     untrained: bool = False
     """No checkpoint did as well as the base model on dev tasks, so the planner's adapter changes nothing."""
     without_critic: bool = False

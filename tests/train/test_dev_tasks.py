@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
-from misstep.train.dev_tasks import measure_checkpoint
-from scenes import RIGHT, SOLVED, Scripted, failed, shop, shop_task, turn
+from misstep.train.dev_tasks import measure_checkpoint, with_last_critic
+from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, turn
 
 TOWEL, REPAIR = RIGHT.replace("mug", "towel"), '4. add($1, "mug")\n5. ship($1, "Rome")'
 
@@ -31,16 +32,20 @@ def decided(review, first_plan, doubted):
     return measured(review, [shop_task()], planner, Saying(critic))
 
 
-def measured(review, tasks, planner, critic):
-    runner, state = shop(f"agent.review={review}", "eval.max_dev_tasks=12"), State()
+def context_of(review, tasks, policies):
+    runner = shop(f"agent.review={review}", "eval.max_dev_tasks=12")
     runner.splits.dev[:] = tasks
-    context = SimpleNamespace(
+    return SimpleNamespace(
         runner=runner,
         config=runner.config,
-        run=lambda specs, title: runner.run(specs, {"planner": planner, "critic": critic}),
+        run=lambda specs, title: runner.run(specs, policies),
         keeping_keys=nullcontext,
         progress=SimpleNamespace(say=str),
     )
+
+
+def measured(review, tasks, planner, critic):
+    context, state = context_of(review, tasks, {"planner": planner, "critic": critic}), State()
     measure_checkpoint(context, SimpleNamespace(log=lambda *_: None), state)
     return state
 
@@ -78,3 +83,19 @@ def test_dev_tasks_fit_weights_that_hold_what_a_lenient_critic_would_let_run():
 
 def test_few_failures_fit_no_weights():
     assert not leniently(failures=4).calibrations[0].weights
+
+
+@pytest.mark.parametrize(("last_word", "critic_step"), [(failed(), 8), (SOLVED, None)])
+def test_the_last_critic_joins_the_best_planner_unless_it_does_worse(last_word, critic_step, tmp_path):
+    planner = Saying(lambda seen: '4. ship($1, "Rome")' if " -> " in seen else FORGETFUL)
+    critic = Saying(lambda seen: SOLVED if ". ship" in seen else last_word)
+    context, run = (
+        context_of("after", [shop_task()], {"planner": planner, "critic": critic}),
+        RunFolder(tmp_path),
+    )
+    loaded = []
+    context.load, context.recall, context.rl_rates = loaded.append, str, {"critic": 1e-4}
+    context.model = SimpleNamespace(load_adapter=lambda name, folder: loaded.append(folder))
+    chosen = with_last_critic(context, run, State(step=8, dev_success={0: 1.0, 8: 0.0}))
+    assert loaded == [run.checkpoint(8), run.checkpoint(0) / "planner"]
+    assert (chosen.best_step, chosen.critic_step) == (0, critic_step)

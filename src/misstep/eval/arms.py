@@ -65,6 +65,7 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
     results: dict[str, Any] = {
         "version": VERSION,
         "step": arms.step,
+        "critic_step": manifest.critic_step,
         "untrained": manifest.untrained,
         "weights": manifest.weights if has_pair else {},
         "executed": context.config.env != LOGS,
@@ -106,6 +107,7 @@ class _Arms:
         manifest = read_manifest(run.bundle)
         self.step, self._untrained = manifest.step, ("base", "trained")[: 1 + manifest.untrained]
         """The base model plays the arms in `_untrained`."""
+        self._is_warm = not (manifest.step or manifest.critic_step)
         self._strategy = manifest.strategy * manifest.without_critic
         self.calibrations = {
             CURRENT[CRITIC]: manifest.calibration,
@@ -209,7 +211,7 @@ class _Arms:
         """Return the arm that was played with the same weights, and so gives the same episodes."""
         if arm in self._untrained:
             return "base" if arm != "base" else None
-        return "warm_start" if self.step == 0 and arm not in ("warm_start", WITH_CRITIC) else None
+        return "warm_start" if self._is_warm and arm not in ("warm_start", WITH_CRITIC) else None
 
     def _player(self, arm: str, title: str) -> Run:
         context, shares = self.context, self.context.config.memory.share_test_lessons

@@ -7,6 +7,7 @@ from misstep.config.schema import Train
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State, publish, read_state
 from misstep.train.context import WARM, TrainContext
+from misstep.train.dev_tasks import with_last_critic
 from misstep.train.rl import Reinforcement
 from misstep.train.schedule import Deadline
 from misstep.train.tracking import Tracker
@@ -56,5 +57,6 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
         context.load(run.checkpoint(0), WARM)
     rl.train(Deadline(seconds, context.ranks))
     tracker.close(failed=False)
-    context.ranks.on_main(lambda: publish(context.model, runner, folder, state, []))
+    chosen = with_last_critic(context, folder, state)
+    context.ranks.on_main(lambda: publish(context.model, runner, folder, chosen, []))
     return folder

@@ -137,6 +137,9 @@ def remarks(results: dict[str, Any]) -> list[str]:
     lines = []
     if results.get("untrained"):
         lines.append("The bundle holds the base model: no checkpoint did as well on dev tasks.")
+    elif later := results.get("critic_step"):
+        planner = f"of step {results['step']}" if results["step"] else "of the warm start"
+        lines.append(f"The bundle holds the planner {planner}, and the critic of step {later}.")
     elif results["step"] == 0:
         lines.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
     if WITH_CRITIC in results.get("arms", {}):

@@ -102,6 +102,7 @@ def model_card(
         * manifest.untrained
         + "A supervised warm start on solutions, and on solutions broken on purpose"
         + (f", then {manifest.step} steps of GRPO" if manifest.step else "")
+        + (f". The critic went on to step {manifest.critic_step}" if manifest.critic_step else "")
         + f". The strategy is `{Path(manifest.strategy).name}`, "
         + f"with up to {manifest.agent.max_attempts} attempts.",
         "## Results",

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ class State(BaseModel):
 
     version: int = VERSION
     step: int = 0
+    critic_step: int | None = None
+    """The bundle takes its critic from this step, where that is not the planner's."""
     base_weights: str = ""
     metric_lines: int = 0
     dev_success: dict[int, float] = {}
@@ -109,12 +112,15 @@ def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, t
         thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
         weights=calibration.weights if calibration else {},
         step=step,
+        critic_step=state.critic_step,
         untrained=state.base_is_best,
         without_critic=without_critic,
         reviews_changes=config.agent.review != ReviewTime.AFTER and CRITIC in runner.local,
     )
     with new_folder(run.bundle) as partial:
         fill_bundle(partial, manifest, run.checkpoint(step))
+        if state.critic_step:
+            shutil.copytree(run.checkpoint(state.critic_step) / CRITIC, partial / CRITIC, dirs_exist_ok=True)
         if manifest.untrained:
             model.reset_adapter(PLANNER, config.seed)
             model.save_adapter(PLANNER, partial / PLANNER)

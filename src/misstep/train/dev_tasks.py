@@ -7,13 +7,14 @@ from misstep.agents.spec import RolloutSpec
 from misstep.config.schema import Hierarchy
 from misstep.data.tasks import first_few
 from misstep.rollouts.metrics import measure
+from misstep.run_folder import RunFolder
 from misstep.train import alerts
 from misstep.train.calibrating import HOLDING_NOTHING, calibration_from, with_errors
 from misstep.train.checkpoints import State
 from misstep.train.context import TrainContext
 from misstep.train.tracking import Tracker
 from misstep.types.calibration import UNCALIBRATED
-from misstep.types.episode import CRITIC, Episode, Turn
+from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode, Turn
 from misstep.types.messages import USER
 from misstep.types.settings import ReviewTime, planner_alone
 
@@ -39,24 +40,46 @@ def measure_base(context: TrainContext, state: State) -> None:
 
 
 def measure_checkpoint(context: TrainContext, tracker: Tracker, state: State) -> None:
+    if measures := _measure(context, state, f"at step {state.step}"):
+        tracker.log("dev", state.step, {name: measures[name] for name in MEASURES})
+    for alert in alerts.after_dev(state) if measures.get("n") else ():
+        tracker.alert(*alert)
+
+
+def with_last_critic(context: TrainContext, run: RunFolder, state: State) -> State:
+    """Try the last critic beside an earlier planner that did best, and return the state to publish.
+
+    The critic learns from real mistakes in RL, whether or not the planner gains by it.
+    """
+    best, last = state.best_step, state.step
+    if best == last or context.runner.local != ROLES or not context.rl_rates[CRITIC]:
+        return state
+    context.load(run.checkpoint(last))
+    context.model.load_adapter(PLANNER, run.checkpoint(best) / PLANNER)
+    context.recall(run.checkpoint(best))
+    trial = State(step=best, critic_step=last, base_dev_success=state.base_dev_success)
+    _measure(context, trial, f"with the planner of step {best} and the critic of step {last}")
+    is_as_good = trial.dev_success.get(best, -1) >= state.dev_success[best]
+    return trial if is_as_good and not (trial.without_critic or trial.base_is_best) else state
+
+
+def _measure(context: TrainContext, state: State, which: str) -> dict[str, Any]:
+    """Play the dev tasks with the loaded adapters, and note in the state what they decide."""
     if not (specs := _specs(context)):
-        return
+        return {}
     with context.keeping_keys():
         episodes = _calibrated(context, specs, state)
-    measures = measure(episodes)
-    tracker.log("dev", state.step, {name: measures[name] for name in MEASURES})
-    if not measures["n"]:
-        return
+    if not (measures := measure(episodes))["n"]:
+        return measures
     state.dev_success[state.step] = measures["score"]
-    said = f"Dev success at step {state.step}: {measures['success']:.0%} of {measures['n']}"
+    said = f"Dev success {which}: {measures['success']:.0%} of {measures['n']}"
     if (alone := _without_critic(context, specs, episodes)) and alone["n"] == measures["n"]:
         said += f", and {alone['success']:.0%} with no critic"
         if alone["score"] and _worth(alone) >= _worth(measures):
             state.dev_success[state.step] = alone["score"]
             state.without_critic.append(state.step)
     context.progress.say(said)
-    for alert in alerts.after_dev(state):
-        tracker.alert(*alert)
+    return measures
 
 
 def _specs(context: TrainContext) -> list[RolloutSpec]:

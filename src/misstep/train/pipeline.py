@@ -9,7 +9,7 @@ from misstep.core.errors import UserError
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State, publish, read_state
 from misstep.train.context import WARM, TrainContext
-from misstep.train.dev_tasks import measure_base
+from misstep.train.dev_tasks import measure_base, with_last_critic
 from misstep.train.rl import Reinforcement
 from misstep.train.run_lock import claim
 from misstep.train.schedule import MOST_STEPS, Deadline, Schedule
@@ -68,5 +68,6 @@ def training(
         elif (left := ranks.on_main(lambda: budget - state.warm_start_seconds - state.rl_seconds)) > 0:
             rl.train(Deadline(left, ranks, steps))
 
-        ranks.on_main(lambda: publish(model, runner, run, state, list(findings.tools.values())))
+        chosen = with_last_critic(context, run, state)
+        ranks.on_main(lambda: publish(model, runner, run, chosen, list(findings.tools.values())))
         yield tracker
