@@ -1,7 +1,7 @@
 """What a mistake on one goal teaches about another that differs only in its values.
 
-A small planner copies the values in any other task's advice. So a lesson is reworded for the goal at hand,
-and one that cannot be is not shown.
+A small planner is trained to do as advice says, and another task's advice names other values and calls. So a
+lesson is reworded for the goal at hand, and one that cannot be is not shown.
 """
 
 import re
