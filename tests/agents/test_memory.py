@@ -51,6 +51,11 @@ def test_a_lesson_is_reworded_for_a_goal_that_differs_only_in_its_values(goal, e
     assert recalled(memory, goal) == expected
 
 
+def test_a_number_is_swapped_with_its_sign():
+    (memory := Memory()).add([mistake("Adjust it by -5.", "adjust -5: missing")])
+    assert recalled(memory, "Adjust it by 5.") == ["adjust 5"]
+
+
 def test_the_newest_lessons_of_a_kind_vote():
     needs = ["add mug: missing", "add mug: missing", "remove mug: missing"]
     (memory := Memory()).add(mistake(f"Ana wants a mug{'!' * i}", text) for i, text in enumerate(needs))

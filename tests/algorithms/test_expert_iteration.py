@@ -81,7 +81,8 @@ def test_a_failing_reset_costs_a_lesson_and_not_the_run(monkeypatch):
     group = [play(runner, shop_task(), plan) for plan in (FORGETFUL, RIGHT)]
     monkeypatch.setattr(runner.environments.factory, "reset", lambda *_, **__: 1 / 0)
     found = taught(runner, group, {})
-    assert found.examples == {"planner": [], "critic": []}
+    [review] = found.examples["critic"]  # The success is graded already, and needs no replay.
+    assert (found.examples["planner"], parse_reflection(review.text).is_solved) == ([], True)
 
 
 def test_every_task_teaches_its_checklist():

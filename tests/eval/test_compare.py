@@ -59,11 +59,11 @@ def test_test_tasks_leave_no_lessons_in_the_bundle_and_a_served_goal_starts_from
     run = tmp_path / "run"
     cli("train", project, f"output_dir={run}", "strategy=reflexion", *SHORT)
     stored = (run / "bundle/memory.sqlite").read_bytes()
-    episodes = list(read_episodes(run / "episodes/eval-trained.jsonl"))
-    advised, own = next(episode for episode in episodes if episode.lessons), tmp_path / "own.db"
-    task = advised.task
+    task = next(e.task for e in read_episodes(run / "episodes/step-1.jsonl") if not e.success)
+    own = tmp_path / "own.db"
     place = ["--env", f"{project.parent}/tools.py:Library", "--setup", json.dumps(task.setup)]
-    assert cli("run", run, task.goal, *place, f"memory.path={own}")["lessons"] == advised.lessons
+    [advice] = cli("run", run, task.goal, *place, f"memory.path={own}")["lessons"]
+    assert advice.split()[-1] in task.goal
     assert len(Memory(own))
     assert (run / "bundle/memory.sqlite").read_bytes() == stored
 

@@ -5,13 +5,14 @@ lesson is reworded for the goal at hand, and one that cannot be is not shown.
 """
 
 import re
+from itertools import zip_longest
 
-from misstep.rewards.grader import GOAL
-from misstep.rewards.solution import NOTHING_ELSE
 from misstep.types.episode import Episode
+from misstep.types.grade import GOAL, NOTHING_ELSE
 from misstep.types.reflection import Reflection
 
-WORD = re.compile(r"[^\W_]+")
+WORD = re.compile(r"(?:(?<!\w)-(?=\d))?[^\W_]+")
+"""A number's sign is part of it."""
 VALUE = "\x1f"
 """In a stored goal, this stands before each word that another goal may have otherwise."""
 NEEDS = "needs: "
@@ -32,11 +33,13 @@ def lesson_from(episode: Episode, reflection: Reflection) -> tuple[str, str] | N
 
 def reworded(stored_goal: str, lesson: str, words: list[str]) -> str | None:
     """Return the lesson as advice for the goal with these words, or None if that is of another kind."""
-    known = re.findall(rf"({VALUE}?)({WORD.pattern})", stored_goal)
-    if not lesson.startswith(NEEDS) or len(known) != len(words):
+    if not lesson.startswith(NEEDS):
         return None
     swaps: dict[str, str] = {}
-    for (is_value, old), new in zip(known, words, strict=True):
+    for known, new in zip_longest(re.finditer(rf"({VALUE}?)({WORD.pattern})", stored_goal), words):
+        if not (known and new):
+            return None
+        is_value, old = known.groups()
         if (swaps.setdefault(old.casefold(), new) if is_value else old).casefold() != new.casefold():
             return None
     changed = {old: new for old, new in swaps.items() if old != new.casefold()}

@@ -8,11 +8,11 @@ from misstep.algorithms.splice import call_of, met_by, spliced
 from misstep.core.keys import digest
 from misstep.render.grounding import guessed_ids
 from misstep.render.log import Log
-from misstep.rewards.grader import GOAL
 from misstep.rollouts.breaks import Breaker
 from misstep.rollouts.runner import REMEMBERED, RolloutRunner
 from misstep.types.answers import answer_from
 from misstep.types.episode import Episode, Outcome, Turn
+from misstep.types.grade import GOAL
 from misstep.types.plan import Call, Plan, render_plan, renumber, solution_lines, solution_plan
 from misstep.types.reflection import Reflection
 from misstep.types.settings import Format

@@ -20,13 +20,12 @@ from misstep.rewards.solution import (
     without,
 )
 from misstep.types.episode import Step, answer_in
-from misstep.types.grade import Grade
+from misstep.types.grade import ANSWERED, DECLINED, GOAL, Grade
 from misstep.types.protocols import Inspectable, Unavailable
 from misstep.types.task import Cannot, Task
 
 Checker = Callable[[Task, Any, Any], Any]
 Judge = Callable[[Task, Sequence[Step], Any], Awaitable[bool]]
-GOAL, ANSWERED, DECLINED = "goal", "answer", "decline"
 
 
 @dataclass

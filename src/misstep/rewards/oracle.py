@@ -2,8 +2,9 @@
 
 from misstep.core.values import one_line
 from misstep.render.matches import name_of
-from misstep.rewards.grader import ANSWERED, GOAL, Grader
+from misstep.rewards.grader import Grader
 from misstep.types.episode import Attempt, Episode, Fault, Outcome, Step, answer_in
+from misstep.types.grade import ANSWERED, GOAL
 from misstep.types.messages import Status
 from misstep.types.plan import parse_plan
 from misstep.types.reflection import Cause, Evidence, Next, Reflection, Verdict

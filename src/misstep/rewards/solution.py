@@ -11,6 +11,7 @@ from misstep.envs.executor import Executor
 from misstep.envs.state import UNREADABLE
 from misstep.render.matches import name_of
 from misstep.types.episode import Step, answer_in
+from misstep.types.grade import NOTHING_ELSE
 from misstep.types.messages import Status
 from misstep.types.plan import Plan
 from misstep.types.protocols import Inspectable
@@ -19,7 +20,6 @@ from misstep.types.task import Task
 Open = Callable[[Task], AbstractAsyncContextManager[Inspectable]]
 Path = tuple[str | int, ...]
 Leaves = dict[Path, Any]
-NOTHING_ELSE = "no other change"
 ABSENT = object()
 
 

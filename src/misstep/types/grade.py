@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+GOAL, ANSWERED, DECLINED, NOTHING_ELSE = "goal", "answer", "decline", "no other change"
+"""misstep names these milestones itself."""
+
 
 @dataclass(frozen=True)
 class Grade:
