@@ -71,6 +71,14 @@ def test_the_weights_decide_whether_a_change_runs_if_its_review_can_be_read(logp
     assert episode.changed is runs
 
 
+def test_the_objection_of_a_critic_that_has_weight_stands():
+    lenient = Weights(critic=0.1, planner=1.0, bias=5.0)
+    _, episode = played(Planner(RIGHT, SURE, SURE), Critic(failed()), verdict=lenient)
+    assert not episode.reflections[0].is_solved
+    _, episode = played(Planner(RIGHT, SURE), Critic(SOLVED, "hold"), "agent.review=before", change=lenient)
+    assert not episode.changed
+
+
 def test_a_held_change_is_not_passed_off_as_nothing_to_do():
     weights = {"change": BY_PLANNER, "erred": BY_PLANNER}
     _, episode = played(Planner(RIGHT, UNSURE), Critic(SOLVED), "agent.review=before", **weights)

@@ -16,7 +16,8 @@ from misstep.types.reflection import Next, Reflection, Verdict
 
 NOISE = 0.01
 """Log-probabilities nearer to zero than this differ mostly by rounding."""
-EVEN = 0.5
+EVEN, OBJECTED = 0.5, 0.499
+"""The objection of a critic that has any weight keeps the chance below even."""
 DOUBT = "check this work, which is more likely wrong than right"
 
 
@@ -68,7 +69,8 @@ def _chance(
     critic = sum([*(episode.checklist.logprobs if episode.checklist else ()), *review.logprobs[:tokens]])
     certainty, planner = math.log1p(1 / (NOISE - critic)), sum(turn.deciding_logprob for turn in turns)
     weighing = Weighing(critic=certainty if approves else -certainty, planner=-math.log(NOISE - planner))
-    weighing.chance = weights.chance(weighing) if weights else None
+    if weights:  # Where tasks are harder than the dev tasks, a fit that overrules objections passes failures.
+        weighing.chance = min(weights.chance(weighing), OBJECTED if weights.critic and not approves else 1.0)
     review.weighing = weighing
     return weighing.chance
 
