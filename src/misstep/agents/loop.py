@@ -130,7 +130,7 @@ async def _take_over(agent: FullAgent, strategy: Strategy) -> None:
     state.plan_threshold, review = 0.0, None
     if len(episode.steps) > settings.max_attempts * (settings.max_plan_steps + 1):
         raise Halt(Stop.OUT_OF_BUDGET, f"not solved in {len(episode.steps)} calls")
-    has_erred = not all(step.ok for step in episode.steps_of(episode.attempts[-1]))
+    has_erred = episode.has_erred(episode.attempts[-1])
     if CRITIC in strategy.roles and (has_erred or not state.is_native):
         review = await agent.critique()
         if review.next in STOPS:
@@ -208,5 +208,5 @@ async def _ask_person(state: EpisodeState) -> str:
 
 def _promise(episode: Episode, attempt: Attempt) -> tuple[bool, float, bool, int]:
     """Rank an attempt without a grade: by its scope, its review, its errors, and then its lateness."""
-    reflection, ran = episode.reflection_on(attempt), all(step.ok for step in episode.steps_of(attempt))
+    reflection, ran = episode.reflection_on(attempt), not episode.has_erred(attempt)
     return not attempt.milestone, reflection.score if reflection else 0.0, ran, attempt.index

@@ -237,8 +237,7 @@ class EpisodeState:
             or self.transcript.is_to_come(self.playing(PLANNER))
         ):
             return
-        has_erred = not all(step.ok for step in episode.steps_of(self.attempts[-1]))
-        if not has_erred or any(step.may_have_written for step in episode.steps):
+        if not episode.has_erred(self.attempts[-1]) or any(step.may_have_written for step in episode.steps):
             raise Halt(Stop.ESCALATED, "the critic's review could not be read")
 
     def _check_first_plan(self) -> None:

@@ -37,7 +37,7 @@ def weighed(episode: Episode, review: Turn, reflection: Reflection, calibration:
     A failure stands after an error, and where the critic asks for anything but a new plan.
     """
     attempt, place, chance = episode.attempts[-1], verdict_token(review), None
-    has_erred = not all(step.ok for step in episode.steps_of(attempt))
+    has_erred = episode.has_erred(attempt)
     if place is not None and not (reflection.problem or attempt.milestone):
         turns = [turn for written in _writing(episode) for turn in written]
         weights = calibration.erred if has_erred else calibration.verdict

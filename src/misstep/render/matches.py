@@ -48,7 +48,7 @@ def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
     evidence = "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in matches)
     if not (to_do := [item for item, number in matches if not number]):
         return [evidence]
-    _, wrong = drafted(checklist, log)
+    wrong = _first_wrong(unasked, log)
     return [
         f"draft step: {wrong.number if wrong else 'none'}",
         f"draft cause: {_cause(wrong, to_do)}",
@@ -61,11 +61,16 @@ def drafted(checklist: str, log: Sequence[Step]) -> tuple[bool, Step | None]:
     """Return whether the log looks solved by matching alone, and its first unasked change or error."""
     items = items_of(checklist)
     unasked = _unasked(items, log) if items else []
+    wrong = _first_wrong(unasked, log)
+    if not items:
+        return wrong is None, wrong
+    is_met = all(any(step.ok and spells(item, step) for step in log) for item in items)
+    return is_met and not unasked, wrong
+
+
+def _first_wrong(unasked: Sequence[Step], log: Sequence[Step]) -> Step | None:
     errors = [step for step in log if not step.ok and step.attempt == log[-1].attempt]
-    is_met = (
-        all(any(step.ok and spells(item, step) for step in log) for item in items) if items else not errors
-    )
-    return is_met and not unasked, min(unasked + errors, key=lambda step: step.number, default=None)
+    return min([*unasked, *errors], key=lambda step: step.number, default=None)
 
 
 def _unasked(items: Sequence[str], log: Sequence[Step]) -> list[Step]:

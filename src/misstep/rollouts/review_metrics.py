@@ -23,7 +23,7 @@ class Review(NamedTuple):
 
     @property
     def has_erred(self) -> bool:
-        return not all(step.ok for step in self.episode.steps_of(self.attempt))
+        return self.episode.has_erred(self.attempt)
 
     @property
     def weighing(self) -> Weighing | None:

@@ -348,6 +348,9 @@ class Episode(BaseModel):
     def steps_of(self, attempt: Attempt) -> list[Step]:
         return [step for step in self.steps if step.attempt == attempt.index]
 
+    def has_erred(self, attempt: Attempt) -> bool:
+        return not all(step.ok for step in self.steps_of(attempt))
+
     def reflection_on(self, attempt: Attempt) -> Reflection | None:
         earlier = sum(before.critic_turn is not None for before in self.attempts[: attempt.index])
         return self.reflections[earlier] if attempt.critic_turn is not None else None
