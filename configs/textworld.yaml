@@ -16,17 +16,20 @@ lora:
 
 warm_start:
   batch_size: 2
+  epochs: 1
   critic_examples: 100
   rehearsal_examples: 0  # Nobody is there to answer a question.
 
 train:
   max_minutes: 80
+  max_edits: 0  # A move depends on all those before it, so edits only cost time.
+  resamples: 0
 
 runtime:
   concurrency: 200
   tree_tokens: 2048
 
 eval:
-  max_base_tasks: 24
+  max_base_tasks: 8
   controls: [blind_retry]
   broken_plans: 0

@@ -5,17 +5,26 @@ As in theirs, the order of rows and their index labels count, and case counts on
 
 import json
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
-from misstep import Task
+from misstep import Task, plugins
 
 CASE_SENSITIVE = {"status", "list_name", "board"}
 
 
 def check(task: Task, env: Any, answer: Any) -> bool:
-    expected = _expected(type(env), json.dumps(task.setup["gold"]))
+    gold = task.setup["gold"] if task.setup else _gold_by_goal()[task.goal]
+    expected = _expected(type(env), json.dumps(gold))
     return all(_same(rows, expected[toolkit]) for toolkit, rows in env.tables.items())
+
+
+@cache
+def _gold_by_goal() -> dict[str, Any]:
+    """A task that was made from a log has no `setup`, so only this checker ever sees its gold."""
+    tasks = plugins.load(f"{Path(__file__).resolve().parents[1]}/rollouts/workbench.py:tasks", "checker")
+    return {task["goal"]: task["setup"]["gold"] for task in tasks()}
 
 
 @lru_cache(maxsize=1024)

@@ -7,7 +7,7 @@ import ast
 import csv
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,41 +34,57 @@ def test() -> list[dict[str, Any]]:
 
 
 def tasks() -> list[dict[str, Any]]:
-    files = sorted((checkout() / "data/processed/queries_and_answers").glob("*.csv"))
     return [
         _as_task(row, path.stem.removesuffix("_queries_and_answers"), number)
-        for path in files
+        for path in _task_files()
         for number, row in enumerate(_read(path))
     ]
 
 
+def templates() -> dict[str, str]:
+    """Return the template that each goal was made from."""
+    return {row["query"]: row["base_template"] for path in _task_files() for row in _read(path)}
+
+
 def logs() -> Iterator[dict[str, Any]]:
-    """Yield GPT-4's runs of the training tasks as OpenAI chat logs, with results from replaying the calls."""
-    check, by_goal = plugins.load(CHECKER, "checker"), {task["goal"]: Task(**task) for task in train()}
-    for run in runs():
+    """Yield GPT-4's runs of the training tasks."""
+    return chats(runs(), train())
+
+
+def runs(model: str = "gpt-4", ways: Sequence[str] = ("domains", "all")) -> Iterator[dict[str, str]]:
+    """Yield a model's published runs. `offered` is `domains` for the task's toolkits, or `all`."""
+    for offered in ways:
+        for path in sorted((checkout() / "data/results").glob(f"*/{model}_{offered}_*.csv")):
+            yield from (row | {"offered": offered} for row in _read(path))
+
+
+def chats(published: Iterable[dict[str, str]], wanted: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield the runs of these tasks as labelled OpenAI chat logs, with results from replaying the calls."""
+    check, by_goal = plugins.load(CHECKER, "checker"), {task["goal"]: Task(**task) for task in wanted}
+    for run in published:
         if not (task := by_goal.get(run["query"])):
+            continue
+        try:
+            made, reply = (
+                calls_in(run["function_calls"]),
+                None if run["error"] else _reply(run["full_response"]),
+            )
+        except (SyntaxError, ValueError):  # A few of the weaker models' runs have unescaped quotes.
             continue
         office = Office()
         office.reset()
         messages: list[dict[str, Any]] = [{"role": "user", "content": task.goal}]
-        for number, (name, arguments) in enumerate(calls_in(run["function_calls"]), 1):
+        for number, (name, arguments) in enumerate(made, 1):
             function = {"name": name, "arguments": as_json(arguments)}
             call = {"id": f"call_{number}", "type": "function", "function": function}
             messages += [
                 {"role": "assistant", "content": None, "tool_calls": [call]},
                 {"role": "tool", "tool_call_id": call["id"], "content": replay(office, name, arguments)},
             ]
-        if not run["error"]:
-            messages.append({"role": "assistant", "content": _reply(run["full_response"])})
+        if reply is not None:
+            messages.append({"role": "assistant", "content": reply})
         success = not run["error"] and check(task, office, None)
         yield {"id": f"{task.id}-{run['offered']}", "messages": messages, "success": success}
-
-
-def runs() -> Iterator[dict[str, str]]:
-    """Yield every published run of GPT-4. `offered` is `domains` for the task's toolkits, or `all`."""
-    for offered in ("domains", "all"):
-        for path in sorted((checkout() / "data/results").glob(f"*/gpt-4_{offered}_*.csv")):
-            yield from (row | {"offered": offered} for row in _read(path))
 
 
 def calls_in(cell: str) -> list[list[Any]]:
@@ -88,6 +104,10 @@ def replay(office: Office, name: str, arguments: dict[str, Any]) -> str:
     except Exception as error:
         return f"Error: {error}"
     return result if isinstance(result, str) else as_json(result)
+
+
+def _task_files() -> list[Path]:
+    return sorted((checkout() / "data/processed/queries_and_answers").glob("*.csv"))
 
 
 def _as_task(row: dict[str, str], domain: str, number: int) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def load_module(source: str, key: str) -> ModuleType:
 
 def place_of(error: BaseException, source: str) -> str:
     """Return the last line of `source` that the error passed through, as `file:line`."""
-    if isinstance(error, SyntaxError) and error.filename:
+    if isinstance(error, SyntaxError) and error.filename and not error.filename.startswith("<"):
         return f"{error.filename}:{error.lineno}"
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(Path(source).resolve())

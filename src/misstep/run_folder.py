@@ -48,6 +48,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def teacher_file(self) -> Path:
+        return self.path / "teacher.jsonl"
+
+    @property
     def eval_file(self) -> Path:
         return self.path / "eval.json"
 

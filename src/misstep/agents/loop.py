@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from misstep.agents.agent import FullAgent
+from misstep.agents.native import calls_in
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.state import EpisodeState, Round
 from misstep.agents.strategies import CONTROLS, STOPS, STRATEGIES, Strategy, find_strategy
@@ -21,7 +22,7 @@ from misstep.types.episode import CRITIC, HANDED_BACK, LARGE, PERSON, PLANNER, R
 from misstep.types.protocols import Environment, Halt, Paused, Policy, Unavailable, Watcher
 from misstep.types.reflection import Cause, Reflection
 from misstep.types.routing import DIRECT, LARGE_ROUTE, ROUTES, SMALL, Routing, confidence_in, words_of
-from misstep.types.task import Cannot
+from misstep.types.task import Cannot, Task
 
 LOW_VALUE = "low_value"
 """Tasks with this tag are worth neither a reflection nor the large model."""
@@ -78,10 +79,11 @@ class Loop:
         state.reviews_changes &= CRITIC in strategy.roles
         state.may_screen = bool(spec.routing and spec.routing.screen) and CRITIC in self.strategy.roles
         if episode.route == LARGE_ROUTE:
-            strategy = await _escalate(agent)
+            strategy = await _escalate(agent, spec.task)
         else:
             if spec.routing and episode.route == SMALL and not is_cheap:
                 state.plan_threshold = spec.routing.plan_threshold
+                state.change_threshold = spec.routing.change_threshold
             splits = self.settings.milestones and spec.is_whole and strategy is self.strategy
             if episode.steps:
                 await _take_over(agent, strategy)
@@ -92,7 +94,7 @@ class Loop:
             is_over = episode.stop in (Stop.OUT_OF_BUDGET, *HANDED_BACK)
             may_spend = not is_over and state.transcript.offers(LARGE[PLANNER])
             if state.transcript.is_scripted(*LARGE.values()) or (is_unsure and may_spend):
-                strategy = await _escalate(agent)
+                strategy = await _escalate(agent, spec.task)
         while episode.stop in (Stop.LOOPING, Stop.ESCALATED) and (reply := await _ask_person(state)):
             advice = Reflection(advice=reply)
             await _play(agent, strategy, Round(len(episode.attempts), advice, cast=state.round.cast))
@@ -163,9 +165,29 @@ async def _by_milestones(agent: FullAgent, strategy: Strategy, is_split: bool) -
     state.shelf = replace(state.shelf, wanted=(state.goal,))
 
 
-async def _escalate(agent: FullAgent) -> Strategy:
+async def _replay(state: EpisodeState, task: Task) -> None:
+    """Make all the calls of the large model's log in one attempt, as it made them, whatever they meet."""
+    episode, turns = state.episode, state.transcript.recorded(LARGE[PLANNER], task)
+    state.round = Round(len(episode.attempts), cast=LARGE)
+    episode.stop, episode.reason = Stop.OUT_OF_ATTEMPTS, "the log ends with no reply"
+    for turn in turns:
+        assert turn.message
+        place = len(episode.turns) - 1
+        if not turn.continues:
+            await state.begin_attempt(place)
+        message = replace(turn.message, turn=place)
+        await state.run(calls_in(message, False, state), place if turn.continues else None, message)
+        if not message.calls:
+            episode.stop, episode.reason = Stop.FINISHED, ""
+
+
+async def _escalate(agent: FullAgent, task: Task) -> Strategy:
     """Let the large model go on from the log and the last reflection, and return its strategy."""
     state, episode = agent.state, agent.state.episode
+    if state.transcript.is_recorded(LARGE[PLANNER]):
+        if episode.is_untouched:  # The log cannot answer for a state that it never saw.
+            await _replay(state, task)
+        return STRATEGIES["plan_solve"]
     # The record of an attempt that passed the screen has only the small critic's review.
     has_critic = state.transcript.has(LARGE[CRITIC]) or state.transcript.is_to_come(CRITIC)
     strategy = STRATEGIES["reflect" if has_critic else "plan_solve"]

@@ -92,8 +92,8 @@ def check_repeats(state: EpisodeState, steps: Sequence[Step]) -> None:
 
 async def _next_calls(state: EpisodeState, continues: bool) -> Plan:
     written = _perform(state, continues)
-    forms = native_prompts(state.settings, state.episode, state.shelf.shown())
     role, limit = state.playing(PLANNER), state.settings.max_plan_tokens
+    forms = native_prompts(state.settings_of(role), state.episode, state.shelf.shown())
     turn = await state.ask(Question(role, forms, limit, None, stepwise=True, continues=continues))
     turn.message = turn.message or Message(ASSISTANT, turn.text)
     return written if written and turn.message.calls else calls_in(turn.message, turn.cut, state)

@@ -9,7 +9,7 @@ from misstep.agents.discovery import Shelf
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.transcript import Question, Transcript
 from misstep.agents.user import SimulatedUser
-from misstep.agents.weighing import lets_run
+from misstep.agents.weighing import change_confidence, lets_run
 from misstep.config.schema import Config
 from misstep.envs.executor import Executor
 from misstep.render.critic import HOLD, RUN, change_prompts, checklist_prompts
@@ -31,8 +31,8 @@ from misstep.types.messages import TOOL, Message, Status
 from misstep.types.plan import Plan
 from misstep.types.protocols import Environment, Halt, Policy, Watcher
 from misstep.types.reflection import Cause, Reflection, checklist_pattern
-from misstep.types.routing import LARGE_ROUTE, plan_probability
-from misstep.types.settings import Format, ReviewTime
+from misstep.types.routing import HANDED_OVER, LARGE_ROUTE, plan_probability
+from misstep.types.settings import AgentSettings, Format, ReviewTime
 from misstep.types.task import Task
 
 WORDS_FOR_AN_ITEM, VERDICT_TOKENS = 4, 4
@@ -74,13 +74,14 @@ class EpisodeState:
         self.user = SimulatedUser(spec.task.user)
         self.episode.lessons = None if spec.lessons is None else list(spec.lessons)
         self.transcript = Transcript(replace(spec, task=task), self.episode, policies, settings)
-        self.executor = Executor(env, self.episode.steps, watcher, self._holds)
+        self.executor = Executor(env, self.episode.steps, watcher, self._before_change)
         self.reviews_changes = (spec.review or settings.review) != ReviewTime.AFTER
         self.shelf = Shelf(env.tools, settings.max_tools, (self.goal,))
         self.round = Round(advice=spec.hint)
         if spec.lessons and self.log.format is not Format.PLAN_V1:
             self.round = Round(advice=Reflection(cause=Cause.MISSING_STEP, advice=spec.lessons[0]))
-        self.plan_threshold, self.may_screen = 0.0, False
+        self.plan_threshold, self.change_threshold, self.may_screen = 0.0, 0.0, False
+        self._hosted = {role for role, endpoint in config.roles.items() if not endpoint.trained}
         self.strict = settings.constrained and spec.is_whole
         self._is_whole, self._is_open = spec.is_whole, False
         self._idle_since: int | None = None
@@ -131,6 +132,14 @@ class EpisodeState:
     def playing(self, role: str) -> str:
         return self.round.cast.get(role, role)
 
+    def settings_of(self, role: str) -> AgentSettings:
+        """Return a role's prompt settings. A hosted model was not trained to do without descriptions."""
+        return (
+            self.settings.model_copy(update={"tool_detail": "full"})
+            if role in self._hosted
+            else self.settings
+        )
+
     async def ask(self, question: Question) -> Turn:
         self._idle_since = len(self.episode.turns) if self._idle_since is None else self._idle_since
         if len(self.episode.turns) - self._idle_since >= IDLE_TURNS:
@@ -156,6 +165,18 @@ class EpisodeState:
         elif turn:
             episode.asides.append(turn)
         return turn.text if turn else ""
+
+    async def _before_change(self, change: Step) -> bool:
+        """Return whether the change is held. In place of a doubtful first one, hand the task over."""
+        episode, is_held = self.episode, await self._holds(change)
+        if self.round.cast or episode.change_confidence is not None or not episode.is_untouched:
+            return is_held
+        episode.change_confidence = change_confidence(episode, change, self.calibration)
+        is_doubted = episode.route == HANDED_OVER or episode.change_confidence < self.change_threshold
+        if is_doubted and self.transcript.skip_to(LARGE[PLANNER]):
+            episode.route = HANDED_OVER
+            raise Halt(Stop.ESCALATED, "the planner was unsure of its first change")
+        return is_held
 
     async def _holds(self, change: Step) -> bool:
         """Return whether the critic holds the change back. So it does with any that it could not review."""
@@ -193,6 +214,9 @@ class EpisodeState:
         first, made, self._idle_since = len(log), executor.tool_calls, len(self.episode.turns)
         try:
             unfinished = await executor.extend(plan, self.episode.attempts[-1].index)
+        except Halt:  # The large model is shown the look-ups, and not the change that was doubted.
+            self.episode.messages += messages_of(log[first:])
+            raise
         finally:
             self.episode.cost.tool_calls += executor.tool_calls - made
             for step in log[first:]:

@@ -7,7 +7,7 @@ top with the recorded turns as a script, and it goes on from wherever the script
 import copy
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from misstep.agents.spec import RolloutSpec
@@ -15,8 +15,9 @@ from misstep.core.keys import digest
 from misstep.types.cost import price_of
 from misstep.types.episode import PERSON, PLANNER, SOLVER, Episode, Prompt, Stop, Turn
 from misstep.types.messages import Message
-from misstep.types.protocols import Halt, Paused, Policy, Request
+from misstep.types.protocols import Halt, Paused, Policy, Recording, Request
 from misstep.types.settings import AgentSettings
+from misstep.types.task import Task
 
 REDRAWS = (1.0, 1.0, 1.0, 1.2, 1.2, 1.4, 1.4, 1.6)
 """A plan that has not been tried is looked for at these temperatures."""
@@ -78,6 +79,28 @@ class Transcript:
 
     def is_scripted(self, *roles: str) -> bool:
         return bool(self._script) and self._script[0].role in roles
+
+    def skip_to(self, role: str) -> bool:
+        """If the role can speak, drop the script's turns before its first. Return whether it can."""
+        if not (self.is_to_come(role) or (self._spec.is_whole and role in self._policies)):
+            return False
+        while self._script and not self.is_scripted(role):
+            self._script.popleft()
+        return True
+
+    def is_recorded(self, role: str) -> bool:
+        """Return whether the role's turns come from a log."""
+        if self.is_scripted(role):
+            return self._script[0].is_replayed
+        return self.consults(role) and isinstance(self._policies[role], Recording)
+
+    def recorded(self, role: str, task: Task) -> Iterator[Turn]:
+        """Add the turns of the role's log to the episode, one at a time."""
+        if not self._script and isinstance(policy := self._policies.get(role), Recording):
+            self._script.extend(policy.turns_for(task))
+        while self.is_scripted(role):
+            self._episode.turns.append(self.charged(self._script.popleft().model_copy()))
+            yield self._episode.turns[-1]
 
     def written_plan(self, continues: bool = False) -> str | None:
         """Return the next turn if it is a plan that the script's author wrote, and no model did."""

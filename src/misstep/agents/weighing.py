@@ -10,7 +10,7 @@ import re
 from misstep.render.critic import HOLD, RUN
 from misstep.render.replies import verdict_token
 from misstep.types.calibration import Calibration, Weighing, Weights
-from misstep.types.episode import LARGE, PLANNER, Episode, Turn
+from misstep.types.episode import LARGE, PLANNER, Episode, Step, Turn
 from misstep.types.messages import Status
 from misstep.types.reflection import Next, Reflection, Verdict
 
@@ -29,6 +29,18 @@ def lets_run(episode: Episode, review: Turn, calibration: Calibration) -> bool:
     turns = [written[-1] for written in _writing(episode)]  # Those that wrote this change and the held ones.
     chance = _chance(episode, review, 1, approves, turns, calibration.change)
     return approves if chance is None else chance >= EVEN
+
+
+def change_confidence(episode: Episode, change: Step, calibration: Calibration) -> float:
+    """Return the weighed review of the change, or the planner's probability of all its calls so far.
+
+    The second serves wherever the critic has no weight. It also falls on look-ups of an unfamiliar kind.
+    """
+    if calibration.change and calibration.change.critic:
+        weighing = next((turn.weighing for turn in episode.asides if turn.about == change.key), None)
+        if weighing and weighing.chance is not None:
+            return weighing.chance
+    return math.exp(sum(turn.deciding_logprob for turn in episode.turns if turn.role == PLANNER))
 
 
 def weighed(episode: Episode, review: Turn, reflection: Reflection, calibration: Calibration) -> Reflection:

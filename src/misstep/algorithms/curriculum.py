@@ -1,6 +1,6 @@
 """Which tasks an RL step gets. Those that are always or never solved teach little, so they come up less."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from pydantic import BaseModel
@@ -31,6 +31,10 @@ class Curriculum(BaseModel):
                 taken.append(task)
             self.position += 1
         return taken
+
+    def defer(self, tasks: Iterable[Task]) -> None:
+        """Count the tasks as solved by a first group, so that the others come up sooner."""
+        self.tallies |= {task.fingerprint: (3.0, 3.0) for task in tasks}
 
     def note(self, group: Sequence[Episode]) -> None:
         if group:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from misstep.agents.spec import RolloutSpec, scripted
 from misstep.algorithms.change_reviews import change_reviews, holding, wrong_change
 from misstep.algorithms.solutions import Solutions
-from misstep.algorithms.splice import met_by, repairs, spliced
+from misstep.algorithms.splice import met_by, remainder, repairs, spliced
 from misstep.algorithms.targets import Example, oracle_review
 from misstep.core.keys import keyed_random
 from misstep.render import plan as prompts
@@ -53,7 +54,7 @@ class Examples(Solutions):
         rng = keyed_random(self.seed, key)
         names = rng.sample(list(ways), 1 if by_tool else max(rng.randint(1, len(ways)) for _ in range(2)))
         hint = hinting_at(hint, [ways[names[0]][-1].tool] if by_tool else names)
-        plan = render_plan(spliced([ways[name] for name in names]))
+        plan = render_plan(self.paced_like(task, spliced([ways[name] for name in names])))
         [episode] = self.runner.run([replace(scripted(task, plan), hint=hint)], {})
         if episode.excluded or not all(episode.attempts[-1].milestones.get(name) for name in names):
             return []
@@ -157,11 +158,14 @@ class Examples(Solutions):
         play = partial(self._play, task, *script, faults=failed.faults, asides=failed.asides)
         if truth.next is Next.RETRY and CRITIC in self.runner.roles:
             return play()
-        solved, first = self._play(task, self._solution(task)), None
+        if not (solved := self._play(task, self._solution(task))):
+            return None
         # An undo is found by trying tools, which must not be done where their effects are real.
         undoers = tools_of(self.runner, task) if self.runner.environments.is_rebuilt else {}
-        for plan in filter(None, repairs(solved, failed, undoers)) if solved else ():
-            if (episode := play(render_plan(plan))) and episode.success:
+        rest = [remainder(solved, failed)] if self.is_native else []
+        guesses, first = chain(repairs(solved, failed, undoers), rest), None
+        for plan in filter(None, guesses):
+            if (episode := play(render_plan(self.paced_like(task, plan)))) and episode.success:
                 return episode
             first = first or episode
         return first

@@ -1,5 +1,6 @@
 """What the warm start teaches each role, and in which order."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, cycle, islice
@@ -8,12 +9,15 @@ from misstep.agents.spec import RolloutSpec, Run
 from misstep.algorithms.examples import Examples, Unit
 from misstep.algorithms.solution_search import Found, SolutionSearch
 from misstep.algorithms.targets import Example
+from misstep.algorithms.teacher import Teacher
 from misstep.core.keys import digest, keyed_random
 from misstep.types.episode import CRITIC, PLANNER, Episode, is_native
 from misstep.types.task import Task
 
 PAIRS_PER_SOLUTION = 2
 """With more pairs than this, the critic learns the solutions by heart instead of reading the log."""
+REAL_SHARE = 0.75
+"""The critic's other pairs are broken solutions, which cover the causes that logs may lack."""
 ATTEMPT_TEMPERATURE = 0.8
 HINTED_PLANS = 48
 SPLITS = 160
@@ -22,9 +26,10 @@ TYPICAL = 24
 
 class SftDataset:
     def __init__(self, examples: Examples, mistakes: Sequence[Episode] = ()):
-        """Take `mistakes`, real failed attempts, in place of up to half of those made on purpose."""
+        """Take `mistakes`, real failed attempts, in place of some of those made on purpose."""
         self.examples, self.solved, self.tasks = examples, examples.solved, examples.runner.splits.train
         self.mistakes = keyed_random(examples.seed, "mistakes").sample(mistakes, len(mistakes))
+        self.mistakes.sort(key=lambda failed: failed.has_erred(failed.attempts[0]))  # Rules find those.
         self.unsolved = [
             task for task in self.tasks if task.solution is None and not examples.teachable(task)
         ]
@@ -41,13 +46,14 @@ class SftDataset:
                 plans.append(examples.plan(task))
         tasks = enumerate(self._in_turn(self.solved, 4 * repair_count, "repairs"))
         fixes = (examples.repair(task, examples.broken(task, f"repair {index}")) for index, task in tasks)
-        real = (examples.repair(failed.task, failed) for failed in self.mistakes[: (repair_count + 1) // 2])
+        erring = self.mistakes[::-1][: (repair_count + 1) // 2]
+        real = (examples.repair(failed.task, failed) for failed in erring)
         once = list(islice(filter(None, chain(real, fixes)), repair_count))
         # RL gives hints for tasks with no solution. A milestone is a hint too, and so is a lesson.
         if self.unsolved or examples.settings.milestones or examples.runner.memory is not None:
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
             once += [examples.hinted_plan(task, f"hint {index}") for index, task in tasks]
-        if self._lacks_milestones:
+        if self._lacks_milestones and len(examples.runner.environments.studied) != 1:
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "tool hints"))
             once += [examples.hinted_plan(task, f"tool {index}", by_tool=True) for index, task in tasks]
         if (
@@ -57,19 +63,22 @@ class SftDataset:
         passes = (self._shuffled(plans + once[epoch::epochs], f"planner {epoch}") for epoch in range(epochs))
         return list(chain.from_iterable(passes))
 
-    def for_critic(self, count: int, checklists: int, run: Run, found: dict[str, Found]) -> list[Unit]:
+    def for_critic(
+        self, count: int, checklists: int, run: Run, found: dict[str, Found], teacher: Teacher | None = None
+    ) -> list[Unit]:
         """Return pairs of a good and a bad log of one task, and checklists.
 
         `run` plays the warm-started planner, and the successes that it leads to are added to `found`.
         """
         examples, pairs = self.examples, count // 2
         given = min(pairs, PAIRS_PER_SOLUTION * len(self.solved)) if self.unsolved else pairs
-        real = self.mistakes[: (given + 1) // 2]
+        real = self.mistakes[: math.ceil(REAL_SHARE * given)]
         units = [examples.pair(failed.task, failed, f"mistake {i}") for i, failed in enumerate(real)]
         made_up = self._in_turn(self.solved, given - len(real), "pairs")
         units += [self._pair(task, f"pair {i}") for i, task in enumerate(made_up)]
         # With no milestones, a task's checklist can only be read off a success.
-        to_list = min(checklists // 2, len(self.unsolved)) * self._lacks_milestones
+        has_lists = examples.settings.checklist_first or examples.settings.milestones
+        to_list = min(checklists // 2, len(self.unsolved)) * (self._lacks_milestones and has_lists)
         tasks = list(self._in_turn(self.unsolved, max(pairs - given, to_list), "attempts"))
         episodes = run(
             [
@@ -81,7 +90,7 @@ class SftDataset:
             ]
         )
         groups = [episodes[start : start + 2] for start in range(0, len(episodes), 2)]
-        search = SolutionSearch(examples, run if self._lacks_milestones else None, found)
+        search = SolutionSearch(examples, run if self._lacks_milestones else None, found, teacher)
         solutions = search.solutions(groups, f"{examples.seed}/warm_start")
         own = (self._own(*entry, f"own {i}") for i, entry in enumerate(zip(groups, solutions, strict=True)))
         units += islice(filter(None, own), pairs - given)

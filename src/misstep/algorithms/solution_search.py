@@ -4,6 +4,7 @@ A group teaches only what some sample did, and a small planner often never calls
 it mostly does. Whatever is found counts only once the checker has passed it.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +16,7 @@ from misstep.agents.spec import RolloutSpec, Run, scripted
 from misstep.algorithms.edits import edited_plans
 from misstep.algorithms.examples import Examples, hinting_at, telling_failure
 from misstep.algorithms.splice import met_by
+from misstep.algorithms.teacher import Teacher
 from misstep.core.keys import keyed_random
 from misstep.rollouts.broken import tools_of
 from misstep.types.episode import Episode
@@ -45,11 +47,16 @@ class SolutionSearch:
     """
     found: dict[str, Found] = field(default_factory=dict)
     """This maps a task's fingerprint to its latest success, for when a later group has none."""
+    teacher: Teacher | None = None
+    rollouts: int = 0
+    """This counts the rollouts that the search has sampled."""
 
     def solutions(self, groups: Sequence[list[Episode]], key: str) -> list[Task | None]:
         """Return each group's task with a solution, where one is known or can be found."""
         tried = [list(group) for group in groups]
         solutions = [self._among(episodes) if episodes else None for episodes in tried]
+        if self.teacher:
+            solutions = self._taught(self.teacher, tried, solutions, key)
         rounds = [
             *((f"fork {back}", partial(self._forked, back), self._in_success) for back in FORKS_BACK),
             *(("hint", partial(self._hinted, number), self._among) for number in range(len(HINTED_ROUNDS))),
@@ -59,6 +66,7 @@ class SolutionSearch:
             left = [index for index, solved in enumerate(solutions) if tried[index] and not solved]
             specs = [specs_for(tried[index], f"{key}/{name} {index}") for index in left]
             played = {e.id: e for e in self.run_warm([spec for tries in specs for spec in tries])}
+            self.rollouts += len(played)
             for index, tries in zip(left, specs, strict=True):
                 tried[index] += [played[spec.key] for spec in tries if spec.key in played]
                 solutions[index] = solution_in(tried[index]) if tries else None
@@ -75,12 +83,23 @@ class SolutionSearch:
             for episode, again in zip(group, replays, strict=True)
         ]
 
+    def _taught(
+        self, teacher: Teacher, tried: list[list[Episode]], solutions: list[Task | None], key: str
+    ) -> list[Task | None]:
+        pairs = [*zip(tried, solutions, strict=True)]
+        stuck = (own for own, solved in pairs if not (solved or any(map(is_hopeless, own))))
+        taught = teacher.solutions([*filter(None, map(telling_failure, stuck))], key)
+        return [
+            solved or self._kept(taught.get(own[0].task.fingerprint) if own else None)
+            for own, solved in pairs
+        ]
+
     def _among(self, episodes: list[Episode]) -> Task | None:
         examples, task = self.examples, episodes[0].task
         if given := examples.teachable(task):
             return given
         return self._kept(
-            examples.solved_by(task, episodes) or self._recalled(task) or self._by_edits(episodes)
+            examples.solved_by(task, episodes) or self._recalled(task) or self.by_edits(episodes)
         )
 
     def _in_success(self, episodes: list[Episode]) -> Task | None:
@@ -96,11 +115,12 @@ class SolutionSearch:
         known = self.found.get(task.fingerprint)
         return task.model_copy(update=dict(known)) if known else None
 
-    def _by_edits(self, episodes: list[Episode]) -> Task | None:
+    def by_edits(self, episodes: list[Episode], most: int = sys.maxsize) -> Task | None:
         runner, task = self.examples.runner, episodes[0].task
         if not self._can_replay(episodes) or any(map(is_hopeless, episodes)):
             return None
-        plan = runner.first_passing(task, islice(edited_plans(episodes), runner.config.train.max_edits))
+        most = min(most, runner.config.train.max_edits)
+        plan = runner.first_passing(task, islice(edited_plans(episodes), most))
         if plan is None:
             return None
         return self.examples.solved_by(

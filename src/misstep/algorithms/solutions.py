@@ -84,6 +84,10 @@ class Solutions:
             return plan
         return [replace(call, looks=True) for call in plan[:-1]] + plan[-1:]
 
+    def paced_like(self, task: Task, plan: Plan) -> Plan:
+        """Pace a plan that was made from the task's solution, if that stops to look."""
+        return self.paced(plan) if any(call.looks for call in solution_plan(task)) else plan
+
     def solved_with(self, task: Task, plan: Plan) -> Task | None:
         """Return the task with this plan as its solution, if the plan succeeds and guesses no id."""
         solved = task.model_copy(update={"solution": solution_lines(plan)})

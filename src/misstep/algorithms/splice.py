@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from misstep.types.episode import Episode, Outcome, Step
+from misstep.types.messages import Status
 from misstep.types.plan import Call, Plan, parse_plan, renumber
-from misstep.types.tools import Tool
+from misstep.types.settings import Format
+from misstep.types.tools import ENDINGS, Tool
 
 
 def met_by(episodes: Sequence[Episode]) -> dict[str, list[Step]]:
@@ -51,6 +53,22 @@ def repairs(solved: Episode, failed: Episode, tools: Mapping[str, Tool]) -> Iter
         yield from (spliced([*rest, undo]) for undo in undoings)  # The order in which advice names them.
         yield from (spliced([undo, *rest]) for undo in undoings)
     yield spliced([solved.steps])  # Where an attempt replaces the one before.
+
+
+def remainder(solved: Episode, failed: Episode) -> Plan:
+    """Return the solution's calls that the attempt did not get to. Some steps cannot be taken twice."""
+    left = [step for step in solved.steps if step.tool not in ENDINGS]
+    for step in failed.steps:
+        if left and step.ok and step.action == left[0].action:
+            left.pop(0)
+    return [Call(number, step.tool, kwargs=step.arguments) for number, step in enumerate(left, 1)]
+
+
+def worked(episode: Episode) -> Plan:
+    """Return a played episode's calls that ran, with its last answer unless that was a reply in words."""
+    last = episode.steps[-1:] if episode.format is not Format.NATIVE else []
+    steps = (s for s in episode.steps if s.status is Status.OK and (s.tool not in ENDINGS or s in last))
+    return renumber(map(call_of, steps), 1)
 
 
 def call_of(step: Step) -> Call:

@@ -2,60 +2,100 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import chain, islice, starmap, takewhile, zip_longest
 
+from misstep.agents.spec import scripted
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.lookups import borrowed_reads, logged_reads
+from misstep.algorithms.pruning import taught_from
+from misstep.algorithms.solution_search import SolutionSearch
+from misstep.algorithms.splice import worked
 from misstep.config.schema import LOGS
 from misstep.data.logs.episodes import may_be_solved
 from misstep.data.logs.importing import stored_episodes
-from misstep.data.logs.tasks import conversation_key, first_mistake, logged_key, what_worked
+from misstep.data.logs.tasks import first_mistake, keys_of, logged_key, read_logs, what_worked
+from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode
-from misstep.types.plan import Plan, renumber, solution_plan
+from misstep.types.plan import Plan, render_plan, renumber, solution_plan
 from misstep.types.task import Task
 from misstep.types.tools import ENDINGS
 
 TRIED = 4
-"""This many of one task's episodes are replayed."""
+"""This many of one task's good episodes are replayed, and as many failed ones."""
 MOST_MISTAKES = 500
+EDITS = 16
+"""A goal whose logs all failed gets at most this many edits of them, since there may be thousands."""
 
 
 def from_episodes(examples: Examples) -> tuple[list[Task], list[Episode]]:
-    """Return the training tasks that get a solution or look-ups, and failed attempts that were put right.
+    """Return the training tasks that get a solution or look-ups, and failed attempts at solved tasks.
 
     Both are replayed and graded first.
     """
-    config, tasks = examples.runner.config, examples.runner.splits.train
-    wanted = {key for task in tasks for key in (task.fingerprint, conversation_key(task))}
-    stored: dict[str, list[Episode]] = {}
-    for source in [*config.warm_start.episodes, *[config.tasks] * (config.env == LOGS)]:
-        for episode in stored_episodes(source):
-            # A log does not know the `setup`, so it can only be matched by its words.
-            key = logged_key(episode) if episode.origin else episode.task.fingerprint
-            if key in wanted and not episode.excluded:
-                kept = [*stored.get(key, []), episode]
-                stored[key] = sorted(kept, key=lambda e: (not may_be_solved(e), not first_mistake(e)))[:TRIED]
+    tasks, stored = examples.runner.splits.train, _by_key(examples.runner)
     adopted: list[Task] = []
-    mistakes: list[Episode] = []
+    known: list[tuple[Task, list[Episode]]] = []
     for task in tasks:
-        episodes = [*stored.get(task.fingerprint, []), *stored.get(conversation_key(task), [])]
-        successes = [episode for episode in episodes if may_be_solved(episode)]
-        better = (
-            _solved(examples, task, successes)
-            if task.solution is None
-            else _with_lookups(examples, task, episodes)
-        )
+        episodes = [episode for key in (task.fingerprint, *keys_of(task)) for episode in stored.get(key, [])]
+        if task.solution is None or task.is_logged:
+            better = _solved(examples, task, episodes) or _mended(examples, task, episodes)
+        else:
+            better = _with_lookups(examples, task, episodes)
         adopted += [better] if better else []
-        plans = dict.fromkeys(first_mistake(episode) for episode in successes if episode.origin)
-        if (solved := better or examples.teachable(task)) and len(mistakes) < MOST_MISTAKES:
-            mistakes += filter(None, (examples.mistaken(solved, plan) for plan in plans if plan))
-    return adopted + _by_analogy(examples, adopted), mistakes
+        if solved := better or examples.teachable(task):
+            known.append((solved, episodes))
+    return adopted + _by_analogy(examples, adopted), _mistakes(examples, known)
+
+
+def _by_key(runner: RolloutRunner) -> dict[str, list[Episode]]:
+    config = runner.config
+    wanted = {key for task in runner.splits.train for key in (task.fingerprint, *keys_of(task))}
+    stored: dict[str, list[Episode]] = defaultdict(list)
+    for episode in chain(
+        *(stored_episodes(source, "warm_start.episodes") for source in config.warm_start.episodes),
+        read_logs([config.tasks] if config.env == LOGS and config.tasks else [], "tasks"),
+        read_logs(config.logs, "logs"),
+    ):
+        key = logged_key(episode) if episode.origin else episode.task.fingerprint
+        is_wanted = key in wanted and not episode.excluded
+        if is_wanted and sum(may_be_solved(e) == may_be_solved(episode) for e in stored[key]) < TRIED:
+            stored[key].append(episode)
+    return stored
 
 
 def _solved(examples: Examples, task: Task, episodes: list[Episode]) -> Task | None:
-    logged = (examples.solved_with(_in_words_of(e, task), what_worked(e)) for e in episodes if e.origin)
-    played = [episode for episode in episodes if not episode.origin]
+    # Where others had to look, an agent that only spoke was right by luck.
+    has_calls = any(episode.steps for episode in episodes)
+    successes = [e for e in episodes if may_be_solved(e) and (e.steps or not has_calls)]
+    logged = (taught_from(examples, _in_words_of(e, task), what_worked(e)) for e in successes if e.origin)
+    played = [episode for episode in successes if not episode.origin]
     return next(filter(None, logged), None) or (examples.solved_by(task, played) if played else None)
+
+
+def _mended(examples: Examples, task: Task, episodes: list[Episode]) -> Task | None:
+    """Look for a success an edit or two from failed logs, each of which may have a part right."""
+    bare = task.model_copy(update={"solution": None, "reply": ""})
+    plans = dict.fromkeys(render_plan(what_worked(e)) for e in episodes if e.origin and e.steps)
+    if not (
+        plans
+        and examples.runner.config.train.max_edits
+        and (task.solution is None or examples.runner.checker)
+    ):
+        return None
+    replays = [e for e in examples.runner.run([scripted(bare, plan) for plan in plans], {}) if not e.excluded]
+    passing = (taught_from(examples, bare, worked(episode)) for episode in replays if episode.success)
+    edited = SolutionSearch(examples).by_edits
+    return next(filter(None, passing), None) or (edited(replays, EDITS) if replays else None)
+
+
+def _mistakes(examples: Examples, known: list[tuple[Task, list[Episode]]]) -> list[Episode]:
+    """Replay the logs' mistakes, one from each task before a second from any."""
+    plans = [
+        [(task, plan) for plan in dict.fromkeys(map(first_mistake, episodes)) if plan]
+        for task, episodes in known
+    ]
+    in_turn = filter(None, chain.from_iterable(zip_longest(*plans)))
+    return [*islice(filter(None, starmap(examples.mistaken, in_turn)), MOST_MISTAKES)]
 
 
 def _with_lookups(examples: Examples, task: Task, episodes: list[Episode]) -> Task | None:

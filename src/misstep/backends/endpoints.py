@@ -14,7 +14,7 @@ from misstep.config.schema import Config, RemoteRole
 from misstep.core.errors import UserError
 from misstep.core.values import as_json
 from misstep.data.literals import decoded
-from misstep.render.briefs import briefed
+from misstep.render.briefs import asks_for_plan, briefed, plan_in
 from misstep.render.native import system_and_tools
 from misstep.types import probes
 from misstep.types.cost import price_of
@@ -26,6 +26,7 @@ CHARS_PER_TOKEN = 3
 """This estimate is on the low side, since the endpoint's tokenizer is not known."""
 
 REASONING_TOKENS = 4096
+BRIEF_TOKENS = 512
 NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class RemotePolicy:
 
     def __init__(self, role: RemoteRole, config: Config) -> None:
         self._role, self._key, self._endpoint = role, f"roles.{role}", config.roles[role]
+        if not self._endpoint.url:
+            raise UserError(f"`{self._key}` has only logs, which cannot answer a new goal. Give it a `url`.")
         self._remote, self._base = Remote(self._endpoint, self._key), (config.model, config.revision)
 
     async def check(self) -> None:
@@ -71,6 +74,13 @@ class RemotePolicy:
         parts = (message.get(key, "") for message in prompt for key in ("content", "tools", "tool_calls"))
         return sum(len(str(part)) for part in parts) // CHARS_PER_TOKEN
 
+    def most_for(self, request: Request) -> float:
+        """Return the most that a request can cost, if the endpoint keeps to its token limit."""
+        endpoint = self._endpoint
+        written = endpoint.extra_body.get("max_tokens", request.max_tokens + REASONING_TOKENS)
+        read = len(as_json(request.prompt).encode()) + BRIEF_TOKENS  # No token is shorter than a byte.
+        return price_of(read, written, endpoint.input_price, endpoint.output_price)
+
     async def _turn(self, request: Request) -> Turn:
         endpoint = self._endpoint
         prompt, options = request.prompt, self._options(request.max_tokens, request.temperature)
@@ -98,6 +108,8 @@ class RemotePolicy:
             options |= {"logprobs": True, "top_logprobs": 1}
         reply = await self._remote.ask(_defused(messages), request.on_text, **options)
         message = None if names is None else _message(reply, names)
+        if names is None and not endpoint.trained and asks_for_plan(request.role, request.prompt):
+            reply = reply._replace(text=plan_in(reply.text))
         if names and "tools" not in options:  # A server that was given no tools leaves calls in the text.
             message = load_chat(*self._base)[0].template.parse(reply.text, prompt[0]["tools"])
         # A server that reports no usage must not look free.

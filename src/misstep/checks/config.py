@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from misstep.backends.recorded import KEY, Recorded
+from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import CRITIC, FINAL_CRITIC, LARGE, PLANNER, SOLVER
@@ -35,6 +37,8 @@ def check_role_settings(runner: RolloutRunner) -> None:
             "`roles.user` answers replies in words, which only the native format has. Set format=native, "
             "with a model whose chat template has tools."
         )
+    if config.train.teacher_budget:
+        _check_teacher(config)
     prices = [config.agent.input_price, config.agent.output_price]
     prices += [role.input_price + role.output_price for role in roles.values()]
     for key, value in (("agent.max_cost", config.agent.max_cost), ("hierarchy.budget", aims.budget)):
@@ -44,6 +48,34 @@ def check_role_settings(runner: RolloutRunner) -> None:
             )
     if (aims.target is not None or aims.budget or aims.router or aims.executors) and not runner.splits.dev:
         raise UserError("`hierarchy` is fitted on dev tasks, and there are none. Set `dev_tasks`.")
+
+
+def _check_teacher(config: Config) -> None:
+    teacher = config.roles.get("large_planner")
+    if not (teacher and teacher.url):
+        raise UserError("`train.teacher_budget` needs a teacher. Give `roles.large_planner` a `url`.")
+    for role, endpoint in config.roles.items():
+        if role in LARGE.values() and not endpoint.input_price + endpoint.output_price:
+            raise UserError(
+                f"`train.teacher_budget` is money, but `roles.{role}` has no price. Set its `input_price` "
+                "and `output_price`."
+            )
+    if not config.train.lesson_weight:
+        raise UserError("`train.lesson_weight: 0` would drop what the teacher shows. Raise it.")
+
+
+def check_replay(runner: RolloutRunner) -> list[str]:
+    """See that a recorded large model has logs of the held-out tasks, and return warnings."""
+    if not isinstance(large := runner.remote.get(LARGE[PLANNER]), Recorded):
+        return []
+    if not any(map(large.has, runner.splits.test)):
+        raise UserError(f"`{KEY}` has no log of any test task. Add those logs, or use a `url` instead.")
+    missing = [task for task in [*runner.splits.dev, *runner.splits.test] if not large.has(task)]
+    return [
+        f"`{KEY}` has no log of {len(missing)} dev and test tasks, such as {task.place}. The large "
+        "model's figures leave them out."
+        for task in missing[:1]
+    ]
 
 
 def config_warnings(runner: RolloutRunner, most_tools: int) -> list[str]:

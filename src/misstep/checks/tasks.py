@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from misstep.checks.config import check_role_settings, config_warnings
+from misstep.checks.config import check_replay, check_role_settings, config_warnings
 from misstep.checks.preview import check_fit
 from misstep.checks.study import Study
 from misstep.config.schema import NO_TOOLS
@@ -71,6 +71,7 @@ async def _check(runner: RolloutRunner) -> Findings:
             require(extra)
     for policy in runner.remote.values():
         await policy.check()
+    replay_warnings = check_replay(runner)
     await note_real_effects(runner, splits.train)
     if any(strategy.searches for strategy in (runner.loop.strategy, *runner.loop.executors.values())):
         await _check_copies(runner)
@@ -78,6 +79,7 @@ async def _check(runner: RolloutRunner) -> Findings:
     study, most_tools, neighbours = Study(), 0, dict[tuple[str, str], None]()
     tasks, bad = [*splits.train, *splits.dev, *splits.test], set()
     most_bad = FEW * sum(task.solution is not None for task in tasks)
+    stale: dict[int, str] = {}
     for number, task in enumerate(tasks):
         try:
             tools = await _check_task(runner, task, study if number < len(splits.train) else None, findings)
@@ -87,8 +89,11 @@ async def _check(runner: RolloutRunner) -> Findings:
         except Unavailable as error:
             problems.append(f"{task.place}: {error}. Fix that, or this task's `setup`.")
         except BadSolution as error:
-            bad.add(id(task))
-            findings.set_aside.append(str(error))
+            if task.is_logged:  # Nobody vouched for it.
+                stale[id(task)] = str(error)
+            else:
+                bad.add(id(task))
+                findings.set_aside.append(str(error))
         except UserError as error:
             problems.append(str(error))
         if len(problems) + len(bad) * (len(bad) > most_bad) >= MAX_PROBLEMS:
@@ -99,20 +104,21 @@ async def _check(runner: RolloutRunner) -> Findings:
     for split in (splits.train, splits.dev, splits.test) if bad else ():
         kept = [await _without_solution(runner, task) if id(task) in bad else task for task in split]
         split[:] = filter(None, kept)
+    dropped = len(tasks) - len(splits.train) - len(splits.dev) - len(splits.test)
+    of_logs = await _set_logs_aside(runner, stale)
     await note_sharing(runner, splits.train)
     findings.tools = {
         name: study.applied_to(findings.tools[name]) for name in _in_order(findings.tools, neighbours)
     }
     runner.environments.studied = findings.tools
-    findings.warnings = [*splits.warnings, *config_warnings(runner, most_tools)]
+    findings.warnings = [*splits.warnings, *of_logs, *replay_warnings, *config_warnings(runner, most_tools)]
     findings.warnings += await _state_warnings(runner)
     if bad:
-        dropped = len(tasks) - len(splits.train) - len(splits.dev) - len(splits.test)
         summary = (
             f"{len(bad)} solutions are set aside, and with them {dropped} tasks that nothing else grades."
         )
         findings.warnings += [summary, *findings.set_aside]
-    if guessing := [task for task in tasks if task.fingerprint in runner.guessing]:
+    if guessing := [task for task in tasks if task.fingerprint in runner.guessing and not task.is_logged]:
         findings.warnings.append(
             f"{len(guessing)} solutions use an id that neither the goal nor a result shows, such as "
             f"{runner.guessing[guessing[0].fingerprint]} at {guessing[0].place}. They grade their tasks, "
@@ -125,6 +131,26 @@ async def _check(runner: RolloutRunner) -> Findings:
             "solution or the checker ask for what the goal does."
         )
     return findings
+
+
+async def _set_logs_aside(runner: RolloutRunner, stale: dict[int, str]) -> list[str]:
+    """Take away the logs' solutions that do not replay, and return warnings. `stale` gives each reason."""
+    splits, reasons = runner.splits, [why for why in stale.values() if why]
+    first = f" The first is {reasons[0]}" if reasons else ""
+    before = len(splits.train) + len(splits.dev) + len(splits.test)
+    for split in (splits.train, splits.dev, splits.test):
+        kept = [await _without_solution(runner, task) if id(task) in stale else task for task in split]
+        split[:] = filter(None, kept)
+    has_solution = any(task.solution is not None for task in splits.train)
+    if stale and not (splits.train and splits.test and (has_solution or not reasons)):
+        raise UserError(
+            f"`logs`: too few succeed on {runner.environments.name}.{first} Check the labels, and give each "
+            "log the `setup` that it began with."
+        )
+    warnings = [f"{len(reasons)} logs that seemed good fail on a replay.{first}"] if reasons else []
+    if dropped := before - len(splits.train) - len(splits.dev) - len(splits.test):
+        warnings.append(f"{dropped} goals with no good log are left out. A `checker` could grade them.")
+    return warnings
 
 
 async def _state_warnings(runner: RolloutRunner) -> list[str]:
@@ -175,6 +201,8 @@ async def _check_task(
         if not env.tools and task.tools is None and runner.config.env != NO_TOOLS:
             raise UserError(f"`env`: {name} has no tools. Give it a public method or function for each one.")
         if task.solution is None and not await _has_grader(runner, task, env):
+            if task.is_logged:
+                raise BadSolution("")
             raise UserError(
                 f"{task.place}: nothing can grade this task. Add a `solution` or `answer`, or set `checker` "
                 "or `judge`."
@@ -229,7 +257,11 @@ async def _check_task(
 
 async def _without_solution(runner: RolloutRunner, task: Task) -> Task | None:
     async with runner.environments.open(task) as env:
-        return task.model_copy(update={"solution": None}) if await _has_grader(runner, task, env) else None
+        return (
+            task.model_copy(update={"solution": None, "reply": ""})
+            if await _has_grader(runner, task, env)
+            else None
+        )
 
 
 async def _has_grader(runner: RolloutRunner, task: Task, env: Inspectable) -> bool:

@@ -3,6 +3,7 @@
 Those that need a model import torch late, after their input is checked.
 """
 
+import gc
 import math
 import textwrap
 from argparse import Namespace
@@ -23,10 +24,11 @@ from misstep.cli import terminal
 from misstep.cli.starter import write_starter
 from misstep.config.reader import read_config
 from misstep.core.errors import UserError
-from misstep.core.values import shorten
+from misstep.core.values import as_json, shorten
 from misstep.data.logs.importing import stored_episodes
-from misstep.data.run_split import as_trained, read_split
-from misstep.eval import summary
+from misstep.data.logs.tasks import NOTHING_NEW, read_logs
+from misstep.data.run_split import as_trained, held_as, read_split
+from misstep.eval import hierarchy_summary, summary
 from misstep.export.adapters import export_bundle, push
 from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
@@ -47,8 +49,8 @@ Command = Callable[[Namespace], Result | None]
 
 
 def init(arguments: Namespace) -> Result:
-    """Write a working starter: tools.py, tasks.jsonl and config.yaml."""
-    paths = [str(path) for path in write_starter(arguments.dir)]
+    """Write a working starter: tools.py, config.yaml, and tasks.jsonl or logs.jsonl."""
+    paths = [str(path) for path in write_starter(arguments.dir, arguments.logs)]
     return Result({"files": paths}, f"Wrote {', '.join(paths)}.\nNext: misstep train {paths[-1]}")
 
 
@@ -119,9 +121,43 @@ def _checked(runner: RolloutRunner, stale: list[str]) -> checks.Findings:
 
 def train(arguments: Namespace) -> Result | None:
     """Warm start, RL, evaluation, report and bundle."""
+    return _train(arguments)
+
+
+def retrain(arguments: Namespace) -> Result | None:
+    """Train a run anew with what its server handed over, and compare the two on the run's test tasks."""
+    old, log = RunFolder.existing(arguments.run), str(arguments.log.resolve())
+    _check_comparable(old.bundle, arguments.tolerance)
+    if next(read_logs([log], "logs"), None) is None:
+        raise UserError(f"{arguments.log}: {NOTHING_NEW}")
+    out = arguments.out or old.path.resolve().with_name(f"{old.path.resolve().name}-next")
+    logs = [
+        *dict.fromkeys([log, *old.config().logs])
+    ]  # The newest first, since a goal takes its first success.
+    settings = [f"logs={as_json(logs)}", f"output_dir={out}", *arguments.overrides]
+    trained = _train(Namespace(config=old.config_file, overrides=settings, resume=arguments.resume), old)
+    gc.collect()  # So that two models are never held at once.
+    gate = _against(
+        Namespace(
+            run=out,
+            against=old.path,
+            config=None,
+            overrides=arguments.overrides,
+            tolerance=arguments.tolerance,
+        )
+    )
+    return trained and Result(
+        trained.data | {"against": gate.data}, f"{trained.text}\n\n{gate.text}", gate.code
+    )
+
+
+def _train(arguments: Namespace, held_by: RunFolder | None = None) -> Result | None:
+    """Train a run. Its dev and test tasks are those of `held_by`, if that is given."""
     stage = Progress().stage
     with stage("checking the tasks"):
         runner, folder = _with_folder(arguments, arguments.overrides, arguments.config.stem)
+        if held_by:
+            runner.splits = held_as(held_by, runner.config, runner.splits)
         findings = _ready_to_train(runner)
     with stage("loading the model"):
         from misstep.eval import arms
@@ -166,7 +202,8 @@ def _ready_to_train(runner: RolloutRunner) -> checks.Findings:
     if not runner.local:
         raise UserError("Every role has an endpoint in `roles`, so there is nothing to train. Remove one.")
     for path in runner.config.warm_start.episodes:
-        deque(stored_episodes(path), maxlen=0)  # A bad file should fail before the run's folder is made.
+        # A bad file should fail before the run's folder is made.
+        deque(stored_episodes(path, "warm_start.episodes", runner.splits.warnings), maxlen=0)
     stale = staleness(runner)
     findings = _checked(runner, stale)
     findings.warnings += [*stale, *audit(runner).problems]
@@ -192,14 +229,19 @@ def evaluate(arguments: Namespace) -> Result:
         return _results(folder, arms.evaluate(TrainContext(runner), folder))
 
 
+def _check_comparable(old: Path, tolerance: float) -> None:
+    """Refuse a comparison before any work is spent on it."""
+    read_manifest(find_bundle(old))
+    if not 0 <= tolerance <= 100:
+        raise UserError("--tolerance is in points, from 0 to 100.")
+
+
 def _against(arguments: Namespace) -> Result:
     new, old = find_bundle(arguments.run), find_bundle(arguments.against)
-    read_manifest(old)  # So that a damaged one fails before the other is played.
+    _check_comparable(old, arguments.tolerance)
     run = RunFolder(new.resolve().parent)
     if not (arguments.config or run.marker.exists()):
         raise UserError(f"{arguments.run} is a bundle with no run around it. Give the tasks with --config.")
-    if not 0 <= arguments.tolerance <= 100:
-        raise UserError("--tolerance is in points, from 0 to 100.")
     kept = [] if arguments.config else kept_settings(run)
     runner = sized_runner(arguments.config or run.config_file, [*kept, *arguments.overrides])
     if not arguments.config:
@@ -242,6 +284,9 @@ def export(arguments: Namespace) -> Result:
 def _results(folder: RunFolder, results: dict[str, Any]) -> Result:
     paths = {"run": str(folder.path), "bundle": str(folder.bundle), "report": str(folder.report_file)}
     lines = [terminal.table(summary.COLUMNS, summary.rows(results)), "", *summary.conclusions(results)]
+    if money := hierarchy_summary.money_rows(results):
+        table = terminal.table(hierarchy_summary.MONEY_COLUMNS, money)
+        lines = [table, *hierarchy_summary.money_remarks(results), "", *lines]
     return Result(
         paths | results, "\n".join([*lines, f"Bundle: {folder.bundle}", f"Report: {folder.report_file}"])
     )

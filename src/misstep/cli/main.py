@@ -83,10 +83,14 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print only JSON on standard output")
         return sub
 
-    add("init", commands.init, "dir", overrides=False)
+    init = add("init", commands.init, "dir", overrides=False)
+    init.add_argument("--logs", action="store_true", help="start from an agent's logs, in place of tasks")
     add("check", commands.check, "config")
     train = add("train", commands.train, "config")
     train.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    retrain = add("retrain", commands.retrain, "run", "log")
+    retrain.add_argument("--out", type=Path, help="folder for the new run (default: RUN-next)")
+    retrain.add_argument("--resume", action="store_true", help="go on from the new run's last checkpoint")
     compare = add("compare", commands.compare, "config")
     compare.add_argument("--strategies", metavar="A,B", help="names or path.py:name (default: all built in)")
     compare.add_argument("--minutes", type=float, default=10, help="of training for each (default: 10)")
@@ -109,7 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     evaluate = add("eval", commands.evaluate, "run")
     evaluate.add_argument("--against", type=Path, metavar="OLD", help="exit with 3 if RUN does worse than it")
-    evaluate.add_argument("--tolerance", type=float, default=2, help="points that it may lose (default: 2)")
+    for sub in (evaluate, retrain):
+        sub.add_argument("--tolerance", type=float, default=2, help="points that it may lose (default: 2)")
     evaluate.add_argument("--config", type=Path, help="the tools and tasks to compare on (default: RUN's)")
     add("report", episodes.report, "run")
     export = add("export", commands.export, "run", "out")

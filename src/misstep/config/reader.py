@@ -42,6 +42,8 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
     except ValidationError as error:
         raise UserError("\n".join(_explain(problem, places, path) for problem in error.errors())) from None
 
+    _check_alternatives(config, path)
+
     def anchored(value: str, *key: str) -> str:
         overridden = places.get(key, "").startswith("override")
         return _anchor(value, key[-1], [Path(), path.parent] if overridden else [path.parent])
@@ -73,7 +75,20 @@ def _build(data: dict[str, Any], places: dict[Key, str], overrides: Sequence[str
     if config.mcp and config.mcp.command:
         config.mcp.cwd = absolute(config.mcp.cwd or ".", "mcp", "cwd" if config.mcp.cwd else "command")
     config.warm_start.episodes = [absolute(v, "warm_start", "episodes") for v in config.warm_start.episodes]
+    config.logs = [absolute(source, "logs") for source in config.logs]
+    for role, endpoint in config.roles.items():
+        endpoint.logs = [absolute(source, "roles", role, "logs") for source in endpoint.logs]
     return config
+
+
+def _check_alternatives(config: Config, path: Path) -> None:
+    if config.tasks is None and not config.logs:
+        raise UserError(f"{path}: `tasks` is missing. Add a line `tasks: ...`, or `logs: ...`.")
+    for role, endpoint in config.roles.items():
+        if endpoint.logs and role != "large_planner":
+            raise UserError(f"{path}: `roles.{role}.logs`: only `large_planner` can be replayed. Remove it.")
+        if not (endpoint.url or endpoint.logs):
+            raise UserError(f"{path}: `roles.{role}.url` is missing. Add a line `roles.{role}.url: ...`.")
 
 
 def config_text(config: Config) -> str:

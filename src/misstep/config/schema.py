@@ -1,8 +1,17 @@
 """Every config key, with its default. docs/config.md says what each one does."""
 
+from operator import not_
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from misstep.types.settings import AgentSettings, Format, Price
 
@@ -19,6 +28,7 @@ OptimiserName = Literal["whitened_muon", "muon", "adamw"]
 Rate = Annotated[float, Field(ge=0, le=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^@?\s]+$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Sources = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Section(BaseModel):
@@ -95,6 +105,7 @@ class Train(Section):
     max_edits: NonNegativeInt = 96
     failure_lessons: NonNegativeInt = 4
     broken_share: Rate = 0.0
+    teacher_budget: NonNegative = 0.0
     optimiser: OptimiserName = "whitened_muon"
     learning_rate: Positive | None = None
     critic_learning_rate: NonNegative | None = None
@@ -177,6 +188,8 @@ class Endpoint(Server):
 
 
 class RoleEndpoint(Endpoint):
+    url: Url = Field(default="", exclude_if=not_)
+    logs: Sources = []
     input_price: Price = 0.0
     output_price: Price = 0.0
     context: PositiveInt = 32_000
@@ -244,7 +257,8 @@ class Config(Section):
     model: str
     revision: str | None = None
     env: str
-    tasks: str
+    tasks: str | None = None
+    logs: Sources = []
     dev_tasks: str | None = None
     eval_tasks: str | None = None
     columns: Columns = Columns()

@@ -97,6 +97,22 @@ def new_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def append_line(path: Path, line: str) -> None:
+    """Append to a private file, in place of any half line that a kill or a full disk left."""
+    make_private(path)
+    with path.open("r+b") as file:
+        end = file.seek(0, 2)
+        while end:
+            start = file.seek(max(0, end - 65536))
+            if (last := file.read(end - start).rfind(b"\n")) >= 0:
+                end = start + last + 1
+                break
+            end = start
+        file.seek(end)
+        file.truncate()
+        file.write(line.encode() + b"\n")
+
+
 def make_private(path: Path) -> None:
     """Create a file if it is not there, and let only its owner read it."""
     path.parent.mkdir(parents=True, exist_ok=True)

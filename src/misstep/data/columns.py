@@ -22,7 +22,7 @@ from misstep.types.messages import USER
 from misstep.types.plan import Call
 from misstep.types.task import Task
 
-KEYS = [name for name in Task.model_fields if name not in ("place", "history", "reply")]
+KEYS = [name for name in Task.model_fields if name not in ("place", "history", "is_logged", "reply")]
 CONVERSATION_KEYS = {"system", "messages", "user"}
 """These are common words, so a column that only resembles one is not taken for a typo."""
 GREETING = "Hello."

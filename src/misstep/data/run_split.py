@@ -10,6 +10,7 @@ from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
 from misstep.core.keys import digest
 from misstep.data.episode_files import read_episodes
+from misstep.data.logs.tasks import opening_keys
 from misstep.data.tasks import Splits
 from misstep.run_folder import VERSION, RunFolder
 from misstep.types.task import Task
@@ -73,6 +74,16 @@ def as_trained(run: RunFolder, config: Config, splits: Splits) -> Splits:
     apart = {task.fingerprint for task in [*dev, *test]} - trained
     pool = [task for task in everything if task.fingerprint in trained] or splits.train
     return replace(splits, train=[task for task in pool if task.fingerprint not in apart], dev=dev, test=test)
+
+
+def held_as(run: RunFolder, config: Config, splits: Splits) -> Splits:
+    """Return today's tasks with the run's dev and test tasks held out, and all the others to train on."""
+    then = as_trained(run, config, splits)
+    held = [*then.dev, *then.test]
+    known = {task.fingerprint for task in held}
+    train = [task for task in [*splits.train, *splits.dev, *splits.test] if task.fingerprint not in known]
+    openings = {key for task in held for key in opening_keys(task)}
+    return replace(then, train=[t for t in train if not (t.is_logged and opening_keys(t)[0] in openings)])
 
 
 def _today(task: Task, today: dict[str, Task], place: str) -> Task:

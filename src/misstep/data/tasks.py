@@ -8,7 +8,7 @@ from misstep.config.schema import LOGS, Columns, Config
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
 from misstep.data.columns import Reader
-from misstep.data.logs.tasks import logged_tasks
+from misstep.data.logs.tasks import conversation_tasks, keys_of, logged_tasks, opening_keys
 from misstep.data.tables import read_rows
 from misstep.plugins import generated_rows
 from misstep.types.plan import render_plan, solution_plan
@@ -37,20 +37,22 @@ def load_splits(config: Config, hints: Mapping[str, Any] | None = None) -> Split
     is_v1 = config.format is Format.PLAN_V1  # Its runs must find the very tasks that they began with.
 
     def read(key: str) -> list[Task]:
-        if config.env == LOGS:
-            return logged_tasks(getattr(config, key), config.agent.max_plan_steps, warnings, config.format)
+        sources = [*filter(None, [getattr(config, key)]), *config.logs * (key == "tasks")]
+        if sources and config.env == LOGS:
+            return logged_tasks(sources, config.agent.max_plan_steps, warnings, config.format)
+        if not getattr(config, key):
+            return []
         tasks = read_tasks(getattr(config, key), key, config.columns, warnings, hints, is_v1)
         return [*map(_without_conversation, tasks)] if is_v1 else tasks
 
-    train = read("tasks")
-    given = len(train)
-    if config.eval_tasks:
-        test = read("eval_tasks")
-    else:
+    train, test, dev = map(read, ("tasks", "eval_tasks", "dev_tasks"))
+    if config.logs and config.env != LOGS:
+        train += _new(conversation_tasks(config.logs, warnings, config.format), _by_turn(train), dev + test)
+    if not (given := len(train)):
+        raise UserError("No task is left to train on. Give `tasks` or `logs` that are not dev or test tasks.")
+    if not config.eval_tasks:
         train, test = _hold_out(train, TEST_SHARE, "test", at_least=1)
-    if config.dev_tasks:
-        dev = read("dev_tasks")
-    else:
+    if not config.dev_tasks:
         train, dev = _hold_out(train, DEV_SHARE, "dev", at_least=0)
     held = {task.fingerprint for task in [*dev, *test]}
     if not is_v1 and 0 < len(kept := [task for task in train if task.fingerprint not in held]) < len(train):
@@ -59,6 +61,12 @@ def load_splits(config: Config, hints: Mapping[str, Any] | None = None) -> Split
         )
         train = kept
     return Splits(_by_turn(train), _by_turn(dev), _by_turn(test), given, warnings)
+
+
+def _new(logged: list[Task], given: list[Task], held: list[Task]) -> list[Task]:
+    """Return the logs' tasks, less those that are given, and any whose conversation a held-out one begins."""
+    known, apart = ({key for task in tasks for key in keys_of(task)} for tasks in (given + held, held))
+    return [task for task in logged if keys_of(task)[0] not in known and opening_keys(task)[0] not in apart]
 
 
 def _without_conversation(task: Task) -> Task:
@@ -116,6 +124,9 @@ def read_tasks(
 
 def _hold_out(tasks: list[Task], share: float, salt: str, at_least: int) -> tuple[list[Task], list[Task]]:
     """Split by content, so that copies stay together and neither the seed nor the order matters."""
-    distinct = sorted({task.fingerprint for task in tasks}, key=lambda fingerprint: digest(salt, fingerprint))
+    # A later turn of a log shows the earlier ones' calls, so they stay together too.
+    groups = [opening_keys(task)[0] if task.is_logged else task.fingerprint for task in tasks]
+    distinct = sorted(set(groups), key=lambda group: digest(salt, group))
     held = set(distinct[: min(max(at_least, round(len(distinct) * share)), len(distinct) - 1)])
-    return [t for t in tasks if t.fingerprint not in held], [t for t in tasks if t.fingerprint in held]
+    pairs = list(zip(tasks, groups, strict=True))
+    return [t for t, group in pairs if group not in held], [t for t, group in pairs if group in held]

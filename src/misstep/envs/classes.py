@@ -124,7 +124,7 @@ class PlainEnvironment:
                 update={"result_fields": tool.result_fields or known.result_fields, "routine": known.routine}
             )
         if task.tools is not None:
-            for wanted in task.tools:
+            for wanted in () if task.is_logged else task.tools:
                 if wanted not in self.tools:
                     hint = suggest(wanted, self.tools)
                     raise UserError(

@@ -33,7 +33,7 @@ def load_environments(config: Config, key: str = "env", repeats: bool = True) ->
     elif config.env == LOGS:
         if not repeats:
             raise UserError(f"`{key}` is `logs`, which runs nothing. Name your real tools.")
-        files = filter(None, (config.tasks, config.dev_tasks, config.eval_tasks))
+        files = filter(None, (config.tasks, *config.logs, config.dev_tasks, config.eval_tasks))
         factory, name = partial(Logged, catalogue(files)), "the logs"
     elif plugins.is_module(config.env):
         source = Source(plugins.load_module(config.env, key))

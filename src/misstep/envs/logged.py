@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from misstep.core.keys import digest
-from misstep.data.logs.tasks import read_imported
+from misstep.data.logs.tasks import read_logs
 from misstep.types.tools import ENDINGS, TYPES, Tool
 
 
@@ -55,7 +55,7 @@ def catalogue(files: Iterable[str]) -> list[Tool]:
     """Return the tools as the logs last described them, or else as their calls show them."""
     described: dict[str, Tool] = {}
     seen: dict[str, list[dict[str, Any]]] = {}
-    for episode in (episode for file in files for episode in read_imported(file)):
+    for episode in read_logs([*files], "tasks"):
         described |= {tool.name: tool for tool in episode.origin.tools} if episode.origin else {}
         for step in (step for step in episode.steps if step.ok and step.tool not in ENDINGS):
             kinds = {name: type(value) for name, value in step.arguments.items()}

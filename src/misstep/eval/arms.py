@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from misstep.agents.spec import RolloutSpec, Run
+from misstep.backends.allowance import Allowance
+from misstep.backends.recorded import Recorded
 from misstep.bundle import check_roles, read_manifest, write_manifest
 from misstep.config.schema import LOGS
 from misstep.core.errors import UserError
@@ -22,7 +24,7 @@ from misstep.rollouts.rates import paired
 from misstep.run_folder import VERSION, RunFolder
 from misstep.train.checkpoints import read_state
 from misstep.train.context import CURRENT, WARM, TrainContext
-from misstep.types.episode import CRITIC, PLANNER, Episode
+from misstep.types.episode import CRITIC, LARGE, PLANNER, Episode
 
 ADAPTERS: dict[str, Mapping[str, str | None]] = {
     "warm_start": WARM,
@@ -69,6 +71,8 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
         "untrained": manifest.untrained,
         "weights": manifest.weights if has_pair else {},
         "executed": context.config.env != LOGS,
+        "graded_by_logs": not context.runner.checker
+        and all(s.task.is_logged and s.task.solution is not None for s in arms.specs),
         "leaked": sum(spec.task.fingerprint in trained_on for spec in arms.specs),
         "rewarded_steps": 0 if context.config.train.credit == "none" else _rewarded_steps(run, arms.step),
         "arms": {arm: measure(episodes) | probed.get(arm, {}) for arm, episodes in played.items()},
@@ -83,6 +87,9 @@ def evaluate(context: TrainContext, run: RunFolder) -> dict[str, Any]:
     } | arms.extras
 
     def write() -> dict[str, Any]:
+        if budget := context.config.train.teacher_budget:
+            paid = Allowance(run.teacher_file, budget)
+            results["teacher"] = {"calls": paid.calls, "spent": paid.spent, "budget": budget}
         if context.runner.judge:
             results["judge"] = second_opinion(context.runner.judge, played["trained"])
         for arm, episodes in played.items():
@@ -143,6 +150,8 @@ class _Arms:
             calibrated = [replace(spec, calibration=calibration) for spec in specs]
             self._keep(arm, self._player("trained", f"test: {arm}")(calibrated))
         self.extras["hierarchy"] = hierarchy.summarise(played, fitted)
+        if isinstance(large := context.runner.remote.get(LARGE[PLANNER]), Recorded):
+            self.extras["hierarchy"] |= {"replayed": True, "estimated": large.is_estimated}
 
     def play_control(self, name: str) -> None:
         """Play a control from the trained planner's first plans, unless a search or a split chose those."""

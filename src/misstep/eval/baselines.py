@@ -38,6 +38,7 @@ def trained_baseline(context: TrainContext, run: RunFolder, name: str) -> RunFol
     runner = context.runner.with_agent(config)
     context = TrainContext(runner, context.engine)
     _ = context.logged_mistakes  # A control learns from the same stored episodes.
+    context.hire_teacher(run)  # And from the same teacher, as far as the budget still goes.
     seconds = last.rl_seconds + (last.warm_start_seconds if name == NO_CRITIC else 0)
     context.progress.say(
         f"Training the control `{name}` for {seconds / 60:.1f} minutes, as long as the run took"

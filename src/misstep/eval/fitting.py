@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from misstep.types.calibration import Calibration
 from misstep.types.episode import LARGE, PLANNER, Episode
 from misstep.types.routing import (
     DIRECT,
+    HANDED_OVER,
     LARGE_ROUTE,
     SMALL,
     Router,
@@ -25,9 +27,13 @@ from misstep.types.routing import (
 
 Array = NDArray[np.float64]
 ESCALATED = "escalated"
+LATER = (ESCALATED, HANDED_OVER)
+"""These ways begin as the small route does, so no router can choose them."""
 ALWAYS = 1.01
-PLAN_CUTS = 20
-"""About this many thresholds for the first plan are tried. Each more is a chance to fit noise."""
+CUTS = 20
+"""About this many values of each threshold are tried. Each more is a chance to fit noise."""
+HALVINGS, FEWEST = 50, 20
+"""Dev tasks are halved this many times for cross-fitting, if there are at least `FEWEST`."""
 RIDGE = 10.0
 """Dev tasks are few, so a word must be seen in about this many before it counts for much."""
 THRIFT = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0)
@@ -43,6 +49,15 @@ class Fitted:
     met: bool = True
     routes: dict[str, dict[str, float]] = field(default_factory=dict)
     """This holds the `success` and `cost` of each route that took every dev task, to choose an aim by."""
+    held_out: dict[str, float] | None = None
+    """This holds the `success` and `cost` on dev tasks when the routing was chosen without them."""
+
+
+class _Option(NamedTuple):
+    routing: Routing
+    success: Array
+    cost: Array
+    """Both are by dev task."""
 
 
 def fit(runner: RolloutRunner, run_for: Callable[[str], Run], calibration: Calibration) -> Fitted:
@@ -61,6 +76,8 @@ def fit(runner: RolloutRunner, run_for: Callable[[str], Run], calibration: Calib
     if has_large:  # It gets each goal untouched, so this also stands for the router's large route.
         handed = [replace(spec, routing=Routing(plan_threshold=ALWAYS, screen=aims.screen)) for spec in specs]
         played[LARGE_ROUTE] = run_for(LARGE_ROUTE)(handed)
+        changing = Routing(threshold=0, change_threshold=ALWAYS, screen=aims.screen)
+        played[HANDED_OVER] = run_for(HANDED_OVER)([replace(spec, routing=changing) for spec in escalating])
     for route in (DIRECT, *aims.executors) if aims.router or aims.executors else ():
         played[route] = run_for(route)([replace(spec, route=route) for spec in specs])
     kept = [i for i in range(len(specs)) if all(episodes[i].is_measured for episodes in played.values())]
@@ -72,69 +89,126 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
     if not played[SMALL]:
         return Fitted(Routing(screen=aims.screen), met=aims.target is None and aims.budget is None)
     results, costs = _table(played)
-    options = list(_options(played, results, costs))
-    fitting = [
-        option
-        for option in options
-        if (option.success or 0) >= (aims.target or 0) and (option.cost or 0) <= (aims.budget or np.inf)
-    ]
-    cheapest_first = bool(fitting) if aims.target is not None else not fitting
     routes = {
         route: {"success": float(results[route].mean()), "cost": float(costs[route].mean())}
         for route in played
-        if route != ESCALATED
+        if route not in LATER
     }
     # Dev tasks are too few to show every gain, so a budget that is left goes to the better model.
-    spends = aims.budget and LARGE_ROUTE in routes and results[LARGE_ROUTE].sum() > results[SMALL].sum()
+    spends = bool(aims.budget) and LARGE_ROUTE in routes and results[LARGE_ROUTE].sum() > results[SMALL].sum()
+    chooser = _Chooser(aims, spends)
+    families = [[*family] for family in _families(played, results, costs)]
+    best, held_out = chooser.best([*chain(*families)]), None
+    if len(played[SMALL]) >= FEWEST:
+        settled, held_out = chooser.cross_fitted([family for family in families if family])
+        best = settled if chooser.meets(settled) or not chooser.meets(best) else best
+    return Fitted(
+        best.routing.model_copy(update={"screen": aims.screen}),
+        float(best.success.mean()),
+        float(best.cost.mean()),
+        chooser.meets(best),
+        routes,
+        held_out,
+    )
 
-    def rank(option: Fitted) -> tuple[float, ...]:
-        cost, failure = round(option.cost or 0, 12), -(option.success or 0)
-        if cheapest_first:
-            return cost, failure
-        return failure, -option.routing.plan_threshold if spends else 0, cost
 
-    best = min(fitting or options, key=rank)
-    routing = best.routing.model_copy(update={"screen": aims.screen})
-    return replace(best, routing=routing, met=bool(fitting), routes=routes)
+@dataclass(frozen=True)
+class _Chooser:
+    aims: Hierarchy
+    spends: bool
+
+    def meets(self, option: _Option) -> bool:
+        return bool(self._fitting(option.success.mean(), option.cost.mean()))
+
+    def best(self, options: Sequence[_Option]) -> _Option:
+        success, cost = np.array([(o.success.mean(), o.cost.mean()) for o in options]).T
+        return options[self._place(options, success, cost)]
+
+    def cross_fitted(self, families: Sequence[Sequence[_Option]]) -> tuple[_Option, dict[str, float]]:
+        """Choose on half of the tasks and measure on the other half, many times over.
+
+        The family that does best so is taken, with the choice that routes most like its mean choice. The
+        best of many thresholds on all the tasks would owe much of its lead to luck.
+        """
+        count, rng = len(families[0][0].success), np.random.default_rng(0)
+        halves = np.array([rng.permutation(count) < count // 2 for _ in range(HALVINGS)])
+        seen = np.concatenate([halves, ~halves])
+        settled, figures = [], []
+        for options in families:
+            success, cost = np.array([o.success for o in options]), np.array([o.cost for o in options])
+            picks = [self._place(options, success[:, own].mean(1), cost[:, own].mean(1)) for own in seen]
+            figures.append((success[picks][~seen].mean(), cost[picks][~seen].mean()))
+            usual = np.median(cost[picks], axis=0)
+            settled.append(options[min(picks, key=lambda pick: np.abs(cost[pick] - usual).sum())])
+        allowed = [place for place, option in enumerate(settled) if self.meets(option)] or range(len(settled))
+        success, cost = np.array([figures[place] for place in allowed]).T
+        place = allowed[self._place([settled[place] for place in allowed], success, cost, all_fit=True)]
+        return settled[place], {"success": float(figures[place][0]), "cost": float(figures[place][1])}
+
+    def _fitting(self, success: Array, cost: Array) -> NDArray[np.bool_]:
+        return (success >= (self.aims.target or 0) - 1e-12) & (cost <= (self.aims.budget or np.inf))
+
+    def _place(self, options: Sequence[_Option], success: Array, cost: Array, all_fit: bool = False) -> int:
+        """Return the place of the option that best meets the aims, the first one in a tie."""
+        fitting = self._fitting(success, cost) | all_fit
+        cheapest_first = fitting.any() if self.aims.target is not None else not fitting.any()
+        handing = [self.spends * (o.routing.plan_threshold + o.routing.change_threshold) for o in options]
+        success, cost = success.round(12), cost.round(12)
+        ranks = (cost, -success) if cheapest_first else (-success, -np.array(handing), cost)
+        return int(np.lexsort((*reversed(ranks), ~fitting))[0])
 
 
-def _options(
+def _families(
     played: Mapping[str, Sequence[Episode]], results: Mapping[str, Array], costs: Mapping[str, Array]
-) -> Iterator[Fitted]:
-    """Yield the candidate routings, the simplest first so that they win a tie."""
+) -> Iterator[Iterator[_Option]]:
+    """Yield the candidate routings by kind, the simplest first so that they win a tie."""
     confidences = np.array([confidence_in(episode) for episode in played[SMALL]])
     plans = np.array([plan_probability(episode) for episode in played[SMALL]])
-    thresholds = _cuts(confidences)
-    plan_thresholds = _cuts(plans)[:: 1 + len(plans) // PLAN_CUTS] if LARGE_ROUTE in played else [0.0]
-    routes = [route for route in played if route != ESCALATED]
-    guesser = _Ridge([episode.task.goal for episode in played[SMALL]]) if DIRECT in played else None
+    changes = np.array(
+        [np.inf if e.change_confidence is None else e.change_confidence for e in played[SMALL]]
+    )
+    thresholds, routes = _cuts(confidences), [route for route in played if route not in LATER]
 
-    def small_route(table: Mapping[str, Array], threshold: float, plan_threshold: float = 0.0) -> Array:
-        begun = np.where(confidences < threshold, table[ESCALATED], table[SMALL])
-        return np.where(plans < plan_threshold, table[LARGE_ROUTE], begun) if plan_threshold else begun
+    def small_route(table: Mapping[str, Array], routing: Routing) -> Array:
+        ends = np.where(confidences < routing.threshold, table[ESCALATED], table[SMALL])
+        ends = np.where(changes < routing.change_threshold, table.get(HANDED_OVER, ends), ends)
+        return np.where(plans < routing.plan_threshold, table.get(LARGE_ROUTE, ends), ends)
 
-    def by_route(table: Mapping[str, Array], threshold: float) -> Array:
-        small = small_route(table, threshold)
-        return np.stack([small if route == SMALL else table[route] for route in routes], axis=1)
+    def cascades(name: str, values: Sequence[float]) -> Iterator[_Option]:
+        for value, threshold in product(values, thresholds):
+            routing = Routing.model_validate({"threshold": threshold, name: value})
+            yield _Option(routing, small_route(results, routing), small_route(costs, routing))
 
-    for plan_threshold, threshold in product(plan_thresholds, thresholds):
-        success, cost = (small_route(table, threshold, plan_threshold) for table in (results, costs))
-        routing = Routing(threshold=threshold, plan_threshold=plan_threshold)
-        yield Fitted(routing, float(success.mean()), float(cost.mean()))
-    for threshold in thresholds[:: 1 + len(thresholds) // 16] if guesser else ():
-        success, cost = by_route(results, threshold), by_route(costs, threshold)
-        for thrift in THRIFT:
-            worth = success - thrift * cost / (cost.mean(axis=0).max() or 1)
-            assert guesser
-            taken = np.arange(len(worth)), guesser.left_out(worth).argmax(axis=1)
-            routing = Routing(threshold=threshold, router=guesser.router(routes, worth))
-            yield Fitted(routing, float(success[taken].mean()), float(cost[taken].mean()))
+    def routers() -> Iterator[_Option]:
+        guesser = _Ridge([episode.task.goal for episode in played[SMALL]])
+        for threshold in thresholds:
+            success, cost = (
+                np.stack(
+                    [(table | {SMALL: small_route(table, Routing(threshold=threshold))})[r] for r in routes],
+                    axis=1,
+                )
+                for table in (dict(results), dict(costs))
+            )
+            for thrift in THRIFT:
+                worth = success - thrift * cost / (cost.mean(axis=0).max() or 1)
+                taken = np.arange(len(worth)), guesser.left_out(worth).argmax(axis=1)
+                routing = Routing(threshold=threshold, router=guesser.router(routes, worth))
+                yield _Option(routing, success[taken], cost[taken])
+
+    yield cascades("plan_threshold", [0.0])
+    if HANDED_OVER in played:
+        yield cascades("change_threshold", _cuts(changes[changes < np.inf]))
+    if LARGE_ROUTE in played:
+        yield cascades("plan_threshold", _cuts(plans))
+    if DIRECT in played:
+        yield routers()
 
 
 def _cuts(values: Array) -> list[float]:
-    """Return thresholds that take none of the values, then one level more each, then all."""
+    """Return thresholds that take none of the values, then a few levels more each, then all."""
     levels = sorted({0.0, *values[values >= 0]})
-    return [0.0, *((low + high) / 2 for low, high in pairwise(levels)), ALWAYS]
+    between = [float(low + high) / 2 for low, high in pairwise(levels)]
+    return [0.0, *between[:: 1 + len(between) // CUTS], ALWAYS]
 
 
 def _table(played: Mapping[str, Sequence[Episode]]) -> tuple[dict[str, Array], dict[str, Array]]:

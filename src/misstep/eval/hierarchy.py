@@ -13,13 +13,14 @@ from misstep.config.schema import Config
 from misstep.eval.fitting import Fitted
 from misstep.rollouts.metrics import large_calls
 from misstep.types.episode import LARGE, PLANNER, ROUTER, Episode
-from misstep.types.routing import LARGE_ROUTE, SMALL, Routing, plan_probability
+from misstep.types.routing import HANDED_OVER, LARGE_ROUTE, SMALL, Routing, plan_probability
 
 SMALL_ALONE, LARGE_ALONE, WHOLE = "small_alone", "large_alone", "hierarchy"
 SCREENED = "large_screened"
 MOST = 0.8
 """A sweep is compared with random escalation at this share of the large model's lead."""
 CURVE_POINTS = 50
+MILLION = 1_000_000
 
 
 def applies(config: Config) -> bool:
@@ -49,7 +50,8 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
     summary = {
         "threshold": fitted.routing.threshold,
         "plan_threshold": fitted.routing.plan_threshold,
-        "dev": {"success": fitted.success, "cost": fitted.cost, "met": fitted.met, "routes": fitted.routes},
+        "change_threshold": fitted.routing.change_threshold,
+        "dev": {key: getattr(fitted, key) for key in ("success", "cost", "met", "routes", "held_out")},
         "routes": dict(Counter(map(_way, played[WHOLE]))),
     }
     if LARGE_ALONE not in played:
@@ -69,12 +71,28 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
 
     recovered = (whole - small) / (large - small) if large > small else None
     sweep = _sweep([(row[0], row[3]) for row in tasks], small, large)
+    handed_over = fmean(bool(large_calls(row[2])) for row in tasks)
     return summary | {
+        "money": {
+            arm: _worth([row[place] for row in tasks])
+            for place, arm in ((1, LARGE_ALONE), (0, SMALL_ALONE), (2, WHOLE))
+        },
+        "handed_over": handed_over,
+        "random_success": small + handed_over * (given - small),
         "gap": large - small,
         "recovered": recovered,
         "large_calls": calls,
         "random_calls": None if recovered is None else at_random(whole),
         "sweep": sweep and sweep | {"random_calls": at_random(small + MOST * (large - small))},
+    }
+
+
+def _worth(episodes: Sequence[Episode]) -> dict[str, float]:
+    return {
+        "success": fmean(bool(episode.success) for episode in episodes),
+        "wrong_change_rate": fmean(bool(episode.changed and not episode.success) for episode in episodes),
+        "large_calls_per_task": fmean(map(large_calls, episodes)),
+        "cost_per_million": MILLION * fmean(episode.cost.money for episode in episodes),
     }
 
 
@@ -110,4 +128,6 @@ def _sweep(tasks: Sequence[tuple[Episode, Episode]], small: float, large: float)
 
 def _way(episode: Episode) -> str:
     route = episode.route or SMALL
-    return f"{route}, then large" if route != LARGE_ROUTE and large_calls(episode) else route
+    return (
+        f"{route}, then large" if route not in (LARGE_ROUTE, HANDED_OVER) and large_calls(episode) else route
+    )

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from misstep.eval.hierarchy_summary import routing_remarks
+
 COLUMNS = (
     "arm",
     "solved",
@@ -58,6 +60,10 @@ MOST_EXCLUDED = 0.1
 NOT_EXECUTED = (
     "Nothing was executed: calls were answered from the logs, and a task counts as solved only if its "
     "plan makes just the calls that worked there."
+)
+ONLY_SOLVED = (
+    "Every test task is one that the logged agent solved, so its own runs score 100% here. Give a `checker` "
+    "to test on its failures too."
 )
 
 
@@ -154,7 +160,14 @@ def remarks(results: dict[str, Any]) -> list[str]:
     if gain := results.get("repair_gain"):
         lines.append(f"Repair@1 on broken plans, trained against warm_start: {_gap(gain)}.")
     if hierarchy := results.get("hierarchy"):
-        lines += _of_hierarchy(hierarchy)
+        lines += routing_remarks(hierarchy)
+    if teacher := results.get("teacher"):
+        lines.append(
+            f"The teacher was called {teacher['calls']} times in training, for {teacher['spent']:.3g} of a "
+            f"budget of {teacher['budget']:g}."
+        )
+    if results.get("graded_by_logs"):
+        lines.append(ONLY_SOLVED)
     if judge := results.get("judge"):
         prefers = judge["prefers"]
         lines.append(
@@ -175,42 +188,6 @@ def conclusions(results: dict[str, Any]) -> list[str]:
     plain = (f"{answer.question} {answer.word}. {answer.reason}" for answer in answers(results))
     caveat = [NOT_EXECUTED] if results.get("executed") is False else []
     return [*map(sentence, results["comparisons"]), *remarks(results), "", *caveat, *plain]
-
-
-def _of_hierarchy(hierarchy: dict[str, Any]) -> list[str]:
-    least = hierarchy.get("plan_threshold")
-    routes = "; ".join(f"{route}: {count}" for route, count in hierarchy["routes"].items())
-    lines = [
-        f"The hierarchy escalates below a confidence of {hierarchy['threshold']:.3g}"
-        + (f", and before any call below a first plan's probability of {least:.3g}" if least else "")
-        + f". Tasks by route: {routes}."
-    ]
-    dev = hierarchy["dev"]
-    if dev.get("routes"):
-        ways = [*dev["routes"].items(), ("as fitted", dev)]
-        lines.append(f"On dev tasks, {'; '.join(f'{way}: {_value(route)}' for way, route in ways)}.")
-    if not dev["met"]:
-        lines.append(
-            f"No routing met your target or budget on dev tasks. The nearest was taken: {_value(dev)}."
-        )
-    if hierarchy.get("recovered") is not None:
-        lines.append(
-            f"It recovered {hierarchy['recovered']:.0%} of the large model's lead of "
-            f"{100 * hierarchy['gap']:.1f} points, with {hierarchy['large_calls']:.2f} large-model calls a "
-            f"task. Random escalation needs {hierarchy['random_calls']:.2f} for as much of it."
-        )
-    elif "gap" in hierarchy:
-        lines.append("The large model alone did no better than the small one.")
-    if (sweep := hierarchy.get("sweep")) and sweep["large_calls"] is not None:
-        lines.append(
-            f"Sweeping the first plan's threshold over the test tasks, {sweep['recovered']:.0%} of the lead "
-            f"takes {sweep['large_calls']:.2f} calls a task, against {sweep['random_calls']:.2f} at random."
-        )
-    return lines
-
-
-def _value(route: dict[str, Any]) -> str:
-    return f"{percent(route['success'])} solved, at {route['cost'] or 0:.3g} a task"
 
 
 def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:

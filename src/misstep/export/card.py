@@ -84,7 +84,8 @@ def model_card(
     carried = re.search(r"^## Results\n\n(.*?)\n\n## Limits$", earlier, re.DOTALL | re.MULTILINE)
     model = Path(manifest.model).name if Path(manifest.model).is_absolute() else manifest.model
     head = {"base_model": model, "library_name": "peft", "tags": ["lora", "tool-use", "misstep"]}
-    source = f"`{Path(config.tasks).name}`" if config else "not recorded in this bundle"
+    sources = filter(None, [config.tasks, *config.logs] if config else ())
+    source = ", ".join(f"`{Path(name).name}`" for name in sources) or "not recorded in this bundle"
     lines = [
         f"---\n{yaml.safe_dump(head)}---",
         f"# A misstep {' and '.join(manifest.roles)} for {model}",

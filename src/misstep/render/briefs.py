@@ -1,5 +1,6 @@
 """Examples of each format, for a model that was never trained on it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ from misstep.types.protocols import Policy, Request
 from misstep.types.reflection import Cause
 
 BRIEFED_TOKENS = 192
+PLAN_LINE = re.compile(r"\s*((\d+[.)]\s*)?[\w.-]+\(|\.\.\.\s*$|thought:)", re.IGNORECASE)
 CRITIC_BRIEF = """
 Given only a goal, list what it needs on one line, like this:
 lend Dune; renew Emma
@@ -36,10 +38,20 @@ Lines with `->` are calls that were already made. Write only what remains to be 
 
 def briefed(role: str, prompt: Prompt) -> Prompt:
     """Add an example of the role's format to a plain prompt, if the role has one."""
-    # A planner that is asked for a checklist is shown no tools, and writes as the critic does.
-    plans = role.endswith(PLANNER) and "\nTools:" in prompt[0]["content"]
-    brief = PLANNER_BRIEF if plans else CRITIC_BRIEF + CHOICES
+    brief = PLANNER_BRIEF if asks_for_plan(role, prompt) else CRITIC_BRIEF + CHOICES
     return with_brief(prompt, brief) if role.endswith(ROLES) else prompt
+
+
+def asks_for_plan(role: str, prompt: Prompt) -> bool:
+    """A planner that is asked for a checklist is shown no tools, and writes as the critic does."""
+    return role.endswith(PLANNER) and "\nTools:" in prompt[0]["content"]
+
+
+def plan_in(text: str) -> str:
+    """Drop the sentences that a hosted model puts before and after its plan."""
+    lines = text.split("\n")
+    places = [place for place, line in enumerate(lines) if PLAN_LINE.match(line)]
+    return "\n".join(lines[places[0] : places[-1] + 1]) if places else text
 
 
 def with_brief(prompt: Prompt, brief: str) -> Prompt:

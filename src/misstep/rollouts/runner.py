@@ -10,8 +10,9 @@ from misstep import plugins
 from misstep.agents.loop import Loop
 from misstep.agents.memory import Memory
 from misstep.agents.spec import RolloutSpec
-from misstep.backends.endpoints import RemotePolicy, remote_policies
+from misstep.backends.endpoints import RemotePolicy
 from misstep.backends.formats import settle_format
+from misstep.backends.recorded import Recorded
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.keys import digest
@@ -87,8 +88,12 @@ class RolloutRunner:
                 )
 
     @cached_property
-    def remote(self) -> dict[str, RemotePolicy]:
-        return remote_policies(self.config)
+    def remote(self) -> dict[str, RemotePolicy | Recorded]:
+        """Return the roles that no adapter plays. One that has logs is replayed, even if it has a `url`."""
+        return {
+            role: Recorded(endpoint) if endpoint.logs else RemotePolicy(role, self.config)
+            for role, endpoint in self.config.roles.items()
+        }
 
     def test_specs(self, calibration: Calibration = UNCALIBRATED) -> list[RolloutSpec]:
         """Return the test specs, which give every arm the same tasks and faults."""

@@ -3,15 +3,14 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock
 
 from misstep.core.errors import UserError, describe
-from misstep.core.files import make_private
+from misstep.core.files import append_line, make_private
 from misstep.data.logs.episodes import assign_outcomes
 from misstep.data.redaction import Redactor
-from misstep.types.episode import HANDED_BACK, Episode, Origin, Stop
+from misstep.types.episode import HANDED_BACK, SERVED, Episode, Origin, Stop
 from misstep.types.tools import Tool
 
 log = logging.getLogger(__name__)
@@ -42,26 +41,9 @@ class Recorder:
             attempt.success = copy.success and attempt is copy.attempts[-1]
         data, redactor = copy.model_dump(mode="json"), Redactor(personal=False)
         redactor.learn(data)
-        origin = Origin(place="served", tools=[redactor.clean_tool(tool) for tool in tools])
+        origin = Origin(place=SERVED, tools=[redactor.clean_tool(tool) for tool in tools])
         self.append(Episode.model_validate(redactor.clean(data) | {"origin": origin}))
 
     def append(self, redacted: Episode) -> None:
-        line = redacted.model_dump_json()
         with self._lock:
-            make_private(self._path)  # It may have been rotated away.
-            with self._path.open("r+b") as file:
-                _append(file, line.encode() + b"\n")
-
-
-def _append(file: BinaryIO, line: bytes) -> None:
-    """Append a line, in place of any half line that a kill or a full disk left."""
-    end = file.seek(0, 2)
-    while end:
-        start = file.seek(max(0, end - 65536))
-        if (last := file.read(end - start).rfind(b"\n")) >= 0:
-            end = start + last + 1
-            break
-        end = start
-    file.seek(end)
-    file.truncate()
-    file.write(line)
+            append_line(self._path, redacted.model_dump_json())

@@ -15,7 +15,10 @@ from misstep.algorithms.examples import Examples
 from misstep.algorithms.sft_dataset import SftDataset
 from misstep.algorithms.stored import from_episodes
 from misstep.algorithms.targets import encode
+from misstep.algorithms.teacher import Teacher
+from misstep.backends.allowance import Allowance, Paid
 from misstep.backends.completions import Engine
+from misstep.backends.endpoints import RemotePolicy
 from misstep.backends.formats import can_constrain, untrained_config
 from misstep.backends.hardware import choose_hardware, release_memory
 from misstep.backends.local import LocalPolicy, local_policies
@@ -26,11 +29,12 @@ from misstep.config.schema import Config
 from misstep.core.extras import require
 from misstep.render.briefs import Briefed
 from misstep.rollouts.runner import RolloutRunner
+from misstep.run_folder import RunFolder
 from misstep.train.optimiser import RL_RATES, learning_rate
 from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
 from misstep.train.whitening import Whitener, whiteners
-from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode
+from misstep.types.episode import CRITIC, LARGE, PLANNER, ROLES, Episode
 from misstep.types.protocols import Policy
 from misstep.types.sample import Sample
 from misstep.types.settings import Format, ReviewTime
@@ -49,9 +53,19 @@ class TrainContext:
         self.progress = Progress()
         self.engine = engine or _engine(self.config)
         self.model = self.engine.model
+        self.teacher: Teacher | None = None
         self._keeps_keys = False
         self._review: ReviewTime | None = None
         """This is what the loaded bundle made of `agent.review: auto`."""
+
+    def hire_teacher(self, run: RunFolder) -> None:
+        """Let training ask the large model, if it has a budget. The run keeps the calls, and so the sum."""
+        config = self.config
+        if config.train.teacher_budget:
+            allowance = Allowance(run.teacher_file, config.train.teacher_budget)
+            roles = (role for role in config.roles if role in LARGE.values())
+            policies: dict[str, Paid] = {role: Paid(RemotePolicy(role, config), allowance) for role in roles}
+            self.teacher = Teacher(self.examples, policies, self.run_agreed, self.ranks.on_main)
 
     def serve(self, adapters: Iterable[str | None]) -> None:
         """Bring a server's copies of these adapters up to date."""
@@ -92,10 +106,10 @@ class TrainContext:
         """Return the failed attempts in stored episodes, and give `examples` those episodes' solutions."""
         adopted, mistakes = self.ranks.on_main(lambda: from_episodes(self.examples))
         self.examples.adopt(adopted)
-        if self.config.warm_start.episodes or mistakes:
+        if self.config.warm_start.episodes or self.config.logs or mistakes:
             self.progress.say(
                 f"Stored episodes gave solutions or look-ups to {len(adopted)} training tasks, and "
-                f"{len(mistakes)} mistakes that were put right. "
+                f"{len(mistakes)} mistakes to learn from. "
                 f"{len(self.examples.solved)} solutions are taught."
             )
         return mistakes

@@ -15,6 +15,7 @@ from misstep.algorithms.expert_iteration import expert_samples
 from misstep.algorithms.groups import Rollouts, roll_out
 from misstep.algorithms.solution_search import SolutionSearch
 from misstep.algorithms.targets import Example, encode
+from misstep.algorithms.teacher import Teacher
 from misstep.backends.hardware import release_memory
 from misstep.data.episode_files import write_episodes
 from misstep.rewards.rubric import Rubric
@@ -30,7 +31,7 @@ from misstep.train.optimiser import optimiser_for
 from misstep.train.schedule import Schedule
 from misstep.train.tracking import Tracker
 from misstep.train.trl_trainers import Reinforced
-from misstep.types.episode import CRITIC, PLANNER, ROLES
+from misstep.types.episode import CRITIC, LARGE, PLANNER, ROLES
 from misstep.types.sample import Sample
 
 
@@ -38,6 +39,7 @@ class Reinforcement:
     def __init__(self, context: TrainContext, run: RunFolder, tracker: Tracker, state: State) -> None:
         self.context, self.run, self.tracker, self.state = context, run, tracker, state
         self.settings = context.config.train
+        self._is_broke = False
         self.gradients = Gradients(context.model, context.ranks, self.settings.max_grad_norm)
 
     def train(self, schedule: Schedule) -> None:
@@ -92,7 +94,7 @@ class Reinforcement:
         context, start = self.context, time.perf_counter()
         pool, curriculum = context.runner.splits.train, self.state.curriculum
         run_warm = partial(context.run_agreed, adapters=WARM) if self.settings.lesson_weight else None
-        search = SolutionSearch(context.examples, run_warm, self.state.found)
+        search = SolutionSearch(context.examples, run_warm, self.state.found, context.teacher)
         with context.keeping_keys():
             rollouts = roll_out(step, pool, curriculum, search, context.run, context.ranks.on_main)
         expert = context.ranks.on_main(lambda: self._expert_samples(rollouts, step))
@@ -100,6 +102,7 @@ class Reinforcement:
         context.ranks.on_main(lambda: write_episodes(self.run.episodes_file(f"step-{step}"), episodes))
         metrics = _describe(rollouts, context.runner.rubric)
         metrics |= {"guided": share(rollouts.solutions), "learning_rate": learning_rate}
+        metrics |= {"search_rollouts": search.rollouts} | self._of_teacher(context.teacher)
         metrics["rollout_seconds"] = time.perf_counter() - start
         context.model.drop_merged()  # They are about to go stale, and the training pass needs the room.
         release_memory()
@@ -130,7 +133,23 @@ class Reinforcement:
         if not self.settings.lesson_weight:
             return {role: [] for role in ROLES}
         key = f"{self.context.config.seed}/{step}"
-        return expert_samples(rollouts.by_task, rollouts.solutions, self.context.examples, key)
+        samples = expert_samples(rollouts.by_task, rollouts.solutions, self.context.examples, key)
+        if teacher := self.context.teacher:
+            samples[CRITIC] += teacher.reflections
+        return samples
+
+    def _of_teacher(self, teacher: Teacher | None) -> dict[str, float]:
+        """Return what the teacher has done since the last step, and say so if it could not help."""
+        if not teacher:
+            return {}
+        allowance, say = teacher.policies[LARGE[PLANNER]].allowance, self.context.progress.say
+        if teacher.problem:
+            say(f"The teacher left some tasks unanswered: {teacher.problem}")
+        if allowance.has_refused and not self._is_broke:
+            say(f"The teacher has spent {allowance.spent:.3g} of {allowance.budget:g}, and is asked no more.")
+        self._is_broke = allowance.has_refused
+        tally = teacher.take_tally() | {"calls": allowance.calls, "spent": allowance.spent}
+        return {f"teacher/{name}": value for name, value in tally.items()}
 
     def _taught(self, examples: list[Example]) -> list[Sample]:
         model, weight = self.context.model, self.settings.lesson_weight

@@ -28,6 +28,7 @@ FREE_ON_RESUME = (
     "train.max_steps",
     "train.max_minutes",
     "train.patience",
+    "train.teacher_budget",
     "train.save_steps",
     "train.eval_steps",
     "eval.",

@@ -48,6 +48,7 @@ def warm_start(context: TrainContext, tracker: Tracker, forecasts: bool = False)
         settings.checklist_examples,
         partial(context.run_agreed, title="planner's attempts"),
         found,
+        context.teacher,
     )
     # Both roles must read the same requests off a goal, so the critic starts from what the planner knows.
     if PLANNER in local:

@@ -26,6 +26,8 @@ ROLES = (PLANNER, CRITIC)
 SOLVER, ROUTER, FINAL_CRITIC, PERSON = "solver", "router", "final_critic", "person"
 LARGE = {PLANNER: "large_planner", CRITIC: "large_critic"}
 """This names who takes over each role after an escalation."""
+SERVED = "served"
+"""This is the `Origin.place` of an episode that a server recorded."""
 Prompt = list[dict[str, Any]]
 """A prompt is chat messages in OpenAI's shape. In the native format, the first also holds the `tools`."""
 
@@ -198,6 +200,8 @@ class Turn(BaseModel):
     """The critic's review has one where both roles' probabilities are known."""
     model: str = ""
     """This names the endpoint's model, if one wrote the turn. It then has no `ids`, only `remote_tokens`."""
+    is_replayed: bool = Field(default=False, exclude_if=not_)
+    """The turn was taken from that model's log."""
     remote_tokens: int = 0
     price: float = 0.0
 
@@ -287,6 +291,8 @@ class Episode(BaseModel):
     lessons: list[str] | None = None
     """This is the advice that a strategy with a memory recalled from other episodes."""
     route: str = ""
+    change_confidence: float | None = Field(default=None, exclude_if=lambda value: value is None)
+    """The small model had this confidence when it first came to a call with side effects."""
     steps: list[Step] = []
     attempts: list[Attempt] = []
     reflections: list[Reflection] = []
@@ -381,6 +387,10 @@ class Episode(BaseModel):
         """Return the words with which the conversation ends, if it ends in the assistant's."""
         last = self.messages[-1] if self.messages else None
         return last.text if last and last.role == ASSISTANT and not last.calls else ""
+
+    @property
+    def is_untouched(self) -> bool:
+        return not any(step.may_have_written for step in self.steps)
 
     @property
     def is_measured(self) -> bool:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from misstep.types.episode import Observation, Prompt, Step, Stop, Turn
 from misstep.types.messages import Message
+from misstep.types.task import Task
 from misstep.types.tools import Tool
 
 Invocation = tuple[str, dict[str, Any]]
@@ -42,6 +43,15 @@ class Policy(Protocol):
 
     def length(self, prompt: Prompt) -> int:
         """Return the prompt's length in tokens."""
+        ...
+
+
+@runtime_checkable
+class Recording(Protocol):
+    """This policy has a model's logs in place of the model."""
+
+    def turns_for(self, task: Task) -> list[Turn]:
+        """Return the turns of the task's log. Raise `Unavailable` if it has none."""
         ...
 
 

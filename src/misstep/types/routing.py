@@ -8,6 +8,8 @@ from pydantic import BaseModel
 from misstep.types.episode import HANDED_BACK, Episode, Stop
 
 DIRECT, SMALL, LARGE_ROUTE = "direct", "small", "large"
+HANDED_OVER = "handed_over"
+"""The small model began, and passed the task on in place of its first change."""
 ROUTES = {
     DIRECT: "one plan by the small model, unchecked",
     SMALL: "the small model, with checks and repairs",
@@ -33,6 +35,8 @@ class Routing(BaseModel):
     """An episode that ends with less confidence than this is escalated."""
     plan_threshold: float = 0.0
     """A first plan with less probability than this is never run, and the large model gets the goal."""
+    change_threshold: float = 0.0
+    """A first change with less confidence than this is never made, and the large model goes on."""
     screen: bool = False
     """The small critic reads the large planner's work first, and the large critic only what it doubts."""
     router: Router | None = None

@@ -57,6 +57,8 @@ class Task(UserTurn):
     """This is the conversation before the goal. Its calls are shown, and are not made again."""
     user: str = Field(default="", exclude_if=not_)
     """This tells `roles.user` about the person that it plays. The agent never sees it."""
+    is_logged: bool = Field(default=False, exclude_if=not_)
+    """The task was made from a log, so its solution and its list of tools may be out of date."""
     reply: str = Field(default="", exclude=True)
     """These words are known to go with the solution. They are taught, and never graded."""
     place: str = Field(default="", exclude=True)

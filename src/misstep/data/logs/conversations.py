@@ -25,7 +25,7 @@ from misstep.data.logs.format import (
     plan_name,
 )
 from misstep.data.logs.gemini import Gemini
-from misstep.data.logs.labels import score_of, session_of
+from misstep.data.logs.labels import score_of, session_of, setup_of
 from misstep.data.logs.langchain import LangChain
 from misstep.data.logs.langfuse import Langfuse
 from misstep.data.logs.otel import OpenTelemetry
@@ -67,6 +67,7 @@ class Conversation:
     """The tools are kept as they were logged."""
     score: float | None = None
     session: str = ""
+    setup: Fields = field(default_factory=dict)
     unread: Counter[str] = field(default_factory=Counter)
     """This counts what was left out for not being understood, by its kind."""
     later_results: list[Message] = field(default_factory=list)
@@ -143,6 +144,7 @@ def _read(record: Fields) -> Conversation:
     response = fields_of(record.get("response", record))
     response = fields_of(response.get("body", response))
     talk = Conversation(tools=_ask("tools", request) or [], session=session_of(request | record))
+    talk.setup = setup_of(request | record)
     if len(talk.tools) > limits.TOOLS:
         raise ValueError(f"more than {limits.TOOLS:,} tools")
     for entry in [*entries, *(_ask("reply", response) or ())]:

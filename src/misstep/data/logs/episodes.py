@@ -92,7 +92,7 @@ def episodes_of(
         words = messages[-1].text if messages[-1].role == ASSISTANT else ""
         episode = Episode(
             id=f"{place}#{number}",
-            task=Task(id=digest(goal), goal=goal),
+            task=Task(id=digest(goal), goal=goal, setup=clean(talk.setup)),
             strategy="imported",
             origin=Origin(
                 place=place,

@@ -8,6 +8,7 @@ import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from misstep.data.logs.conversations import (
     read_conversations,
 )
 from misstep.data.logs.episodes import episodes_of
-from misstep.data.logs.records import Record
+from misstep.data.logs.records import Record, read_records
 from misstep.data.logs.sessions import whole_records
 from misstep.data.redaction import Redactor
 from misstep.plugins import generated_rows
@@ -31,6 +32,8 @@ from misstep.types.episode import Episode
 from misstep.types.messages import ASSISTANT, SYSTEM
 
 QUOTED_CHARS = 2_000
+PEEKED = 3
+"""This many records tell episodes from a log, in case the first is damaged."""
 UNREAD, MOST_COUNTS = "left out, since it is not understood: ", 50
 
 
@@ -40,41 +43,55 @@ def rejects_file(out: Path) -> Path:
 
 def import_logs(paths: Sequence[Path], out: Path, personal: bool) -> Counter[str]:
     """Import logs into `out`, and return named counts. Rejected lines go to `rejects_file(out)`."""
-    index = _Index(talk for _, talk in _conversations(paths, lambda record, why: None))
     counts = Counter({"conversations": 0, "episodes": 0, "rejected": 0})
-    first: list[str] = []
-    with new_file(out) as episodes:
-        with new_file(rejects_file(out)) as rejects:
+    try:
+        with new_file(out) as episodes, new_file(rejects_file(out)) as rejects:
 
             def reject(record: Record, why: str) -> None:
-                counts["rejected"] += 1
-                first[:] = first or [f" {record.place}: {why}."]
                 line = {"place": record.place, "reason": why, "text": _quoted(record, personal)}
                 rejects.write(json.dumps(line) + "\n")
 
-            for record, talk in _conversations(paths, reject):
-                if index.goes_on(talk):
-                    counts["lines that a later one repeats"] += 1
-                    continue
-                counts["conversations"] += 1
-                for kind, count in talk.unread.items():
-                    name = f"{UNREAD}{Redactor(personal).clean(kind)}"
-                    counts[name if name in counts or len(counts) < MOST_COUNTS else f"{UNREAD}others"] += (
-                        count
-                    )
-                redactor = Redactor(personal)
-                for line in conversation_lines(episodes_of(record.place, talk, redactor, counts)):
-                    episodes.write(line)
-                    counts["episodes"] += 1
-                counts["values redacted"] += redactor.count
+            for conversation in _imported(paths, personal, counts, reject):
+                episodes.writelines(conversation_lines(conversation))
+    finally:
         if not (counts["rejected"] and counts["episodes"]):
-            rejects_file(out).unlink()
-        if not counts["episodes"]:
-            raise UserError(
-                f"No conversation could be read from {', '.join(map(str, paths))}.{''.join(first)} "
-                f'Each line should be like {{"messages": [...]}}. The known forms are {KNOWN}.'
-            )
+            rejects_file(out).unlink(missing_ok=True)
     return counts
+
+
+def _imported(
+    paths: Sequence[Path], personal: bool, counts: Counter[str], on_reject: Callable[[Record, str], None]
+) -> Iterator[Iterator[Episode]]:
+    """Yield each conversation's episodes."""
+    index = _Index(talk for _, talk in _conversations(paths, lambda record, why: None))
+    first: list[str] = []
+
+    def reject(record: Record, why: str) -> None:
+        counts["rejected"] += 1
+        first[:] = first or [f" {record.place}: {why}."]
+        on_reject(record, why)
+
+    def counted(place: str, talk: Conversation) -> Iterator[Episode]:
+        redactor = Redactor(personal)
+        for episode in episodes_of(place, talk, redactor, counts):
+            counts["episodes"] += 1
+            yield episode
+        counts["values redacted"] += redactor.count
+
+    for record, talk in _conversations(paths, reject):
+        if index.goes_on(talk):
+            counts["lines that a later one repeats"] += 1
+            continue
+        counts["conversations"] += 1
+        for kind, count in talk.unread.items():
+            name = f"{UNREAD}{Redactor(personal).clean(kind)}"
+            counts[name if name in counts or len(counts) < MOST_COUNTS else f"{UNREAD}others"] += count
+        yield counted(record.place, talk)
+    if not counts["episodes"]:
+        raise UserError(
+            f"No conversation could be read from {', '.join(map(str, paths))}.{''.join(first)} "
+            f'Each line should be like {{"messages": [...]}}. The known forms are {KNOWN}.'
+        )
 
 
 class _Index:
@@ -145,12 +162,35 @@ def _quoted(record: Record, personal: bool) -> str:
     return shorten(redactor.clean(text), QUOTED_CHARS)
 
 
-def stored_episodes(source: str) -> Iterator[Episode]:
-    """Read a file of episodes, or import the chat logs that a function named as `path.py:name` yields."""
-    if not source.rpartition(":")[0].endswith(".py"):
+def stored_episodes(source: str, key: str, warnings: list[str] | None = None) -> Iterator[Episode]:
+    """Read a file of episodes, or import a log, or the logs that a function named as `path.py:name` yields.
+
+    `key` is the setting that names the source.
+    """
+    if source.rpartition(":")[0].endswith(".py"):
+        yield from _generated(source, key)
+    elif _holds_episodes(Path(source)):
         yield from read_episodes(source)
-        return
-    for place, value in generated_rows(source, "warm_start.episodes", "log"):
+    else:
+        counts, first = Counter[str](), list[str]()
+
+        def reject(record: Record, why: str) -> None:
+            first[:] = first or [f"{record.place}: {why}"]
+
+        yield from chain.from_iterable(_imported([Path(source)], False, counts, reject))
+        if first and warnings is not None:
+            warnings.append(
+                f"{counts['rejected']} lines are left out, since they cannot be read. {first[0]}."
+            )
+
+
+def _holds_episodes(path: Path) -> bool:
+    values = (record.value for record in islice(read_records(path), PEEKED))
+    return any(isinstance(value, dict) and value.keys() >= {"version", "task"} for value in values)
+
+
+def _generated(source: str, key: str) -> Iterator[Episode]:
+    for place, value in generated_rows(source, key, "log"):
         try:
             limits.check_size(value)
             talk = max(read_conversations(as_data(value)), key=lambda talk: len(talk.messages))

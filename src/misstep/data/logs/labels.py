@@ -1,5 +1,6 @@
-"""What a log says of a conversation beside its messages: whose it is, and how it went."""
+"""What a log says of a conversation beside its messages: whose it is, where it began, and how it went."""
 
+from misstep.data.literals import decoded
 from misstep.data.logs.format import Fields, fields_of, first
 
 LABELS = ("success", "reward")
@@ -11,6 +12,12 @@ WORDS |= dict.fromkeys(("false", "no", "fail", "failed", "failure"), 0.0)
 def session_of(record: Fields, *or_else: str) -> str:
     session = first(fields_of(record.get("metadata")) | record, *SESSION_KEYS, *or_else)
     return str(session) if isinstance(session, str | int) else ""
+
+
+def setup_of(record: Fields) -> Fields:
+    """Return the arguments for the environment's `reset`. Some APIs allow only text in `metadata`."""
+    setup = decoded((fields_of(record.get("metadata")) | record).get("setup"))
+    return setup if isinstance(setup, dict) else {}
 
 
 def score_of(record: Fields) -> float | None:

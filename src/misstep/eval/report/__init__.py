@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from misstep.core.errors import UserError
 from misstep.core.files import write_text
 from misstep.data.episode_files import read_episodes
-from misstep.eval import diagnosis, shadow, summary
+from misstep.eval import diagnosis, hierarchy_summary, shadow, summary
 from misstep.eval.report import charts, episodes
 from misstep.run_folder import RunFolder
 from misstep.types.episode import Episode
@@ -34,6 +34,7 @@ def write_report(run: RunFolder, overrides: Sequence[str] = ()) -> None:
         config=run.config(overrides),
         results=results,
         summary=summary,
+        money=hierarchy_summary,
         charts=charts.charts(metrics),
         costs=charts.cost_chart(results) if results else None,
         width=charts.WIDTH,

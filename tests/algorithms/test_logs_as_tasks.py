@@ -1,0 +1,167 @@
+import json
+
+import pytest
+
+from chats import calls, result, says, user, write_log
+from misstep import UserError
+from misstep.algorithms.examples import Examples
+from misstep.algorithms.sft_dataset import SftDataset
+from misstep.algorithms.stored import from_episodes
+from misstep.checks.tasks import check
+from misstep.config.schema import Config
+from misstep.data.tasks import Splits, load_splits
+from misstep.types.settings import Format
+from talk import EMAILS, Mailbox, runner_of
+
+
+def chat(goal, *made, reply="Gone.", **more):
+    """Each call is a name, its arguments and its result."""
+    steps = [
+        m for n, (*call, seen) in enumerate(made) for m in (calls((str(n), *call)), result(str(n), seen))
+    ]
+    return {"messages": [user(goal), *steps, says(reply)], **more}
+
+
+def search(sender):
+    return (
+        "search",
+        {"sender": sender},
+        [{"email_id": k, "sender": n} for k, n in EMAILS.items() if n == sender],
+    )
+
+
+def delete(key):
+    return "delete", {"email_id": key}, "null"
+
+
+GOAL, GOOD = "Delete Ben's email.", (search("Ben"), delete("m52"))
+OTHER = chat("Delete Eva's email.", search("Eva"), delete("m74"), success=True)
+
+
+def bens_is_gone(task, env, answer):
+    return env.emails.keys() == EMAILS.keys() - {"m52" if "Ben" in task.goal else "m74"}
+
+
+def learned(tmp_path, *logs, checker=bens_is_gone, factory=Mailbox, **settings):
+    (tmp_path / "test.jsonl").write_text(json.dumps({"goal": "Drop Eva's.", "solution": ['delete("m74")']}))
+    runner = runner_of(
+        factory, checker=checker, logs=[str(write_log(tmp_path / "log.jsonl", *logs))], **settings
+    )
+    runner.config.eval_tasks, runner.local = str(tmp_path / "test.jsonl"), ()
+    warnings = check(runner).warnings
+    adopted, mistakes = from_episodes(examples := Examples(runner))
+    examples.adopt(adopted)
+    return examples, mistakes, warnings
+
+
+def taught(examples):
+    [task] = (task for task in examples.solved if task.goal == GOAL)
+    return [
+        [(c.name, *c.arguments.values()) for c in e.message.calls] or e.message.text
+        for e in examples.plan(task)
+    ]
+
+
+LEAN = [[("search", "Ben")], [("delete", "m52")]]
+
+
+@pytest.mark.parametrize("checker", [bens_is_gone, None])
+def test_a_good_log_is_a_task_with_a_solution_under_a_checker_or_by_its_label(tmp_path, checker):
+    examples, *_ = learned(tmp_path, chat(GOAL, *GOOD, success=True), checker=checker)
+    assert taught(examples) == [*LEAN, "Gone."]
+
+
+@pytest.mark.parametrize(
+    "needless",
+    [
+        [("delete", {"email_id": "ben"}, "Error: no such email")],
+        [search("ben")],
+        [search("ben@example.com")],
+        [search("Ben"), search("Ben")],
+    ],
+)
+def test_failed_and_needless_calls_are_not_imitated(tmp_path, needless):
+    assert taught(learned(tmp_path, chat(GOAL, *needless, *GOOD, success=True))[0])[:-1] == LEAN
+
+
+def test_an_empty_look_up_of_another_part_of_the_goal_stays(tmp_path):
+    goal = "Delete Tom's and Ben's email."
+    examples, *_ = learned(tmp_path, chat(goal, search("Tom"), *GOOD))
+    assert examples.solved[0].solution[0] == 'search(sender="Tom")'
+
+
+class WithBin(Mailbox):
+    def restore(self, email_id: str):
+        self.emails[email_id] = EMAILS[email_id]
+
+
+def test_a_change_that_was_taken_back_is_not_imitated_nor_the_words_about_it(tmp_path):
+    detour = [delete("m41"), ("restore", {"email_id": "m41"}, "null")]
+    log = chat(GOAL, GOOD[0], *detour, GOOD[1], reply="I put m41 back.")
+    assert taught(learned(tmp_path, log, factory=WithBin)[0]) == [*LEAN, "Done."]
+
+
+def test_the_replay_decides_and_not_the_label(tmp_path):
+    wrong = chat(GOAL, search("Ana"), delete("m41"), success=True)
+    examples, _, warnings = learned(tmp_path, wrong, OTHER)
+    assert (len(examples.runner.splits.train), len(examples.solved)) == (2, 1)
+    assert any(warning.startswith("1 logs that seemed good fail on a replay") for warning in warnings)
+
+
+def test_failed_logs_are_mended_where_each_has_a_part_right(tmp_path):
+    greedy = chat(GOAL, *GOOD, search("Eva"), delete("m74"), success=False)
+    assert taught(learned(tmp_path, greedy, OTHER)[0]) == [*LEAN, "Done."]
+
+
+def test_a_failed_log_is_the_critics_pair_for_a_good_one(tmp_path):
+    wrong = chat(GOAL, search("Ana"), delete("m63"), success=False)
+    examples, mistakes, _ = learned(tmp_path, wrong, chat(GOAL, *GOOD, success=True))
+    [pair] = SftDataset(examples, mistakes).for_critic(2, 0, lambda specs: [], {})
+    verdicts = {"m63" in e.prompt[-1]["content"]: "verdict: failed" in e.text for e in pair}
+    assert verdicts == {True: True, False: False}
+
+
+def test_with_only_labels_a_goal_that_no_log_met_is_left_out(tmp_path):
+    examples, _, warnings = learned(tmp_path, chat(GOAL, search("Ana"), success=False), OTHER, checker=None)
+    assert [task.goal for task in examples.runner.splits.train] == ["Delete Eva's email."]
+    assert any("1 goals with no good log are left out" in warning for warning in warnings)
+
+
+def test_logs_that_do_not_fit_the_tools_are_refused_with_the_first_reason(tmp_path):
+    with pytest.raises(UserError, match=r"too few succeed.*log.jsonl:1.*calls `remove`.*`setup`"):
+        learned(tmp_path, chat(GOAL, ("remove", {"email_id": "m52"}, "ok"), success=True))
+
+
+def test_a_tool_that_the_log_offers_and_that_is_gone_does_no_harm(tmp_path):
+    tools = [{"name": name} for name in ("search", "delete", "fax")]
+    assert taught(learned(tmp_path, chat(GOAL, *GOOD, tools=tools))[0])[:-1] == LEAN
+
+
+def splits_of(tmp_path, logs, **settings) -> Splits:
+    source = str(write_log(tmp_path / "log.jsonl", *logs))
+    return load_splits(Config(model="", env="tools.py", logs=source, format=Format.NATIVE, **settings))
+
+
+def test_a_conversations_turns_stay_in_one_split(tmp_path):
+    logs = [{"messages": chat(f"Find {n}.", GOOD[0])["messages"] + OTHER["messages"]} for n in range(30)]
+    splits = splits_of(tmp_path, logs)
+    for split in (splits.train, splits.dev, splits.test):
+        assert (
+            {t.history[0].goal for t in split if t.history}
+            == {t.goal for t in split if not t.history}
+            != set()
+        )
+
+
+def test_no_log_of_a_test_task_is_trained_on_whatever_its_tools_and_later_turns(tmp_path):
+    (tmp_path / "test.jsonl").write_text(json.dumps({"goal": GOAL, "tools": ["search"], "answer": "x"}))
+    longer = {"messages": chat(GOAL, *GOOD)["messages"] + chat("Thanks.")["messages"]}
+    splits = splits_of(tmp_path, [longer, OTHER], eval_tasks=str(tmp_path / "test.jsonl"))
+    assert [task.goal for task in splits.train + splits.dev] == ["Delete Eva's email."]
+
+
+def test_one_goal_with_two_setups_is_two_tasks_and_a_bad_line_is_counted(tmp_path):
+    logs = [chat(GOAL, *GOOD, setup={"n": 1}), "{cut", chat(GOAL, *GOOD, metadata={"setup": '{"n": 2}'})]
+    splits = splits_of(tmp_path, logs)
+    assert sorted(task.setup["n"] for task in splits.train + splits.test) == [1, 2]
+    assert "1 lines are left out" in splits.warnings[0] and "log.jsonl:2" in splits.warnings[0]
