@@ -1,4 +1,4 @@
-"""Each part of the algorithm removed in turn, at equal time. The last line printed is JSON.
+"""Each part of RL removed in turn, at equal time, from one warm start. The last line printed is JSON.
 
 Each arm is a run of its own under checkpoints/bench, so a table that was cut short goes on from there.
 """
@@ -7,14 +7,12 @@ import argparse
 import json
 from pathlib import Path
 
+from warm_branches import PLANNER_ALONE, branch, warm_start
 from workloads import ROOT
 
-from misstep.checks import tasks as checks
-from misstep.cli.commands import sized_runner
-from misstep.core.keys import digest
 from misstep.eval.compare import compare_strategies
 from misstep.eval.summary import sentence
-from misstep.run_folder import RunFolder
+from misstep.train.checkpoints import read_state
 
 ARMS = {
     "whole": (),
@@ -31,15 +29,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, default=ROOT / "configs" / "pass-fail.yaml")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--minutes", type=float, default=15, help="for each arm, with its warm start")
+    parser.add_argument("--minutes", type=float, default=4, help="of RL, for each arm")
+    parser.add_argument("--pair", action="store_true", help="train the critic too")
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="a config override")
     arguments = parser.parse_args()
-    name = digest(arguments.config.read_text(encoding="utf-8"), arguments.minutes, arguments.set)
-    out, entrants = ROOT / "checkpoints" / "bench" / f"ablation-{name}", {}
+    config, settings = arguments.config, [*PLANNER_ALONE * (not arguments.pair), *arguments.set]
+    entrants = {"warm_start": warm_start(config, settings)}
+    warm = entrants["warm_start"][-1]
     for arm in arguments.arms:
-        runner = sized_runner(arguments.config, [*ARMS[arm], *arguments.set])
-        entrants[arm] = runner, checks.check(runner), RunFolder(out / arm)
-    if results := compare_strategies(entrants, 60 * arguments.minutes, out):
+        entrants[arm] = branch(warm, config, [*settings, *ARMS[arm]], f"{arm}-{arguments.minutes:g}")
+    seconds = read_state(warm.checkpoint(0)).warm_start_seconds + 60 * arguments.minutes
+    if results := compare_strategies(entrants, seconds, warm.path.parent):
         for arm, row in results["strategies"].items():
             print(f"{arm:<22}{row['success']:.1%} in {row['rl_steps']} RL steps")
         print(*map(sentence, results["comparisons"]), json.dumps(results), sep="\n")

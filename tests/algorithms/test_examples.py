@@ -1,9 +1,12 @@
 import pytest
 
+from misstep import Task, tool
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.sft_dataset import HINTED_PLANS, SftDataset
+from misstep.data.tasks import Splits
 from misstep.types.reflection import parse_reflection
 from scenes import FORGETFUL, OPEN, RIGHT, Scripted, play, shop, shop_task
+from talk import runner_of
 
 
 @pytest.mark.slow
@@ -71,3 +74,28 @@ def test_a_repair_undoes_the_harm_and_looks_up_again_only_what_the_rest_needs():
     [repair] = Examples(runner).repair(task, play(runner, task, RIGHT.replace("mug", "hat")))
     assert repair.prompt[1]["content"].endswith("wrong_argument at 3: add mug, undo add hat")
     assert repair.text == OPEN + '3. add($1, "mug")\n4. remove($1, "hat")'
+
+
+class Corridor:
+    def reset(self):
+        self._room, self.is_out = 0, False
+
+    def snapshot(self):
+        return {"is_out": self.is_out}
+
+    @tool(idempotent=True)
+    def walk(self, door: str):
+        if door != "abc"[self._room]:
+            raise ValueError("no such door here")
+        self._room += 1
+        self.is_out = self._room == 3
+
+
+def test_a_repair_goes_on_where_steps_cannot_be_taken_twice_and_reads_each_result_as_the_solution_does():
+    task = Task(goal="Get out.", solution=['walk("a")', "...", 'walk("b")', "...", 'walk("c")'])
+    runner = runner_of(Corridor)
+    runner.splits = Splits([task], [], [], 1)
+    make = Examples(runner)
+    repair = make.repair(task, make.mistaken(task, 'walk("a")\nwalk("c")'))
+    assert [[call.arguments["door"] for call in e.message.calls] for e in repair] == [["b"], ["c"], []]
+    assert [len(example.message.calls) for example in make.hinted_plan(task, "key")] == [1, 1, 1, 0]

@@ -96,9 +96,21 @@ class WithBin(Mailbox):
 
 
 def test_a_change_that_was_taken_back_is_not_imitated_nor_the_words_about_it(tmp_path):
-    detour = [delete("m41"), ("restore", {"email_id": "m41"}, "null")]
-    log = chat(GOAL, GOOD[0], *detour, GOOD[1], reply="I put m41 back.")
+    undo = ("restore", {"email_id": "m41"}, "null")
+    log = chat(GOAL, GOOD[0], delete("m41"), GOOD[1], undo, reply="I put m41 back.")
     assert taught(learned(tmp_path, log, factory=WithBin)[0]) == [*LEAN, "Done."]
+
+
+def test_a_change_that_was_taken_back_stays_if_a_read_between_saw_it(tmp_path):
+    log = chat(
+        GOAL, search("Ana"), delete("m41"), search("Ana"), ("restore", {"email_id": "m41"}, "null"), *GOOD
+    )
+    assert len(learned(tmp_path, log, factory=WithBin)[0].solved[0].solution) == 6
+
+
+def test_a_log_that_only_reads_does_not_demand_its_needless_reads(tmp_path):
+    examples, *_ = learned(tmp_path, chat(GOAL, search("ben"), search("Ben"), success=True), checker=None)
+    assert examples.runner.splits.train[0].solution == ['search(sender="Ben")']
 
 
 def test_the_replay_decides_and_not_the_label(tmp_path):

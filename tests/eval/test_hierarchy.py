@@ -1,5 +1,7 @@
 import json
 import math
+import random
+from statistics import fmean
 
 import pytest
 
@@ -12,6 +14,7 @@ from misstep.config.schema import Hierarchy
 from misstep.core.errors import UserError
 from misstep.eval import hierarchy
 from misstep.eval.fitting import Fitted, choose
+from misstep.eval.hierarchy_summary import money_remarks
 from misstep.eval.summary import remarks
 from misstep.rollouts.rescore import rescore
 from misstep.types.cost import Cost
@@ -341,3 +344,46 @@ def test_an_endpoint_that_hangs_is_found_by_the_check():
 def test_a_hierarchy_that_cannot_work_is_refused(overrides, message):
     with pytest.raises(UserError, match=message):
         check(shop(*overrides))
+
+
+def changing(successes, confidences, large):
+    """The small model's first change is the only thing that tells its tasks apart."""
+    small = [
+        outcome(s, 1).model_copy(update={"change_confidence": c})
+        for s, c in zip(successes, confidences, strict=True)
+    ]
+    handed = [outcome(success, 11) for success in large]
+    return {"small": small, "escalated": small, "handed_over": handed, "large": handed}
+
+
+def test_the_hand_over_before_a_change_is_fitted_and_measured_on_tasks_that_it_did_not_see():
+    confidences = [number / 60 for number in range(60)]
+    fitted = choose(
+        changing([c >= 0.3 for c in confidences], confidences, [c < 0.6 for c in confidences]), Hierarchy()
+    )
+    assert fitted.routing.change_threshold == pytest.approx(0.3, abs=0.06)
+    assert 0.9 < fitted.held_out["success"] <= fitted.success
+
+
+def test_a_lead_that_is_only_luck_does_not_show_on_held_out_tasks():
+    gains = []
+    for rng in map(random.Random, range(20)):
+        small, large = ([rng.random() < 0.5 for _ in range(40)] for _ in range(2))
+        fitted = choose(changing(small, [rng.random() for _ in range(40)], large), Hierarchy())
+        gains.append((fitted.success, fitted.held_out["success"]))
+    as_fitted, held_out = map(fmean, zip(*gains, strict=True))
+    assert held_out == pytest.approx(0.5, abs=0.05) and as_fitted > held_out + 0.02
+
+
+def test_the_saving_is_for_a_million_tasks_and_the_hand_over_is_set_against_chance():
+    played = {
+        "small_alone": [outcome(n < 6, 0.001) for n in range(10)],
+        "large_alone": [outcome(n >= 5, 0.02, large_calls=2) for n in range(10)],
+        "hierarchy": [outcome(n < 8, 0.02 if n >= 6 else 0.001, large_calls=2 * (n >= 6)) for n in range(10)],
+    }
+    results = {"hierarchy": hierarchy.summarise(played, Fitted(SURE))}
+    assert (
+        money_remarks(results)[0]
+        == "Together they save 11,400 for a million tasks (57%), at +30.0 points of success."
+    )
+    assert results["hierarchy"]["random_success"] == pytest.approx(0.56)

@@ -4,10 +4,11 @@ import pytest
 
 from chats import user
 from endpoint import endpoint
+from misstep.types.routing import Routing
 from misstep.types.settings import Format
 from scenes import SOLVED
 from served import converse, library, serving, step
-from talk import FAILED, call, spoken
+from talk import FAILED, Talker, call, spoken
 
 FIND, LEND = call("find_member", "One moment.", name="Ben"), call("lend_book", member=2, title="Dune")
 
@@ -126,3 +127,19 @@ def test_a_change_that_the_critic_holds_never_reaches_the_client(runtime):
     with serving(served) as client:
         replies = converse(client, [user("Lend Dune to Ben.")], tools)
     assert (tools.loans, len(replies), len(served.policies["critic"].prompts)) == ({"Dune": "Ben"}, 2, 4)
+
+
+def test_a_doubted_change_never_reaches_the_client_and_the_large_model_goes_on_across_requests(runtime):
+    served, tools = runtime(FIND, call("lend_book", member=2, title="Emma")), library()
+    served.policies["large_planner"] = large = Talker(
+        LEND, call("reserve_book", member=2, title="Emma"), "Done."
+    )
+    served.manifest.routing = Routing(change_threshold=0.7)
+    with serving(served) as client:
+        replies = converse(client, [user("Lend Dune to Ben, and keep Emma for him.")], tools)
+    assert (tools.loans, tools.holds, replies[-1].choices[0].message.content) == (
+        {"Dune": "Ben"},
+        {"Emma": "Ben"},
+        "Done.",
+    )
+    assert (len(large.prompts), spoken(large.prompts[0])[-1]) == (3, ("tool", '{"id": 2}'))

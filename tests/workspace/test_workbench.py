@@ -10,8 +10,11 @@ from functools import cache
 import pytest
 
 from misstep import Task, UserError, plugins
+from misstep.agents.spec import RolloutSpec
+from misstep.config.reader import read_config
 from misstep.envs.classes import Environments
 from misstep.envs.executor import Executor
+from misstep.rollouts.runner import RolloutRunner
 from misstep.types.plan import solution_plan
 from scenes import ROOT
 
@@ -121,3 +124,13 @@ def test_the_checker_agrees_with_the_makers_on_all_of_gpt4s_runs():
         solved[run["offered"], 137] += verdict and goal in held_out
     counts = {offered: (solved[offered, 690], solved[offered, 137]) for offered, _ in solved}
     assert counts == {"domains": (340, 64), "all": (294, 60), "nothing": (124, 20)}
+
+
+def test_the_logs_recipe_shows_no_gold_and_its_replay_solves_what_gpt4_did():
+    overrides = [f"logs={ROOT}/rollouts/workbench_logs.py:gpt4", "format=plan"]
+    runner = RolloutRunner(read_config(ROOT / "configs/workbench-logs.yaml", overrides))
+    splits = runner.splits
+    assert not any(task.setup for task in [*splits.train, *splits.dev, *splits.test])
+    assert not {task.goal for task in splits.train + splits.dev} & {task.goal for task in splits.test}
+    episodes = runner.run([RolloutSpec(task, route="large") for task in splits.test], runner.remote)
+    assert (sum(e.success for e in episodes), sum(e.changed and not e.success for e in episodes)) == (64, 29)

@@ -5,12 +5,14 @@ nowhere. A change goes only if the state ends the same without it.
 """
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from misstep.algorithms.solutions import Solutions
 from misstep.render.grounding import guessed_ids
-from misstep.rewards.solution import Solution
+from misstep.rewards.solution import ABSENT, Solution, changes
+from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode, Step, messages_of
 from misstep.types.messages import USER, Message
 from misstep.types.plan import Plan, renumber, solution_lines
@@ -23,33 +25,45 @@ def taught_from(solutions: Solutions, task: Task, plan: Plan, doubted: Collectio
     """Return the task with the leanest form of the plan that succeeds. `doubted` steps are a failure's."""
     runner = solutions.runner
     try:
-        replay = asyncio.run(runner.solution(task.model_copy(update={"solution": solution_lines(plan)})))
+        replay = asyncio.run(_replayed(runner, task, plan))
+        lean = asyncio.run(pruned(runner, task, plan, doubted))
     except Unavailable:
         return None
-    assert replay
-    tools = runner.environments.studied.values()
-    shown = Episode(task=task)
+    # Where the work is the change, its words may tell of a call that is gone.
+    quiet = task.model_copy(update={"reply": ""}) if replay.effects else task
+    tries = [(quiet, lean), (task, lean)] if len(lean) < len(plan) else []
+    # Where no tool is marked, any call may be a look-up.
+    has_marks = any(tool.read_only for tool in runner.environments.studied.values())
+    forms = ((own, calls if has_marks else solutions.paced(calls)) for own, calls in [*tries, (task, plan)])
+    return next(filter(None, (solutions.solved_with(*form) for form in forms)), None)
+
+
+async def pruned(runner: RolloutRunner, task: Task, plan: Plan, doubted: Collection[int] = ()) -> Plan:
+    replay, shown = await _replayed(runner, task, plan), Episode(task=task)
     shown.begin(task.system or runner.config.system, [*task.messages, *_earlier(task)])
     shown.messages += messages_of(replay.steps)
-    reads = (step for step in replay.steps if step.read_only)
+    tools, reads = runner.environments.studied.values(), (step for step in replay.steps if step.read_only)
     guesses = {step.number for step in reads if guessed_ids(shown, [step], tools)}
     repeats = _repeats(replay)
     used = {repeats.get(number, number) for step in replay.steps for number in step.uses}
-    needless = (guesses | _dead_ends(replay, doubted) | _undone(replay)) - used | repeats.keys()
-    lean = renumber(
-        (
-            call.with_references(lambda to: replace(to, step=repeats.get(to.step, to.step)))
-            for call in plan
-            if call.number not in needless
-        ),
-        1,
-    )
-    # Where the work is the change, its words may tell of a call that is gone.
-    quiet = task.model_copy(update={"reply": ""}) if replay.effects else task
-    tries = [(quiet, lean), (task, lean)] if needless else []
-    has_marks = any(tool.read_only for tool in tools)  # Without them, any call may be a look-up.
-    forms = ((own, calls if has_marks else solutions.paced(calls)) for own, calls in [*tries, (task, plan)])
-    return next(filter(None, (solutions.solved_with(*form) for form in forms)), None)
+    void: set[int] = set()
+    for numbers in _overwritten(replay) if runner.environments.is_rebuilt else ():
+        if not numbers & used and _ends_alike(
+            replay, await _replayed(runner, task, _without(plan, void | numbers)), void | numbers
+        ):
+            void |= numbers
+    same = [call.with_references(lambda to: replace(to, step=repeats.get(to.step, to.step))) for call in plan]
+    return _without(same, (guesses | _dead_ends(replay, doubted)) - used | void | repeats.keys())
+
+
+async def _replayed(runner: RolloutRunner, task: Task, plan: Plan) -> Solution:
+    replay = await runner.solution(task.model_copy(update={"solution": solution_lines(plan)}))
+    assert replay
+    return replay
+
+
+def _without(plan: Plan, numbers: Collection[int]) -> Plan:
+    return renumber((call for call in plan if call.number not in numbers), 1)
 
 
 def _earlier(task: Task) -> list[Message]:
@@ -92,12 +106,19 @@ def _has_data(step: Step) -> bool:
     return bool(step.result) and isinstance(step.result, list | dict)
 
 
-def _undone(replay: Solution) -> set[int]:
-    """Return the changes that the very next one took back, with that one."""
-    states: Sequence[object] = replay.states
-    pairs = zip(replay.steps, replay.steps[1:], states, states[1:], states[2:], strict=False)
-    undone: set[int] = set()
-    for change, undo, before, between, after in () if replay.is_blind else pairs:
-        if before == after != between and change.number not in undone:
-            undone |= {change.number, undo.number}
-    return undone
+def _overwritten(replay: Solution) -> Iterator[set[int]]:
+    """Yield each change that a later one wrote over, with that one if it only put things back."""
+    states = [] if replay.is_blind else replay.states
+    written = [changes(before, after) for before, after in pairwise(states)]
+    for place, (step, own) in enumerate(zip(replay.steps, written, strict=False)):
+        later = (n for n in range(place + 1, len(written)) if own and own.keys() <= written[n].keys())
+        if (over := next(later, None)) is not None:
+            is_undo = all(states[place].get(path, ABSENT) == value for path, value in written[over].items())
+            yield {step.number, replay.steps[over].number} if is_undo else {step.number}
+
+
+def _ends_alike(whole: Solution, part: Solution, dropped: Collection[int]) -> bool:
+    """Return whether the other calls gave the same results, and left the same state."""
+    kept = [step for step in whole.steps if step.number not in dropped]
+    seen, expected = ([(step.status, step.result) for step in steps] for steps in (part.steps, kept))
+    return seen == expected and part.states[-1] == whole.states[-1]

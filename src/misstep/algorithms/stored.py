@@ -56,7 +56,7 @@ def _by_key(runner: RolloutRunner) -> dict[str, list[Episode]]:
         read_logs([config.tasks] if config.env == LOGS and config.tasks else [], "tasks"),
         read_logs(config.logs, "logs"),
     ):
-        key = logged_key(episode) if episode.origin else episode.task.fingerprint
+        key = logged_key(episode, config.env != LOGS) if episode.origin else episode.task.fingerprint
         is_wanted = key in wanted and not episode.excluded
         if is_wanted and sum(may_be_solved(e) == may_be_solved(episode) for e in stored[key]) < TRIED:
             stored[key].append(episode)

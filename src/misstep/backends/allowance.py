@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -18,6 +19,7 @@ WAIT_SECONDS = 0.02
 
 
 class Entry(BaseModel):
+    version: Literal[1] = 1
     key: str
     turn: Turn
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from misstep.checks.config import check_replay, check_role_settings, config_warnings
 from misstep.checks.preview import check_fit
+from misstep.checks.setting_aside import has_grader, prune_logged_reads, set_logs_aside, without_solution
 from misstep.checks.study import Study
 from misstep.config.schema import NO_TOOLS
 from misstep.core.errors import UserError, suggest
@@ -20,7 +21,7 @@ from misstep.rollouts.isolation import note_real_effects, note_sharing
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode, messages_of
 from misstep.types.plan import parse_plan, solution_plan
-from misstep.types.protocols import Inspectable, Unavailable
+from misstep.types.protocols import Unavailable
 from misstep.types.task import LOOK, Task
 from misstep.types.tools import ENDINGS, Tool
 
@@ -102,15 +103,16 @@ async def _check(runner: RolloutRunner) -> Findings:
     if problems or len(bad) > most_bad:
         raise UserError("\n".join(dict.fromkeys([*findings.set_aside[:MAX_PROBLEMS], *problems])))
     for split in (splits.train, splits.dev, splits.test) if bad else ():
-        kept = [await _without_solution(runner, task) if id(task) in bad else task for task in split]
+        kept = [await without_solution(runner, task) if id(task) in bad else task for task in split]
         split[:] = filter(None, kept)
     dropped = len(tasks) - len(splits.train) - len(splits.dev) - len(splits.test)
-    of_logs = await _set_logs_aside(runner, stale)
+    of_logs = await set_logs_aside(runner, stale)
     await note_sharing(runner, splits.train)
     findings.tools = {
         name: study.applied_to(findings.tools[name]) for name in _in_order(findings.tools, neighbours)
     }
     runner.environments.studied = findings.tools
+    await prune_logged_reads(runner)
     findings.warnings = [*splits.warnings, *of_logs, *replay_warnings, *config_warnings(runner, most_tools)]
     findings.warnings += await _state_warnings(runner)
     if bad:
@@ -131,26 +133,6 @@ async def _check(runner: RolloutRunner) -> Findings:
             "solution or the checker ask for what the goal does."
         )
     return findings
-
-
-async def _set_logs_aside(runner: RolloutRunner, stale: dict[int, str]) -> list[str]:
-    """Take away the logs' solutions that do not replay, and return warnings. `stale` gives each reason."""
-    splits, reasons = runner.splits, [why for why in stale.values() if why]
-    first = f" The first is {reasons[0]}" if reasons else ""
-    before = len(splits.train) + len(splits.dev) + len(splits.test)
-    for split in (splits.train, splits.dev, splits.test):
-        kept = [await _without_solution(runner, task) if id(task) in stale else task for task in split]
-        split[:] = filter(None, kept)
-    has_solution = any(task.solution is not None for task in splits.train)
-    if stale and not (splits.train and splits.test and (has_solution or not reasons)):
-        raise UserError(
-            f"`logs`: too few succeed on {runner.environments.name}.{first} Check the labels, and give each "
-            "log the `setup` that it began with."
-        )
-    warnings = [f"{len(reasons)} logs that seemed good fail on a replay.{first}"] if reasons else []
-    if dropped := before - len(splits.train) - len(splits.dev) - len(splits.test):
-        warnings.append(f"{dropped} goals with no good log are left out. A `checker` could grade them.")
-    return warnings
 
 
 async def _state_warnings(runner: RolloutRunner) -> list[str]:
@@ -200,7 +182,7 @@ async def _check_task(
     async with runner.environments.open(task) as env:
         if not env.tools and task.tools is None and runner.config.env != NO_TOOLS:
             raise UserError(f"`env`: {name} has no tools. Give it a public method or function for each one.")
-        if task.solution is None and not await _has_grader(runner, task, env):
+        if task.solution is None and not await has_grader(runner, task, env):
             if task.is_logged:
                 raise BadSolution("")
             raise UserError(
@@ -253,22 +235,6 @@ async def _check_task(
         if guesses := guessed_ids(episode, executor.log, env.tools.values()):
             runner.guessing[task.fingerprint] = guesses[0]
     return env.tools
-
-
-async def _without_solution(runner: RolloutRunner, task: Task) -> Task | None:
-    async with runner.environments.open(task) as env:
-        return (
-            task.model_copy(update={"solution": None, "reply": ""})
-            if await _has_grader(runner, task, env)
-            else None
-        )
-
-
-async def _has_grader(runner: RolloutRunner, task: Task, env: Inspectable) -> bool:
-    """Return whether anything but a solution can grade the task."""
-    if runner.checker or runner.judge or task.answer is not None:
-        return True
-    return await env.inspect(lambda instance: hasattr(instance, "get_reward"))
 
 
 def _in_order(names: Iterable[str], neighbours: Iterable[tuple[str, str]]) -> list[str]:

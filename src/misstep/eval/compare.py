@@ -24,10 +24,10 @@ from misstep.types.episode import Episode
 from misstep.types.plan import solution_plan
 from misstep.types.tools import ENDINGS
 
+Entrant = tuple[RolloutRunner, Findings, RunFolder]
 
-def compare_strategies(
-    entrants: Mapping[str, tuple[RolloutRunner, Findings, RunFolder]], seconds: float, out: Path
-) -> dict[str, Any] | None:
+
+def compare_strategies(entrants: Mapping[str, Entrant], seconds: float, out: Path) -> dict[str, Any] | None:
     """Train and test each strategy, and write compare.json and report.html.
 
     Only the main rank returns the results.

@@ -38,7 +38,7 @@ def logged_tasks(
         if _is_late(episode):
             left[LATE] += 1
             continue
-        plan, key = what_worked(episode), logged_key(episode)
+        plan, key = what_worked(episode), logged_key(episode, has_setup=False)
         if not _is_good(episode, plan, form):
             left["that failed or made no call"] += 1
         elif any(call.problem for call in plan) or len(plan) > max_steps:
@@ -98,9 +98,9 @@ def opening_keys(task: Task) -> list[str]:
     return [*dict.fromkeys(_key(_words_in(task)[:1], setup) for setup in (task.setup, {}))]
 
 
-def logged_key(episode: Episode) -> str:
+def logged_key(episode: Episode, has_setup: bool = True) -> str:
     words = [m.text for m in episode.messages[: episode.opening + 1] if m.role == USER]
-    return _key(words, episode.task.setup)
+    return _key(words, episode.task.setup if has_setup else {})
 
 
 def _words_in(task: Task) -> list[str]:
