@@ -177,3 +177,63 @@ def test_one_goal_with_two_setups_is_two_tasks_and_a_bad_line_is_counted(tmp_pat
     splits = splits_of(tmp_path, logs)
     assert sorted(task.setup["n"] for task in splits.train + splits.test) == [1, 2]
     assert "1 lines are left out" in splits.warnings[0] and "log.jsonl:2" in splits.warnings[0]
+
+
+class Calendar:
+    def reset(self):
+        self.booked = []
+
+    def book(self, name: str, start: str, room: str):
+        if room not in ("north", "south"):
+            return "There is no such room."
+        self.booked.append([name, start, room])
+        return "Booked."
+
+
+def is_booked(task, env, answer):
+    return env.booked == [[task.goal.split()[1], "13:00", "south"]]
+
+
+def booking(name, start, room, *before):
+    made = (("book", {"name": name, "start": start, "room": own}, "Booked.") for own in (*before, room))
+    return chat(f"Book {name} in.", *made, success=(start, room) == ("13:00", "south"))
+
+
+def booked(tmp_path, *logs, **settings):
+    (tmp_path / "test.jsonl").write_text(json.dumps({"goal": "Book Zoe in."}))
+    source = str(write_log(tmp_path / "log.jsonl", *logs))
+    runner = runner_of(Calendar, checker=is_booked, logs=[source], **settings)
+    runner.config.eval_tasks, runner.local = str(tmp_path / "test.jsonl"), ()
+    check(runner)
+    return {task.goal.split()[1]: task.solution for task in from_episodes(Examples(runner))[0]}
+
+
+def right(*names):
+    return {name: [f'book(name="{name}", start="13:00", room="south")'] for name in names}
+
+
+def test_a_call_that_was_refused_in_a_plain_sentence_is_not_imitated(tmp_path):
+    assert booked(tmp_path, booking("Ana", "13:00", "south", "South room")) == right("Ana")
+
+
+def test_a_failed_log_gets_the_values_that_worked_for_other_goals(tmp_path):
+    logs = [*(booking(name, "13:00", "south") for name in ("Ana", "Ben")), booking("Eva", "08:30", "north")]
+    assert booked(tmp_path, *logs) == right("Ana", "Ben", "Eva")
+    assert booked(tmp_path, *logs, train={"max_edits": 0}) == right("Ana", "Ben")
+
+
+def test_a_number_is_nudged_and_what_that_finds_mends_the_logs_that_were_far_off(tmp_path):
+    starts = {"Ana": "08:30", "Ben": "15:00", "Eva": "12:00"}
+    logs = [booking(name, start, "south") for name, start in starts.items()]
+    assert booked(tmp_path, *logs) == right(*starts)
+
+
+def test_a_failed_log_that_took_the_wrong_row_gets_another(tmp_path):
+    def second_is_gone(task, env, answer):
+        return EMAILS.keys() - env.emails.keys() == {"m74" if "Eva" in task.goal else "m63"}
+
+    log = chat("Delete Ana's newer email.", search("Ana"), delete("m41"), success=False)
+    examples, *_ = learned(tmp_path, log, OTHER, checker=second_is_gone)
+    assert ['search(sender="Ana")', "...", "delete(email_id=$1[1].email_id)"] in [
+        task.solution for task in examples.solved
+    ]

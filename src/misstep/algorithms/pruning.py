@@ -107,14 +107,27 @@ def _has_data(step: Step) -> bool:
 
 
 def _overwritten(replay: Solution) -> Iterator[set[int]]:
-    """Yield each change that a later one wrote over, with that one if it only put things back."""
+    """Yield each change that a later one wrote over, with that one if it only put things back.
+
+    So is one that changed nothing and was made again in another way: many tools refuse in a plain sentence.
+    """
     states = [] if replay.is_blind else replay.states
     written = [changes(before, after) for before, after in pairwise(states)]
     for place, (step, own) in enumerate(zip(replay.steps, written, strict=False)):
+        if not (own or step.read_only or _has_data(step)):
+            again = (replay.steps[n] for n in range(place + 1, len(written)) if written[n])
+            if any(other.tool == step.tool and _share_an_argument(step, other) for other in again):
+                yield {step.number}
         later = (n for n in range(place + 1, len(written)) if own and own.keys() <= written[n].keys())
         if (over := next(later, None)) is not None:
             is_undo = all(states[place].get(path, ABSENT) == value for path, value in written[over].items())
             yield {step.number, replay.steps[over].number} if is_undo else {step.number}
+
+
+def _share_an_argument(first: Step, second: Step) -> bool:
+    """A tool with one argument, such as a command, may look with one call and write with the next."""
+    shared = (name for name, value in first.arguments.items() if second.arguments.get(name) == value)
+    return len(first.arguments) > 1 and any(shared)
 
 
 def _ends_alike(whole: Solution, part: Solution, dropped: Collection[int]) -> bool:

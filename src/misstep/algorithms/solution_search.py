@@ -4,15 +4,15 @@ A group teaches only what some sample did, and a small planner often never calls
 it mostly does. Whatever is found counts only once the checker has passed it.
 """
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from pydantic import BaseModel
 
 from misstep.agents.spec import RolloutSpec, Run, scripted
+from misstep.algorithms.argument_edits import reargued_plans
 from misstep.algorithms.edits import edited_plans
 from misstep.algorithms.examples import Examples, hinting_at, telling_failure
 from misstep.algorithms.splice import met_by
@@ -99,7 +99,7 @@ class SolutionSearch:
         if given := examples.teachable(task):
             return given
         return self._kept(
-            examples.solved_by(task, episodes) or self._recalled(task) or self.by_edits(episodes)
+            examples.solved_by(task, episodes) or self._recalled(task) or self._by_edits(episodes)
         )
 
     def _in_success(self, episodes: list[Episode]) -> Task | None:
@@ -115,17 +115,21 @@ class SolutionSearch:
         known = self.found.get(task.fingerprint)
         return task.model_copy(update=dict(known)) if known else None
 
-    def by_edits(self, episodes: list[Episode], most: int = sys.maxsize) -> Task | None:
+    def _by_edits(self, episodes: list[Episode]) -> Task | None:
         runner, task = self.examples.runner, episodes[0].task
-        if not self._can_replay(episodes) or any(map(is_hopeless, episodes)):
+        if not self.may_edit(episodes):
             return None
-        most = min(most, runner.config.train.max_edits)
-        plan = runner.first_passing(task, islice(edited_plans(episodes), most))
+        most = runner.config.train.max_edits
+        reargued = islice(reargued_plans(episodes, self.examples.usual), most // 3)
+        plan = runner.first_passing(task, chain(islice(edited_plans(episodes), most), reargued))
         if plan is None:
             return None
         return self.examples.solved_by(
             task, runner.run([scripted(task, render_plan(self.examples.paced(plan)))], {})
         )
+
+    def may_edit(self, episodes: list[Episode]) -> bool:
+        return self._can_replay(episodes) and not any(map(is_hopeless, episodes))
 
     def _can_replay(self, episodes: list[Episode]) -> bool:
         """Return whether there is only a checker's verdict, and calls can be made again at no harm."""
@@ -140,7 +144,7 @@ class SolutionSearch:
         failed = telling_failure(tried)
         if not failed or not (kept := failed.first_turns[:-back]):
             return []
-        samples = range(FORK_SAMPLES if self._can_replay(tried) and not any(map(is_hopeless, tried)) else 0)
+        samples = range(FORK_SAMPLES * self.may_edit(tried))
         return [RolloutSpec(failed.task, f"{key}/{sample}", 1.0, kept, max_turns=1) for sample in samples]
 
     def _hinted(self, number: int, tried: list[Episode], key: str) -> list[RolloutSpec]:

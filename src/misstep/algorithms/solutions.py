@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from misstep.agents.spec import scripted
+from misstep.algorithms.argument_edits import usual_values
 from misstep.algorithms.splice import call_of, met_by, spliced
 from misstep.core.keys import digest
 from misstep.render.grounding import guessed_ids
@@ -33,6 +34,7 @@ class Solutions:
         self._adopted |= {task.fingerprint: task for task in tasks}
         self.solved = [*filter(None, map(self.teachable, self.runner.splits.train))]
         """These are the training tasks that have a solution to teach."""
+        self.usual = usual_values(self.solved, self.runner.environments.studied)
         plans = [solution_plan(task) for task in self.solved]
         self._breaker = Breaker(plans)
         refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)

@@ -4,27 +4,23 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, islice, starmap, takewhile, zip_longest
 
-from misstep.agents.spec import scripted
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.lookups import borrowed_reads, logged_reads
+from misstep.algorithms.mending import mended
 from misstep.algorithms.pruning import taught_from
-from misstep.algorithms.solution_search import SolutionSearch
-from misstep.algorithms.splice import worked
 from misstep.config.schema import LOGS
 from misstep.data.logs.episodes import may_be_solved
 from misstep.data.logs.importing import stored_episodes
 from misstep.data.logs.tasks import first_mistake, keys_of, logged_key, read_logs, what_worked
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode
-from misstep.types.plan import Plan, render_plan, renumber, solution_plan
+from misstep.types.plan import Plan, renumber, solution_plan
 from misstep.types.task import Task
 from misstep.types.tools import ENDINGS
 
 TRIED = 4
 """This many of one task's good episodes are replayed, and as many failed ones."""
 MOST_MISTAKES = 500
-EDITS = 16
-"""A goal whose logs all failed gets at most this many edits of them, since there may be thousands."""
 
 
 def from_episodes(examples: Examples) -> tuple[list[Task], list[Episode]]:
@@ -33,17 +29,23 @@ def from_episodes(examples: Examples) -> tuple[list[Task], list[Episode]]:
     Both are replayed and graded first.
     """
     tasks, stored = examples.runner.splits.train, _by_key(examples.runner)
-    adopted: list[Task] = []
-    known: list[tuple[Task, list[Episode]]] = []
-    for task in tasks:
-        episodes = [episode for key in (task.fingerprint, *keys_of(task)) for episode in stored.get(key, [])]
-        if task.solution is None or task.is_logged:
-            better = _solved(examples, task, episodes) or _mended(examples, task, episodes)
-        else:
-            better = _with_lookups(examples, task, episodes)
-        adopted += [better] if better else []
-        if solved := better or examples.teachable(task):
-            known.append((solved, episodes))
+    found: dict[str, Task] = {}
+    logged = [
+        (task, [episode for key in (task.fingerprint, *keys_of(task)) for episode in stored.get(key, [])])
+        for task in tasks
+    ]
+    failed = []
+    for task, episodes in logged:
+        is_open = task.solution is None or task.is_logged
+        if better := (_solved if is_open else _with_lookups)(examples, task, episodes):
+            found[task.fingerprint] = better
+        elif is_open:
+            failed.append((task, episodes))
+    examples.adopt([*found.values()])
+    found |= {task.fingerprint: task for task in mended(examples, failed)}
+    adopted = [found[task.fingerprint] for task in tasks if task.fingerprint in found]
+    solutions = ((found.get(task.fingerprint) or examples.teachable(task), own) for task, own in logged)
+    known = [(solved, episodes) for solved, episodes in solutions if solved]
     return adopted + _by_analogy(examples, adopted), _mistakes(examples, known)
 
 
@@ -70,22 +72,6 @@ def _solved(examples: Examples, task: Task, episodes: list[Episode]) -> Task | N
     logged = (taught_from(examples, _in_words_of(e, task), what_worked(e)) for e in successes if e.origin)
     played = [episode for episode in successes if not episode.origin]
     return next(filter(None, logged), None) or (examples.solved_by(task, played) if played else None)
-
-
-def _mended(examples: Examples, task: Task, episodes: list[Episode]) -> Task | None:
-    """Look for a success an edit or two from failed logs, each of which may have a part right."""
-    bare = task.model_copy(update={"solution": None, "reply": ""})
-    plans = dict.fromkeys(render_plan(what_worked(e)) for e in episodes if e.origin and e.steps)
-    if not (
-        plans
-        and examples.runner.config.train.max_edits
-        and (task.solution is None or examples.runner.checker)
-    ):
-        return None
-    replays = [e for e in examples.runner.run([scripted(bare, plan) for plan in plans], {}) if not e.excluded]
-    passing = (taught_from(examples, bare, worked(episode)) for episode in replays if episode.success)
-    edited = SolutionSearch(examples).by_edits
-    return next(filter(None, passing), None) or (edited(replays, EDITS) if replays else None)
 
 
 def _mistakes(examples: Examples, known: list[tuple[Task, list[Episode]]]) -> list[Episode]:
