@@ -6,6 +6,7 @@ from misstep.agents.spec import RolloutSpec
 from misstep.backends.endpoints import remote_policies
 from misstep.checks.tasks import check
 from misstep.data.tasks import Splits
+from misstep.eval.fitting import prospects_of
 from misstep.types.episode import Stop
 from misstep.types.routing import Routing
 from scenes import FORGETFUL, SOLVED, Scripted, shop, shop_task
@@ -87,6 +88,21 @@ def test_a_log_that_was_cut_short_claims_no_success(tmp_path):
 def test_a_replay_answers_only_a_task_that_is_untouched(tmp_path, small, solved, large_calls):
     episode = play(replaying(tmp_path, log("m52")), Routing(threshold=2), planner=Talker(small, "Done."))
     assert (episode.success, episode.cost.remote_calls) == (solved, large_calls)
+
+
+def test_a_task_is_not_handed_to_a_large_model_whose_logs_fail_on_its_kind(tmp_path):
+    kinds = {"Delete": "m52", "Shred": "m41"}
+    logs = [log(key, goal=f"{verb} Ben's email {n}.") for verb, key in kinds.items() for n in range(21)]
+    runner = replaying(tmp_path, *logs)
+    tasks = [Task(goal=each["messages"][0]["content"], solution=TASK.solution) for each in logs]
+    runner.splits = Splits(tasks[1:-1], [], [], 0)
+    routing = Routing(threshold=0, change_threshold=0.55, prospects=prospects_of(runner))
+    routes = [
+        play(runner, routing, task, planner=Talker(SEARCH, DELETE, "Done.")).route
+        for task in (tasks[0], tasks[-1])
+    ]
+    assert routes == ["handed_over", "small"]
+    assert "shred" not in routing.model_dump_json().lower()
 
 
 def test_a_task_with_no_log_is_left_out_and_not_failed(tmp_path):

@@ -56,10 +56,10 @@ def test_a_logged_question_becomes_a_task_only_in_the_native_format(cli, tmp_pat
         asks,
     ]
     path = str(imported(cli, tmp_path, messages))
-    question, action = logged_tasks(path, 12, [], Format.NATIVE)
+    question, action = logged_tasks([path], 12, [], Format.NATIVE)
     assert (question.solution, question.reply, question.system) == ([], "Which plant?", "Be brief.")
     assert [message.text for message in action.history[0].messages] == ["Which plant?"]
-    assert [task.goal for task in logged_tasks(path, 12, [], Format.PLAN)] == ["The fern."]
+    assert [task.goal for task in logged_tasks([path], 12, [], Format.PLAN)] == ["The fern."]
 
 
 def test_a_logged_change_that_was_undone_and_made_again_is_taught_whole(cli, tmp_path):
@@ -67,4 +67,4 @@ def test_a_logged_change_that_was_undone_and_made_again_is_taught_whole(cli, tmp
         m for on in (True, True, False, True) for m in (calls(("a", "set", {"on": on})), result("a", "ok"))
     ]
     path = imported(cli, tmp_path, [user("Blink."), *switches, chatter(1)[1]])
-    assert logged_tasks(str(path), 12, [])[0].solution == ["set(on=True)", "set(on=False)", "set(on=True)"]
+    assert logged_tasks([str(path)], 12, [])[0].solution == ["set(on=True)", "set(on=False)", "set(on=True)"]

@@ -257,7 +257,7 @@ def test_logs_alone_teach_no_failure_no_unlabelled_refusal_and_nothing_half_read
     )
     assert (episodes[3].task.goal, episodes[3].success) == ("Lend this.", None)
     assert imported.said["not_understood"] == {"image_url": 1}
-    tasks = logged_tasks(str(tmp_path / "out.jsonl"), 12, [], Format.NATIVE)
+    tasks = logged_tasks([str(tmp_path / "out.jsonl")], 12, [], Format.NATIVE)
     assert [task.goal for task in tasks] == ["Lend Dune.", GOAL]
 
 

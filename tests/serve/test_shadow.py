@@ -57,7 +57,7 @@ def test_the_present_model_answers_and_the_record_says_where_the_pair_agrees(
     assert (shown["requests"], shown["doubted"], shown["most_doubted"][0]["advice"]) == (3, 1, "search")
     assert [row["money_saved"] for row in shown["thresholds"]] == [4, 2, 2, 2, 0, 0, 0]
     assert "Ben. <script>" not in (tmp_path / "seen.report.html").read_text()
-    assert len(logged_tasks(str(record), 12, [], Format.NATIVE)[0].solution) == 2
+    assert len(logged_tasks([str(record)], 12, [], Format.NATIVE)[0].solution) == 2
 
 
 def test_a_reply_waits_for_no_model_and_meets_no_failure_of_the_pairs(shadowing, tmp_path):

@@ -70,27 +70,28 @@ class Loop:
     async def _solve(self, spec: RolloutSpec, agent: FullAgent) -> None:
         state, episode = agent.state, agent.state.episode
         is_cheap = LOW_VALUE in spec.task.tags and spec.is_whole
-        episode.route = spec.route or (await self._route(state, spec.routing) if spec.routing else "")
+        routing = spec.routing and spec.routing.for_goal(spec.task.goal)
+        episode.route = spec.route or (await self._route(state, routing) if routing else "")
         if is_cheap and not spec.route:
             episode.route = SMALL if episode.route == LARGE_ROUTE else episode.route
         if is_cheap and not spec.strategy and CRITIC in self.strategy.roles:
             episode.strategy = "plan_solve"
         strategy = self._strategy_of(episode)
         state.reviews_changes &= CRITIC in strategy.roles
-        state.may_screen = bool(spec.routing and spec.routing.screen) and CRITIC in self.strategy.roles
+        state.may_screen = bool(routing and routing.screen) and CRITIC in self.strategy.roles
         if episode.route == LARGE_ROUTE:
             strategy = await _escalate(agent, spec.task)
         else:
-            if spec.routing and episode.route == SMALL and not is_cheap:
-                state.plan_threshold = spec.routing.plan_threshold
-                state.change_threshold = spec.routing.change_threshold
+            if routing and episode.route == SMALL and not is_cheap:
+                state.plan_threshold = routing.plan_threshold
+                state.change_threshold = routing.change_threshold
             splits = self.settings.milestones and spec.is_whole and strategy is self.strategy
             if episode.steps:
                 await _take_over(agent, strategy)
             else:
                 await _by_milestones(agent, strategy, spec.is_split if spec.script else splits)
             state.plan_threshold = 0.0
-            is_unsure = spec.routing and not is_cheap and confidence_in(episode) < spec.routing.threshold
+            is_unsure = routing and not is_cheap and confidence_in(episode) < routing.threshold
             is_over = episode.stop in (Stop.OUT_OF_BUDGET, *HANDED_BACK)
             may_spend = not is_over and state.transcript.offers(LARGE[PLANNER])
             if state.transcript.is_scripted(*LARGE.values()) or (is_unsure and may_spend):

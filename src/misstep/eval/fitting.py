@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from misstep.agents.spec import RolloutSpec, Run
+from misstep.backends.recorded import Recorded
 from misstep.config.schema import Hierarchy
+from misstep.data.tasks import first_few
+from misstep.eval.ridge import Array, Ridge
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.calibration import Calibration
 from misstep.types.episode import LARGE, PLANNER, Episode
@@ -18,14 +21,15 @@ from misstep.types.routing import (
     HANDED_OVER,
     LARGE_ROUTE,
     SMALL,
+    Prospects,
     Router,
     Routing,
     confidence_in,
+    hashed_words,
     plan_probability,
     words_of,
 )
 
-Array = NDArray[np.float64]
 ESCALATED = "escalated"
 LATER = (ESCALATED, HANDED_OVER)
 """These ways begin as the small route does, so no router can choose them."""
@@ -34,8 +38,7 @@ CUTS = 20
 """About this many values of each threshold are tried. Each more is a chance to fit noise."""
 HALVINGS, FEWEST = 50, 20
 """Dev tasks are halved this many times for cross-fitting, if there are at least `FEWEST`."""
-RIDGE = 10.0
-"""Dev tasks are few, so a word must be seen in about this many before it counts for much."""
+MOST_REPLAYS = 1000
 THRIFT = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0)
 """Each value is the success that a router would give up to save the mean cost of the dearest route."""
 
@@ -81,10 +84,29 @@ def fit(runner: RolloutRunner, run_for: Callable[[str], Run], calibration: Calib
     for route in (DIRECT, *aims.executors) if aims.router or aims.executors else ():
         played[route] = run_for(route)([replace(spec, route=route) for spec in specs])
     kept = [i for i in range(len(specs)) if all(episodes[i].is_measured for episodes in played.values())]
-    return choose({route: [episodes[i] for i in kept] for route, episodes in played.items()}, aims)
+    measured = {route: [episodes[i] for i in kept] for route, episodes in played.items()}
+    return choose(measured, aims, prospects_of(runner))
 
 
-def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
+def prospects_of(runner: RolloutRunner) -> Prospects | None:
+    """Learn where the large model fails from its logs of training tasks, which cost nothing to replay.
+
+    The small model is least sure of the tasks that no log taught it, and those are no use to hand over.
+    """
+    if not isinstance(large := runner.remote.get(LARGE[PLANNER]), Recorded):
+        return None
+    tasks = first_few([*filter(large.has, runner.splits.train)], MOST_REPLAYS)
+    replays = runner.run([RolloutSpec(task, route=LARGE_ROUTE) for task in tasks], {LARGE[PLANNER]: large})
+    if len(graded := [episode for episode in replays if episode.is_measured]) < FEWEST:
+        return None
+    ridge = Ridge([hashed_words(episode.task.goal) for episode in graded])
+    [bias], weights = ridge.fit(np.array([[float(bool(episode.success))] for episode in graded]))
+    return Prospects(bias=bias, weights={key: weight for key, [weight] in weights.items()})
+
+
+def choose(
+    played: Mapping[str, Sequence[Episode]], aims: Hierarchy, prospects: Prospects | None = None
+) -> Fitted:
     """Choose the routing that best meets the aims or, with none, solves the most at the least cost."""
     if not played[SMALL]:
         return Fitted(Routing(screen=aims.screen), met=aims.target is None and aims.budget is None)
@@ -97,13 +119,13 @@ def choose(played: Mapping[str, Sequence[Episode]], aims: Hierarchy) -> Fitted:
     # Dev tasks are too few to show every gain, so a budget that is left goes to the better model.
     spends = bool(aims.budget) and LARGE_ROUTE in routes and results[LARGE_ROUTE].sum() > results[SMALL].sum()
     chooser = _Chooser(aims, spends)
-    families = [[*family] for family in _families(played, results, costs)]
+    families = [[*family] for family in _families(played, results, costs, prospects)]
     best, held_out = chooser.best([*chain(*families)]), None
     if len(played[SMALL]) >= FEWEST:
         settled, held_out = chooser.cross_fitted([family for family in families if family])
         best = settled if chooser.meets(settled) or not chooser.meets(best) else best
     return Fitted(
-        best.routing.model_copy(update={"screen": aims.screen}),
+        best.routing.model_copy(update={"screen": aims.screen, "prospects": prospects}),
         float(best.success.mean()),
         float(best.cost.mean()),
         chooser.meets(best),
@@ -159,7 +181,10 @@ class _Chooser:
 
 
 def _families(
-    played: Mapping[str, Sequence[Episode]], results: Mapping[str, Array], costs: Mapping[str, Array]
+    played: Mapping[str, Sequence[Episode]],
+    results: Mapping[str, Array],
+    costs: Mapping[str, Array],
+    prospects: Prospects | None,
 ) -> Iterator[Iterator[_Option]]:
     """Yield the candidate routings by kind, the simplest first so that they win a tie."""
     confidences = np.array([confidence_in(episode) for episode in played[SMALL]])
@@ -167,6 +192,11 @@ def _families(
     changes = np.array(
         [np.inf if e.change_confidence is None else e.change_confidence for e in played[SMALL]]
     )
+    if prospects:
+        failing = np.array([1 - prospects.chance(episode.task.goal) for episode in played[SMALL]])
+        confidences, plans, changes = (
+            np.where(own < 0, own, (own + failing) / 2) for own in (confidences, plans, changes)
+        )
     thresholds, routes = _cuts(confidences), [route for route in played if route not in LATER]
 
     def small_route(table: Mapping[str, Array], routing: Routing) -> Array:
@@ -180,7 +210,7 @@ def _families(
             yield _Option(routing, small_route(results, routing), small_route(costs, routing))
 
     def routers() -> Iterator[_Option]:
-        guesser = _Ridge([episode.task.goal for episode in played[SMALL]])
+        guesser = Ridge([words_of(episode.task.goal) for episode in played[SMALL]])
         for threshold in thresholds:
             success, cost = (
                 np.stack(
@@ -192,7 +222,9 @@ def _families(
             for thrift in THRIFT:
                 worth = success - thrift * cost / (cost.mean(axis=0).max() or 1)
                 taken = np.arange(len(worth)), guesser.left_out(worth).argmax(axis=1)
-                routing = Routing(threshold=threshold, router=guesser.router(routes, worth))
+                bias, weights = guesser.fit(worth)
+                router = Router.model_construct(routes=routes, bias=bias, weights=weights)
+                routing = Routing(threshold=threshold, router=router)
                 yield _Option(routing, success[taken], cost[taken])
 
     yield cascades("plan_threshold", [0.0])
@@ -222,28 +254,3 @@ def _table(played: Mapping[str, Sequence[Episode]]) -> tuple[dict[str, Array], d
             for route, episodes in played.items()
         },
     )
-
-
-class _Ridge:
-    """Ridge regression on which words a goal holds, around the mean."""
-
-    def __init__(self, goals: Sequence[str]) -> None:
-        bags = [set(words_of(goal)) for goal in goals]
-        self._words = sorted(word for word in set().union(*bags) if sum(word in bag for bag in bags) > 1)
-        held = np.array([[word in bag for word in self._words] for bag in bags], dtype=float)
-        self._mean = held.mean(axis=0)
-        centred = held - self._mean
-        self._solver = np.linalg.solve(centred @ centred.T + RIDGE * np.eye(len(goals)), centred).T
-        self._hat = centred @ self._solver + 1 / len(goals)
-
-    def left_out(self, values: Array) -> Array:
-        """Return, for each goal, what a fit to all the others predicts."""
-        leverage = np.minimum(self._hat.diagonal(), 1 - 1e-9)[:, None]
-        return (self._hat @ values - leverage * values) / (1 - leverage)
-
-    def router(self, routes: list[str], values: Array) -> Router:
-        weights = self._solver @ values
-        bias = values.mean(axis=0) - self._mean @ weights
-        return Router.model_construct(
-            routes=routes, bias=bias.tolist(), weights=dict(zip(self._words, weights.tolist(), strict=True))
-        )

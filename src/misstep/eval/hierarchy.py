@@ -35,7 +35,7 @@ def specs(
     is_routed = routing.router or ROUTER in config.roles
     begun = [
         spec
-        if is_routed or plan_probability(episode) < routing.plan_threshold
+        if is_routed or plan_probability(episode) < routing.for_goal(spec.task.goal).plan_threshold
         else RolloutSpec.after(episode)
         for spec, episode in zip(fresh, small, strict=True)
     ]
@@ -51,6 +51,7 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
         "threshold": fitted.routing.threshold,
         "plan_threshold": fitted.routing.plan_threshold,
         "change_threshold": fitted.routing.change_threshold,
+        "prospects": bool(fitted.routing.prospects),
         "dev": {key: getattr(fitted, key) for key in ("success", "cost", "met", "routes", "held_out")},
         "routes": dict(Counter(map(_way, played[WHOLE]))),
     }

@@ -63,6 +63,8 @@ def routing_remarks(hierarchy: dict[str, Any]) -> list[str]:
         f"The hierarchy escalates below a confidence of {hierarchy['threshold']:.3g}"
         + (f", and before any call below a first plan's probability of {least:.3g}" if least else "")
         + (f", and in place of a first change below {changing:.3g}" if changing else "")
+        + ". Each is averaged with the chance, going by its logs, that the large model fails"
+        * hierarchy.get("prospects", False)
         + f". Tasks by route: {routes}."
     ]
     dev = hierarchy["dev"]

@@ -5,6 +5,7 @@ import re
 
 from pydantic import BaseModel
 
+from misstep.core.keys import digest
 from misstep.types.episode import HANDED_BACK, Episode, Stop
 
 DIRECT, SMALL, LARGE_ROUTE = "direct", "small", "large"
@@ -30,6 +31,16 @@ class Router(BaseModel):
         return max((route for route in self.routes if route in open_routes), key=worth.__getitem__)
 
 
+class Prospects(BaseModel):
+    """This predicts the large model's chance of solving a goal, linearly from its hashed words."""
+
+    bias: float
+    weights: dict[str, float]
+
+    def chance(self, goal: str) -> float:
+        return min(1.0, max(0.0, self.bias + sum(self.weights.get(key, 0) for key in hashed_words(goal))))
+
+
 class Routing(BaseModel):
     threshold: float = 0.5
     """An episode that ends with less confidence than this is escalated."""
@@ -40,11 +51,27 @@ class Routing(BaseModel):
     screen: bool = False
     """The small critic reads the large planner's work first, and the large critic only what it doubts."""
     router: Router | None = None
+    prospects: Prospects | None = None
+    """With this, each threshold is for the mean of the confidence and the large model's chance of failing."""
+
+    def for_goal(self, goal: str) -> "Routing":
+        """Return the routing with the thresholds that this goal's bare confidences are compared with."""
+        if not self.prospects:
+            return self
+        failing = 1 - self.prospects.chance(goal)
+        names = ("threshold", "plan_threshold", "change_threshold")
+        bare = {name: max(0.0, 2 * getattr(self, name) - failing) for name in names}
+        return self.model_copy(update={**bare, "prospects": None})
 
 
 def words_of(goal: str) -> list[str]:
     """Return the goal's distinct words, without numbers, which are seldom seen twice."""
     return sorted(set(re.findall(r"[^\W\d_]+", goal.casefold())))
+
+
+def hashed_words(goal: str) -> list[str]:
+    """Return one of 4,096 keys for each word, so that a bundle gives away no name from a user's logs."""
+    return sorted({digest(word)[:3] for word in words_of(goal)})
 
 
 def plan_probability(episode: Episode) -> float:
