@@ -100,7 +100,7 @@ def test_a_served_memory_shows_no_users_goal_to_the_next(load, model):
 
 def test_an_answer_stands_when_it_cannot_be_recorded(load, tmp_path, monkeypatch, caplog):
     pair = load(f"serve.record={tmp_path / 'served.jsonl'}")
-    monkeypatch.setattr("misstep.serve.recording._append", lambda file, line: 1 / 0)
+    monkeypatch.setattr("misstep.serve.recording.append_line", lambda file, line: 1 / 0)
     assert pair.solve("Lend Dune to Ben.", library()).answer == "Lent to Ben."
     assert "was not recorded" in caplog.text
 
