@@ -18,6 +18,7 @@ warm_start:
   batch_size: 2
   epochs: 1
   critic_examples: 100
+  critic_batch_size: 3  # In batches of 12, so few reviews do not teach the format.
   rehearsal_examples: 0  # Nobody is there to answer a question.
 
 train:
