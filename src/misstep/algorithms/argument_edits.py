@@ -94,7 +94,7 @@ def _edits(log: list[Step], everything: list[Step], usual: Usual, goal: str) -> 
             if _is_own(value, goal):
                 alike[step.tool, name, as_json(value)].append(step)
     for (tool, name, _), steps in alike.items():
-        old, written = steps[0].arguments[name], _written(steps[0])[name]
+        old, written = steps[0].arguments[name], _written(steps[0]).get(name)
         others = (_written(step).get(name) for step in everything if step.tool == tool)
         shares = usual.get((tool, name), {})
         chances = dict.fromkeys(_other_rows(written, results), OTHER_ROW) | dict(_nudged(written))
