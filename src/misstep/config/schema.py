@@ -200,6 +200,7 @@ class RoleEndpoint(Endpoint):
 class Hierarchy(Section):
     target: Rate | None = None
     budget: Positive | None = None
+    unfamiliar: Rate = 0.05
     screen: bool = False
     router: bool = False
     executors: dict[str, str] = {}

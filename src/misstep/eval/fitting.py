@@ -16,7 +16,9 @@ from misstep.eval.ridge import Array, Ridge
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.calibration import Calibration
 from misstep.types.episode import LARGE, PLANNER, Episode
+from misstep.types.familiarity import Familiarity
 from misstep.types.routing import (
+    ALWAYS,
     DIRECT,
     HANDED_OVER,
     LARGE_ROUTE,
@@ -33,12 +35,11 @@ from misstep.types.routing import (
 ESCALATED = "escalated"
 LATER = (ESCALATED, HANDED_OVER)
 """These ways begin as the small route does, so no router can choose them."""
-ALWAYS = 1.01
 CUTS = 20
 """About this many values of each threshold are tried. Each more is a chance to fit noise."""
 HALVINGS, FEWEST = 50, 20
 """Dev tasks are halved this many times for cross-fitting, if there are at least `FEWEST`."""
-MOST_REPLAYS = 1000
+MOST_REPLAYS, MOST_PHRASINGS = 1000, 2000
 THRIFT = (0.01, 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 2.0)
 """Each value is the success that a router would give up to save the mean cost of the dearest route."""
 
@@ -85,7 +86,17 @@ def fit(runner: RolloutRunner, run_for: Callable[[str], Run], calibration: Calib
         played[route] = run_for(route)([replace(spec, route=route) for spec in specs])
     kept = [i for i in range(len(specs)) if all(episodes[i].is_measured for episodes in played.values())]
     measured = {route: [episodes[i] for i in kept] for route, episodes in played.items()}
-    return choose(measured, aims, prospects_of(runner))
+    return choose(measured, aims, prospects_of(runner), familiarity_of(runner) if has_large else None)
+
+
+def familiarity_of(runner: RolloutRunner) -> Familiarity | None:
+    """Learn which goals are as near to training as dev tasks are. The fit holds only for those."""
+    splits, share = runner.splits, runner.config.hierarchy.unfamiliar
+    if not share or len(splits.dev) < FEWEST:
+        return None
+    taught = [task.goal for task in first_few(splits.train, MOST_PHRASINGS)]
+    familiarity = Familiarity.of(taught, [task.goal for task in splits.dev], share)
+    return familiarity if familiarity.least else None
 
 
 def prospects_of(runner: RolloutRunner) -> Prospects | None:
@@ -105,7 +116,10 @@ def prospects_of(runner: RolloutRunner) -> Prospects | None:
 
 
 def choose(
-    played: Mapping[str, Sequence[Episode]], aims: Hierarchy, prospects: Prospects | None = None
+    played: Mapping[str, Sequence[Episode]],
+    aims: Hierarchy,
+    prospects: Prospects | None = None,
+    familiarity: Familiarity | None = None,
 ) -> Fitted:
     """Choose the routing that best meets the aims or, with none, solves the most at the least cost."""
     if not played[SMALL]:
@@ -119,13 +133,16 @@ def choose(
     # Dev tasks are too few to show every gain, so a budget that is left goes to the better model.
     spends = bool(aims.budget) and LARGE_ROUTE in routes and results[LARGE_ROUTE].sum() > results[SMALL].sum()
     chooser = _Chooser(aims, spends)
-    families = [[*family] for family in _families(played, results, costs, prospects)]
+    families = [[*family] for family in _families(played, results, costs, prospects, familiarity)]
     best, held_out = chooser.best([*chain(*families)]), None
     if len(played[SMALL]) >= FEWEST:
         settled, held_out = chooser.cross_fitted([family for family in families if family])
         best = settled if chooser.meets(settled) or not chooser.meets(best) else best
+    if familiarity and not chooser.meets(best) and (bare := choose(played, aims, prospects)).met:
+        return bare
+    learned = {"screen": aims.screen, "prospects": prospects, "familiarity": familiarity}
     return Fitted(
-        best.routing.model_copy(update={"screen": aims.screen, "prospects": prospects}),
+        best.routing.model_copy(update=learned),
         float(best.success.mean()),
         float(best.cost.mean()),
         chooser.meets(best),
@@ -185,6 +202,7 @@ def _families(
     results: Mapping[str, Array],
     costs: Mapping[str, Array],
     prospects: Prospects | None,
+    familiarity: Familiarity | None,
 ) -> Iterator[Iterator[_Option]]:
     """Yield the candidate routings by kind, the simplest first so that they win a tie."""
     confidences = np.array([confidence_in(episode) for episode in played[SMALL]])
@@ -197,6 +215,8 @@ def _families(
         confidences, plans, changes = (
             np.where(own < 0, own, (own + failing) / 2) for own in (confidences, plans, changes)
         )
+    if familiarity:
+        plans = np.where([familiarity.knows(episode.task.goal) for episode in played[SMALL]], plans, -1)
     thresholds, routes = _cuts(confidences), [route for route in played if route not in LATER]
 
     def small_route(table: Mapping[str, Array], routing: Routing) -> Array:

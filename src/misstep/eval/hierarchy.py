@@ -55,6 +55,8 @@ def summarise(played: Mapping[str, Sequence[Episode]], fitted: Fitted) -> dict[s
         "dev": {key: getattr(fitted, key) for key in ("success", "cost", "met", "routes", "held_out")},
         "routes": dict(Counter(map(_way, played[WHOLE]))),
     }
+    if familiarity := fitted.routing.familiarity:
+        summary["unfamiliar"] = fmean(not familiarity.knows(episode.task.goal) for episode in played[WHOLE])
     if LARGE_ALONE not in played:
         return summary
     handed = SCREENED if SCREENED in played else LARGE_ALONE

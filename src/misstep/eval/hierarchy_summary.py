@@ -67,6 +67,11 @@ def routing_remarks(hierarchy: dict[str, Any]) -> list[str]:
         * hierarchy.get("prospects", False)
         + f". Tasks by route: {routes}."
     ]
+    if share := hierarchy.get("unfamiliar"):
+        lines.append(
+            f"{share:.0%} of the goals were unlike any in training, and so were for the large model "
+            "(`hierarchy.unfamiliar`)."
+        )
     dev = hierarchy["dev"]
     if dev.get("routes"):
         ways = [*dev["routes"].items(), ("as fitted", dev)]

@@ -104,7 +104,8 @@ class TrainContext:
     @cached_property
     def logged_mistakes(self) -> list[Episode]:
         """Return the failed attempts in stored episodes, and give `examples` those episodes' solutions."""
-        adopted, mistakes = self.ranks.on_main(lambda: from_episodes(self.examples))
+        with self.progress.stage("replaying stored episodes"):
+            adopted, mistakes = self.ranks.on_main(lambda: from_episodes(self.examples))
         self.examples.adopt(adopted)
         if self.config.warm_start.episodes or self.config.logs or mistakes:
             self.progress.say(

@@ -1,16 +1,18 @@
 """Which model gets a goal: what a run has fitted on its dev tasks, and a bundle keeps."""
 
 import math
-import re
 
 from pydantic import BaseModel
 
 from misstep.core.keys import digest
 from misstep.types.episode import HANDED_BACK, Episode, Stop
+from misstep.types.familiarity import Familiarity, words_in
 
 DIRECT, SMALL, LARGE_ROUTE = "direct", "small", "large"
 HANDED_OVER = "handed_over"
 """The small model began, and passed the task on in place of its first change."""
+ALWAYS = 1.01
+"""Every confidence is below this threshold."""
 ROUTES = {
     DIRECT: "one plan by the small model, unchecked",
     SMALL: "the small model, with checks and repairs",
@@ -53,9 +55,13 @@ class Routing(BaseModel):
     router: Router | None = None
     prospects: Prospects | None = None
     """With this, each threshold is for the mean of the confidence and the large model's chance of failing."""
+    familiarity: Familiarity | None = None
+    """With this, the large model gets an unfamiliar goal whatever the confidence."""
 
     def for_goal(self, goal: str) -> "Routing":
         """Return the routing with the thresholds that this goal's bare confidences are compared with."""
+        if self.familiarity and not self.familiarity.knows(goal):
+            return self.model_copy(update={"plan_threshold": ALWAYS, "familiarity": None, "prospects": None})
         if not self.prospects:
             return self
         failing = 1 - self.prospects.chance(goal)
@@ -65,8 +71,7 @@ class Routing(BaseModel):
 
 
 def words_of(goal: str) -> list[str]:
-    """Return the goal's distinct words, without numbers, which are seldom seen twice."""
-    return sorted(set(re.findall(r"[^\W\d_]+", goal.casefold())))
+    return sorted(set(words_in(goal)))
 
 
 def hashed_words(goal: str) -> list[str]:
