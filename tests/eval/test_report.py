@@ -54,6 +54,11 @@ def test_the_plain_answers_claim_no_more_than_the_intervals_show(found, words):
     assert [answer.word for answer in answers(found)] == words
 
 
+@pytest.mark.parametrize("step", [0, 3])
+def test_rl_is_given_a_part_only_if_the_bundle_holds_one_of_its_steps(step):
+    assert ("GRPO" in answers(results() | {"step": step})[0].reason) == bool(step)
+
+
 @pytest.mark.parametrize(
     ("price", "unit", "middle"), [(1, "cost per task", 150), (0, "large calls per task", 75)]
 )

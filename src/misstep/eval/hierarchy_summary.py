@@ -86,6 +86,8 @@ def routing_remarks(hierarchy: dict[str, Any]) -> list[str]:
             f"It handed over {share:.0%} of the tasks. Handing over as many at random would solve "
             f"{hierarchy['random_success']:.1%}."
         )
+    if (hierarchy.get("recovered") or 0) > 1:  # A share of a small lead would be a large and empty figure.
+        return [*lines, "It solved more than either model alone."]
     if hierarchy.get("recovered") is not None:
         lines.append(
             f"It recovered {hierarchy['recovered']:.0%} of the large model's lead of "

@@ -147,7 +147,7 @@ def remarks(results: dict[str, Any]) -> list[str]:
         planner = f"of step {results['step']}" if results["step"] else "of the warm start"
         lines.append(f"The bundle holds the planner {planner}, and the critic of step {later}.")
     elif results["step"] == 0:
-        lines.append("The bundle holds the warm start: no RL step did as well on dev tasks.")
+        lines.append("The bundle holds the warm start: RL did not run, or did less well on dev tasks.")
     if WITH_CRITIC in results.get("arms", {}):
         lines.append("The bundle runs without the critic, which did not help on dev tasks.")
     weights = results.get("weights", {})
@@ -200,6 +200,8 @@ def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answ
     if results.get("rewarded_steps") == 0 and results["step"]:
         reason += "RL's part: none, since no group's rewards differed. "
         reason += f"Expert iteration's, which is supervised: {_gap(against['warm_start'])}."
+    elif results.get("step") == 0 and not results.get("critic_step"):
+        reason = f"The base model solved {base}, and the warm start {warm}. RL has no part in the bundle."
     else:
         reason += f"GRPO and expert iteration together: {_gap(against['warm_start'])}."
     if "supervised_only" in against:
