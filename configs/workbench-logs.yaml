@@ -37,7 +37,7 @@ warm_start:
   rehearsal_examples: 0
 
 train:
-  max_minutes: 55
+  max_steps: 0  # RL is slow here, and did not help in workbench.yaml. The rest is for a run that tries it.
   tasks_per_step: 12
   temperature: 0.7
   resamples: 0

@@ -115,7 +115,7 @@ def test_a_log_that_only_reads_does_not_demand_its_needless_reads(tmp_path):
 
 def test_the_replay_decides_and_not_the_label(tmp_path):
     wrong = chat(GOAL, search("Ana"), delete("m41"), success=True)
-    examples, _, warnings = learned(tmp_path, wrong, OTHER)
+    examples, _, warnings = learned(tmp_path, wrong, OTHER, train={"max_edits": 0})
     assert (len(examples.runner.splits.train), len(examples.solved)) == (2, 1)
     assert any(warning.startswith("1 logs that seemed good fail on a replay") for warning in warnings)
 
@@ -234,6 +234,37 @@ def test_a_failed_log_that_took_the_wrong_row_gets_another(tmp_path):
 
     log = chat("Delete Ana's newer email.", search("Ana"), delete("m41"), success=False)
     examples, *_ = learned(tmp_path, log, OTHER, checker=second_is_gone)
-    assert ['search(sender="Ana")', "...", "delete(email_id=$1[1].email_id)"] in [
+    assert ['search(sender="Ana")', "delete(email_id=$1[1].email_id)"] in [
         task.solution for task in examples.solved
     ]
+
+
+def bens_stays(task, env, answer):
+    return env.emails == EMAILS if "Ben" in task.goal else bens_is_gone(task, env, answer)
+
+
+def test_a_log_that_only_spoke_is_not_taught_where_a_good_one_looked(tmp_path):
+    logs = chat(GOAL, reply="I am unable to.", success=True), chat(GOAL, search("Ben"), reply="It can stay.")
+    examples, *_ = learned(tmp_path, *logs, checker=bens_stays)
+    assert taught(examples) == [LEAN[0], "It can stay."]
+
+
+def test_a_log_whose_only_look_up_was_a_guess_is_not_taught_as_a_bare_claim(tmp_path):
+    log = chat(GOAL, search("ben@example.com"), reply="There is none.")
+    examples, *_ = learned(tmp_path, log, OTHER, checker=bens_stays)
+    assert [task.goal for task in examples.solved] == ["Delete Eva's email."]
+
+
+class Lenient(Mailbox):
+    def delete(self, email_id: str):
+        return "Gone." if self.emails.pop(email_id, None) else "There is no such email."
+
+
+def test_dithering_after_the_work_is_done_is_not_imitated(tmp_path):
+    log = chat(GOAL, *GOOD, GOOD[0], GOOD[1], GOOD[0], reply="Ben has no email to delete.")
+    assert taught(learned(tmp_path, log, factory=Lenient)[0]) == [*LEAN, "Done."]
+
+
+def test_a_goal_whose_logs_never_came_near_borrows_a_similar_goals_solution(tmp_path):
+    lost = chat(GOAL, search("ben@example.com"), reply="There is none.", success=False)
+    assert taught(learned(tmp_path, lost, OTHER)[0]) == [*LEAN, "Done."]

@@ -4,7 +4,7 @@ from transformers import AutoTokenizer
 from chats import calls, result, user
 from misstep import Task
 from misstep.algorithms.examples import Examples
-from misstep.algorithms.lookups import borrowed_reads
+from misstep.algorithms.lookups import borrowed_plans
 from misstep.algorithms.sft_dataset import in_batches
 from misstep.algorithms.stored import from_episodes
 from misstep.algorithms.targets import Example, encode
@@ -99,7 +99,7 @@ def test_conversations_with_the_same_tools_share_a_batch(size, expected):
 )
 def test_reads_that_still_hold_the_other_goals_values_are_not_borrowed(source, arguments, target):
     known = [(Task(goal=source), [Call(1, "search", kwargs=arguments)])]
-    assert list(borrowed_reads(Task(goal=target), known)) == []
+    assert list(borrowed_plans(Task(goal=target), known)) == []
 
 
 def test_words_that_may_tell_of_a_call_that_was_left_out_are_not_taught(tmp_path):

@@ -37,20 +37,23 @@ def logged_reads(episode: Episode, tools: Mapping[str, Tool]) -> Plan:
     return plan
 
 
-def borrowed_reads(task: Task, known: Sequence[tuple[Task, Plan]]) -> Iterator[Plan]:
-    """Yield the reads of the most similar tasks with the same writes, reworded for this task's goal."""
+def borrowed_plans(task: Task, known: Sequence[tuple[Task, Plan]], least: float = 0.0) -> Iterator[Plan]:
+    """Yield the most similar tasks' plans, reworded for this goal, if they share `least` of its words."""
     words = set(words_of(task.goal))
 
     def overlap(entry: tuple[Task, Plan]) -> float:
         theirs = set(words_of(entry[0].goal))
         return len(words & theirs) / len(words | theirs or {""})
 
-    for other, reads in heapq.nlargest(NEIGHBOURS, known, key=overlap):
-        if (reworded := _reworded(reads, other.goal, task.goal)) is not None:
+    for other, plan in heapq.nlargest(NEIGHBOURS, known, key=overlap):
+        if (
+            overlap((other, plan)) >= least
+            and (reworded := _reworded(plan, other.goal, task.goal)) is not None
+        ):
             yield reworded
 
 
-def _reworded(reads: Plan, source: str, target: str) -> Plan | None:
+def _reworded(calls: Plan, source: str, target: str) -> Plan | None:
     """Swap the words in which two goals differ, or return None if a value may stem from the old goal."""
     old, new = ([*WORD.finditer(goal)] for goal in (source, target))
     old_words, new_words = ([word[0].casefold() for word in words] for words in (old, new))
@@ -63,7 +66,7 @@ def _reworded(reads: Plan, source: str, target: str) -> Plan | None:
     pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, swaps)) or '(?!)'})\b", re.IGNORECASE)
     has_other_numbers = re.findall(r"\d+", source) != re.findall(r"\d+", target)
     plan = []
-    for call in reads:
+    for call in calls:
         arguments = {
             name: pattern.sub(lambda match: swaps.get(match[0].casefold(), match[0]), value)
             if isinstance(value, str)

@@ -31,7 +31,7 @@ def taught_from(solutions: Solutions, task: Task, plan: Plan, doubted: Collectio
         return None
     # Where the work is the change, its words may tell of a call that is gone.
     quiet = task.model_copy(update={"reply": ""}) if replay.effects else task
-    tries = [(quiet, lean), (task, lean)] if len(lean) < len(plan) else []
+    tries = [(quiet, lean), (task, lean)] if 0 < len(lean) < len(plan) else []
     # Where no tool is marked, any call may be a look-up.
     has_marks = any(tool.read_only for tool in runner.environments.studied.values())
     forms = ((own, calls if has_marks else solutions.paced(calls)) for own, calls in [*tries, (task, plan)])
@@ -52,8 +52,9 @@ async def pruned(runner: RolloutRunner, task: Task, plan: Plan, doubted: Collect
             replay, await _replayed(runner, task, _without(plan, void | numbers)), void | numbers
         ):
             void |= numbers
+    needless = guesses | _dead_ends(replay, doubted) | _second_looks(replay, void)
     same = [call.with_references(lambda to: replace(to, step=repeats.get(to.step, to.step))) for call in plan]
-    return _without(same, (guesses | _dead_ends(replay, doubted)) - used | void | repeats.keys())
+    return _without(same, needless - used | void | repeats.keys())
 
 
 async def _replayed(runner: RolloutRunner, task: Task, plan: Plan) -> Solution:
@@ -93,6 +94,13 @@ def _dead_ends(replay: Solution, doubted: Collection[int]) -> set[int]:
     }
 
 
+def _second_looks(replay: Solution, void: Collection[int]) -> set[int]:
+    """Return the reads after the last change that were made before it too, and so only check on it."""
+    last = max({step.number for step in replay.steps if not step.read_only} - {*void}, default=0)
+    earlier = {step.action for step in replay.steps if step.number < last}
+    return {step.number for step in replay.steps if step.number > last and step.action in earlier}
+
+
 def _is_retry(first: Step, second: Step, goal: str) -> bool:
     """Return whether the second read found what the first did not, for the same words of the goal."""
     asked, again = (
@@ -109,14 +117,18 @@ def _has_data(step: Step) -> bool:
 def _overwritten(replay: Solution) -> Iterator[set[int]]:
     """Yield each change that a later one wrote over, with that one if it only put things back.
 
-    So is one that changed nothing and was made again in another way: many tools refuse in a plain sentence.
+    So is one that changed nothing, and was a repeat or was made again in another way: many tools refuse in a
+    plain sentence.
     """
     states = [] if replay.is_blind else replay.states
     written = [changes(before, after) for before, after in pairwise(states)]
     for place, (step, own) in enumerate(zip(replay.steps, written, strict=False)):
         if not (own or step.read_only or _has_data(step)):
             again = (replay.steps[n] for n in range(place + 1, len(written)) if written[n])
-            if any(other.tool == step.tool and _share_an_argument(step, other) for other in again):
+            is_repeat = any(replay.steps[n].action == step.action for n in range(place) if written[n])
+            if is_repeat or any(
+                other.tool == step.tool and _share_an_argument(step, other) for other in again
+            ):
                 yield {step.number}
         later = (n for n in range(place + 1, len(written)) if own and own.keys() <= written[n].keys())
         if (over := next(later, None)) is not None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, islice, starmap, takewhile, zip_longest
 
 from misstep.algorithms.examples import Examples
-from misstep.algorithms.lookups import borrowed_reads, logged_reads
+from misstep.algorithms.lookups import borrowed_plans, logged_reads
 from misstep.algorithms.mending import mended
 from misstep.algorithms.pruning import taught_from
 from misstep.config.schema import LOGS
@@ -115,7 +115,7 @@ def _by_analogy(examples: Examples, adopted: Sequence[Task]) -> list[Task]:
     for task in (task for task in examples.runner.splits.train if task.fingerprint in left):
         known = by_writes[frozenset(call.tool for call in solution_plan(task)) - reading]
         solved.append(
-            next(filter(None, (_after(examples, reads, task) for reads in borrowed_reads(task, known))), None)
+            next(filter(None, (_after(examples, reads, task) for reads in borrowed_plans(task, known))), None)
         )
     return [*filter(None, solved)]
 
