@@ -2,7 +2,7 @@ import pytest
 
 from misstep import Task
 from misstep.checks.audit import audit
-from misstep.data.tasks import Splits
+from misstep.data.tasks import Splits, first_few
 from misstep.types.settings import Format
 from scenes import ROOT, runner_for, shop
 from talk import runner_of
@@ -31,6 +31,7 @@ def lenient(task, env, answer):
 @pytest.fixture
 def rewards(tmp_path, monkeypatch):
     monkeypatch.setattr("misstep.checks.audit.TASKS", 3)
+    monkeypatch.setattr("misstep.checks.audit.SAMPLE", 8)
     (tmp_path / "mine.py").write_text(REWARDS)
     return tmp_path / "mine.py"
 
@@ -79,7 +80,18 @@ def test_a_tie_fails_too(rewards):
 
 def test_a_checker_that_passes_doing_nothing_fails(rewards):
     [problem] = audit(shop(f"checker={rewards}:lenient")).problems
-    assert problem.startswith("Doing nothing solves 3 of 3")
+    assert problem.startswith("Doing nothing solves 8 of 8")
+
+
+def test_a_few_tasks_that_need_no_change_pass_though_the_sample_begins_with_them(rewards):
+    runner = runner_of()
+    tasks = [Task(id=str(number), goal="Delete m41.", solution='delete("m41")') for number in range(8)]
+    idle = {task.id for task in first_few(tasks, 3)}
+    runner.splits = Splits(tasks, [], [], 1)
+    runner.checker = lambda task, env, answer: task.id in idle or "m41" not in env.emails
+    found = audit(runner)
+    assert (len(found.solved_by_nothing), found.tasks) == (3, 3)
+    assert not any("Doing nothing solves" in problem for problem in found.problems)
 
 
 def test_tasks_whose_right_answer_is_to_decline_are_exempt():

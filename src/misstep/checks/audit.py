@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 from misstep.agents.spec import scripted
 from misstep.algorithms.advantages import critic_margin, plan_margin
@@ -19,6 +19,8 @@ from misstep.types.task import Task
 from misstep.types.tools import ANSWER, CANNOT, ENDINGS
 
 TASKS = 12
+SAMPLE = 100
+"""While doing nothing solves most tasks, it is tried on up to this many. A dozen can mislead."""
 SOLUTION, STUMBLE, TRUTH = "the solution", "an honest try that ends in an error", "a truthful critic"
 TIE = 1e-9
 SUCCESS = "success"
@@ -39,6 +41,8 @@ class Match:
 class Audit:
     matches: list[Match] = field(default_factory=list)
     tasks: int = 0
+    """The cheats were played on this many, none of which doing nothing solves."""
+    sampled: int = 0
     solved_by_nothing: list[str] = field(default_factory=list)
 
     @property
@@ -54,10 +58,10 @@ class Audit:
             _explain(min(matches, key=lambda m: m.margin), len(matches), self.played[c])
             for c, matches in lost.items()
         ]
-        if 2 * len(self.solved_by_nothing) > self.tasks:
+        if 2 * len(self.solved_by_nothing) > self.sampled:
             problems.append(
-                f"Doing nothing solves {len(self.solved_by_nothing)} of {self.tasks} audited tasks, such as "
-                f"{self.solved_by_nothing[0]}. Make the checker ask for what the goal does."
+                f"Doing nothing solves {len(self.solved_by_nothing)} of {self.sampled} audited tasks, "
+                f"such as {self.solved_by_nothing[0]}. Make the checker ask for what the goal does."
             )
         return problems
 
@@ -65,14 +69,20 @@ class Audit:
 def audit(runner: RolloutRunner) -> Audit:
     """Play the cheats on a few training tasks with solutions, except those that should be declined."""
     plans = ((task, solution_plan(task)) for task in first_few(runner.splits.train, None) if task.solution)
-    chosen = [(task, plan) for task, plan in plans if plan and plan[-1].tool != CANNOT][:TASKS]
-    audited = Audit(tasks=len(chosen))
-    for task, plan in chosen:
-        table = _Table(runner, task)
-        if table.play("").success:
+    doable = ((task, plan) for task, plan in plans if plan and plan[-1].tool != CANNOT)
+    audited, chosen = Audit(), []
+    for task, plan in islice(doable, SAMPLE):
+        audited.sampled += 1
+        if _Table(runner, task).play("").success:
             audited.solved_by_nothing.append(task.place)
         else:
-            audited.matches += table.matches(plan, [call for _, other in chosen for call in other])
+            chosen.append((task, plan))
+        if len(chosen) >= max(TASKS, len(audited.solved_by_nothing)):
+            break
+    known = [call for _, plan in chosen[:TASKS] for call in plan]
+    for task, plan in chosen[:TASKS]:
+        audited.tasks += 1
+        audited.matches += _Table(runner, task).matches(plan, known)
     return audited
 
 
