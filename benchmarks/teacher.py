@@ -65,7 +65,7 @@ class Expert(BaseHTTPRequestHandler):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--alone", type=int, nargs="*", default=[20], help="RL steps of runs with no teacher")
-    parser.add_argument("--taught", type=int, nargs="*", default=[10], help="RL steps of runs with one")
+    parser.add_argument("--taught", type=int, nargs="*", default=[10, 18], help="RL steps with one")
     parser.add_argument("--budget", type=float, default=3.0)
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="a config override")
     arguments = parser.parse_args()
