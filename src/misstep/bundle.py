@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from misstep.config.schema import Config
 from misstep.core.errors import UserError
 from misstep.core.files import read_versioned, write_text
-from misstep.types.calibration import Calibration, Weights
+from misstep.types.calibration import EVEN, Calibration, Weights
 from misstep.types.episode import CRITIC
 from misstep.types.probes import Probe
 from misstep.types.routing import Routing
@@ -19,7 +19,7 @@ from misstep.types.tools import Tool
 VERSION, PROMPT_FORMAT = 2, 2
 MANIFEST, MEMORY = "manifest.json", "memory.sqlite"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-SLOPE, BIAS = "confidence_slope", "confidence_bias"
+SLOPE, BIAS, HOLD_BELOW = "confidence_slope", "confidence_bias", "hold_below"
 
 
 class Manifest(BaseModel):
@@ -55,12 +55,18 @@ class Manifest(BaseModel):
     @property
     def calibration(self) -> Calibration:
         slope, bias = self.thresholds.get(SLOPE, 1.0), self.thresholds.get(BIAS, 0.0)
-        return Calibration(slope, bias, *map(self.weights.get, ("verdict", "erred", "change")))
+        verdict, erred, change = map(self.weights.get, ("verdict", "erred", "change"))
+        return Calibration(slope, bias, verdict, erred, change, self.thresholds.get(HOLD_BELOW, EVEN))
 
     def as_config(self) -> Config:
         """Return the manifest's settings, as a config that overrides can be applied to."""
         held = {key: getattr(self, key) for key in ("model", "revision", "format", "system", "agent")}
         return Config(env="", tasks="", **held)
+
+
+def thresholds_of(calibration: Calibration) -> dict[str, float]:
+    held = {HOLD_BELOW: calibration.hold_below} if calibration.change else {}
+    return {SLOPE: calibration.slope, BIAS: calibration.bias} | held
 
 
 def fill_bundle(folder: Path, manifest: Manifest, source: Path) -> None:

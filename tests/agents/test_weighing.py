@@ -71,12 +71,19 @@ def test_the_weights_decide_whether_a_change_runs_if_its_review_can_be_read(logp
     assert episode.changed is runs
 
 
-def test_the_objection_of_a_critic_that_has_weight_stands():
+def test_a_critic_that_has_weight_can_fail_an_attempt_against_the_fit_but_not_hold_a_change():
     lenient = Weights(critic=0.1, planner=1.0, bias=5.0)
     _, episode = played(Planner(RIGHT, SURE, SURE), Critic(failed()), verdict=lenient)
     assert not episode.reflections[0].is_solved
     _, episode = played(Planner(RIGHT, SURE), Critic(SOLVED, "hold"), "agent.review=before", change=lenient)
-    assert not episode.changed
+    assert episode.changed
+
+
+@pytest.mark.parametrize(("threshold", "runs"), [(0.5, False), (0.3, True)])
+def test_a_change_is_held_below_the_fitted_threshold(threshold, runs):
+    fit = {"change": Weights(critic=0.0, planner=0.0, bias=-0.4), "hold_below": threshold}
+    _, episode = played(Planner(RIGHT, SURE), Critic(SOLVED), "agent.review=before", **fit)
+    assert episode.changed is runs
 
 
 def test_a_held_change_is_not_passed_off_as_nothing_to_do():

@@ -81,6 +81,20 @@ def test_dev_tasks_fit_weights_that_hold_what_a_lenient_critic_would_let_run():
     assert state.calibrations[0].weights.keys() == {"verdict", "erred", "change"}
 
 
+@pytest.mark.parametrize(("right", "wrong", "is_lowered"), [(4, 6, True), (0, 6, False)])
+def test_the_threshold_falls_where_holding_loses_tasks_and_wins_none(right, wrong, is_lowered):
+    """The planner is as unsure of some right plans as of the wrong ones, and repairs neither."""
+    doubted = shop_task().model_copy(update={"goal": "Perhaps."})
+    other = shop_task(requests=[("add", "towel"), ("ship", "Leeds")]).model_copy(update={"goal": "Perhaps."})
+    tasks = [shop_task()] * (12 - right - wrong) + [doubted] * right + [other] * wrong
+    planner = Saying(lambda seen: RIGHT + "\n5. view($1)" * ("Perhaps" in seen) * 4)
+    critic = Saying(lambda seen: "run" if "next call: " in seen else SOLVED)
+    tasks = [task.model_copy(update={"id": f"{i}"}) for i, task in enumerate(tasks)]
+    state = measured("before", tasks, planner, critic)
+    assert (state.calibrations[0].hold_below < 0.5) is is_lowered
+    assert state.dev_success == {0: 0.5}
+
+
 def test_few_failures_fit_no_weights():
     assert not leniently(failures=4).calibrations[0].weights
 

@@ -9,15 +9,15 @@ import re
 
 from misstep.render.critic import HOLD, RUN
 from misstep.render.replies import verdict_token
-from misstep.types.calibration import Calibration, Weighing, Weights
+from misstep.types.calibration import EVEN, Calibration, Weighing, Weights
 from misstep.types.episode import LARGE, PLANNER, Episode, Step, Turn
 from misstep.types.messages import Status
 from misstep.types.reflection import Next, Reflection, Verdict
 
 NOISE = 0.01
 """Log-probabilities nearer to zero than this differ mostly by rounding."""
-EVEN, OBJECTED = 0.5, 0.499
-"""The objection of a critic that has any weight keeps the chance below even."""
+OBJECTED = 0.499
+"""A failed verdict, from a critic that has any weight, keeps the chance below even."""
 DOUBT = "check this work, which is more likely wrong than right"
 
 
@@ -28,7 +28,7 @@ def lets_run(episode: Episode, review: Turn, calibration: Calibration) -> bool:
     approves = answer[1] == RUN
     turns = [written[-1] for written in _writing(episode)]  # Those that wrote this change and the held ones.
     chance = _chance(episode, review, 1, approves, turns, calibration.change)
-    return approves if chance is None else chance >= EVEN
+    return approves if chance is None else chance >= calibration.hold_below
 
 
 def change_confidence(episode: Episode, change: Step, calibration: Calibration) -> float:
@@ -53,7 +53,9 @@ def weighed(episode: Episode, review: Turn, reflection: Reflection, calibration:
     if place is not None and not (reflection.problem or attempt.milestone):
         turns = [turn for written in _writing(episode) for turn in written]
         weights = calibration.erred if has_erred else calibration.verdict
-        chance = _chance(episode, review, place + 1, reflection.is_solved, turns, weights)
+        # Where tasks are harder than the dev tasks, a fit that overrules failed verdicts passes failures.
+        most = OBJECTED if weights and weights.critic and not reflection.is_solved else 1.0
+        chance = _chance(episode, review, place + 1, reflection.is_solved, turns, weights, most)
     if chance is None:
         confidence = calibration.confidence(reflection.confidence, reflection.is_solved)
         return reflection.model_copy(update={"confidence": confidence})
@@ -68,7 +70,13 @@ def weighed(episode: Episode, review: Turn, reflection: Reflection, calibration:
 
 
 def _chance(
-    episode: Episode, review: Turn, tokens: int, approves: bool, turns: list[Turn], weights: Weights | None
+    episode: Episode,
+    review: Turn,
+    tokens: int,
+    approves: bool,
+    turns: list[Turn],
+    weights: Weights | None,
+    most: float = 1.0,
 ) -> float | None:
     """Weigh a review, whose first `tokens` lead to its decision, against the planner's `turns`.
 
@@ -81,8 +89,8 @@ def _chance(
     critic = sum([*(episode.checklist.logprobs if episode.checklist else ()), *review.logprobs[:tokens]])
     certainty, planner = math.log1p(1 / (NOISE - critic)), sum(turn.deciding_logprob for turn in turns)
     weighing = Weighing(critic=certainty if approves else -certainty, planner=-math.log(NOISE - planner))
-    if weights:  # Where tasks are harder than the dev tasks, a fit that overrules objections passes failures.
-        weighing.chance = min(weights.chance(weighing), OBJECTED if weights.critic and not approves else 1.0)
+    if weights:
+        weighing.chance = min(weights.chance(weighing), most)
     review.weighing = weighing
     return weighing.chance
 

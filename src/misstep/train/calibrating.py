@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from misstep.algorithms.change_reviews import wrong_change
 from misstep.rollouts.review_metrics import reviews_in, scores_in
-from misstep.types.calibration import UNCALIBRATED, Calibration, Weighing, Weights
+from misstep.types.calibration import EVEN, UNCALIBRATED, Calibration, Weighing, Weights
 from misstep.types.episode import Episode
 
 FEWEST = 5
 """Weights may overrule the critic, so they need this many successes and as many failures."""
 HOLDING_NOTHING = Calibration(change=Weights(0.0, 0.0, 1.0))
 """Under this each change is reviewed and then run, so that its outcome is known."""
+ALWAYS_HELD = 0.25
+"""A change with a lower chance of being right is held, whatever that cost on the dev tasks."""
 Cases = list[tuple[Weighing, bool]]
 
 
@@ -26,6 +28,26 @@ def with_errors(calibration: Calibration, episodes: Sequence[Episode]) -> Calibr
     """Fit `erred`, where changes could be held. It passes no failure, so it needs no success."""
     cases = _verdicts(episodes, erred=True)
     return calibration._replace(erred=Weights.fit(cases) if len(cases) >= FEWEST else None)
+
+
+def hold_threshold(unheld: Sequence[Episode], held: Sequence[Episode]) -> float:
+    """Return the highest threshold, up to even, at which holding changes loses no success.
+
+    The same tasks were played with nothing held, and with changes held below an even chance.
+    """
+    gains = [
+        (chance, bool(episode.success) - bool(other.success))
+        for other, episode in zip(unheld, held, strict=True)
+        if other.is_measured and episode.is_measured and (chance := _first_hold(episode)) is not None
+    ]
+    tried = {EVEN, *(chance for chance, _ in gains)}
+    free = (most for most in tried if sum(gain for chance, gain in gains if chance < most) >= 0)
+    return max(ALWAYS_HELD, *free)
+
+
+def _first_hold(episode: Episode) -> float | None:
+    chances = (turn.weighing.chance for turn in episode.asides if turn.weighing)
+    return next((chance for chance in chances if chance is not None and chance < EVEN), None)
 
 
 def _fitted(cases: Cases) -> Weights | None:

@@ -14,7 +14,7 @@ from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.solution_search import Found
 from misstep.backends.formats import untrained_config
 from misstep.backends.model import Model
-from misstep.bundle import BIAS, MEMORY, SLOPE, Manifest, fill_bundle
+from misstep.bundle import MEMORY, Manifest, fill_bundle, thresholds_of
 from misstep.core.errors import UserError
 from misstep.core.files import new_folder, read_versioned
 from misstep.rollouts.runner import RolloutRunner
@@ -109,7 +109,7 @@ def publish(model: Model, runner: RolloutRunner, run: RunFolder, state: State, t
         agent=config.agent.model_copy(update={"review": review}),
         roles=list(runner.local),
         tools=tools,
-        thresholds={SLOPE: calibration.slope, BIAS: calibration.bias} if calibration else {},
+        thresholds=thresholds_of(calibration) if calibration else {},
         weights=calibration.weights if calibration else {},
         step=step,
         critic_step=state.critic_step,

@@ -9,11 +9,11 @@ from misstep.data.tasks import first_few
 from misstep.rollouts.metrics import measure
 from misstep.run_folder import RunFolder
 from misstep.train import alerts
-from misstep.train.calibrating import HOLDING_NOTHING, calibration_from, with_errors
+from misstep.train.calibrating import HOLDING_NOTHING, calibration_from, hold_threshold, with_errors
 from misstep.train.checkpoints import State
 from misstep.train.context import TrainContext
 from misstep.train.tracking import Tracker
-from misstep.types.calibration import UNCALIBRATED
+from misstep.types.calibration import UNCALIBRATED, Calibration
 from misstep.types.episode import CRITIC, PLANNER, ROLES, Episode, Turn
 from misstep.types.messages import USER
 from misstep.types.settings import ReviewTime, planner_alone
@@ -104,14 +104,23 @@ def _calibrated(context: TrainContext, specs: list[RolloutSpec], state: State) -
         unreviewed = [replace(spec, review=ReviewTime.AFTER) for spec in replays]
         played = context.run(unreviewed, title="dev tasks: review after")
     if review != ReviewTime.AFTER:
-        reviewed = [
-            replace(spec, asides=_unweighed(e.asides)) for spec, e in zip(replays, watched, strict=True)
-        ]
-        before = context.run(reviewed, title="dev tasks: review before")
+        before = _reviewed(context, specs, watched, calibration)
+        if (threshold := hold_threshold(watched, before)) < calibration.hold_below:
+            calibration = calibration._replace(hold_below=threshold)
+            before = _reviewed(context, specs, watched, calibration)
         played = before if review == ReviewTime.BEFORE else _better_review(context, played, before, state)
     if (calibration := with_errors(calibration, played)) != UNCALIBRATED:
         state.calibrations[state.step] = calibration
     return played
+
+
+def _reviewed(
+    context: TrainContext, specs: list[RolloutSpec], watched: list[Episode], calibration: Calibration
+) -> list[Episode]:
+    """Replay the first attempts and their reviews, which now may hold a change."""
+    pairs = zip(_again(specs, watched, calibration=calibration), watched, strict=True)
+    reviewed = [replace(spec, asides=_unweighed(episode.asides)) for spec, episode in pairs]
+    return context.run(reviewed, title="dev tasks: review before")
 
 
 def _unweighed(turns: list[Turn]) -> list[Turn]:

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 EDGE = 1e-6
+EVEN = 0.5
 PRIOR = 0.1
 """The prior pulls each weight towards its usual value, which keeps it finite on few or separable cases."""
 
@@ -48,7 +49,9 @@ class Calibration(NamedTuple):
     erred: Weights | None = None
     """These judge an attempt with an error, or a change that was held."""
     change: Weights | None = None
-    """These decide whether a change runs."""
+    """These give the chance that a change is right."""
+    hold_below: float = EVEN
+    """A change is held if that chance is below this."""
 
     @property
     def weights(self) -> dict[str, Weights]:
