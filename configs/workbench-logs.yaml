@@ -37,7 +37,7 @@ warm_start:
   rehearsal_examples: 0
 
 train:
-  max_steps: 0  # RL is slow here, and did not help in workbench.yaml. The rest is for a run that tries it.
+  max_steps: 0  # RL is slow here, and ten steps gained nothing measurable. The rest is for a longer try.
   tasks_per_step: 12
   temperature: 0.7
   resamples: 0
