@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from misstep.bundle import Manifest, thresholds_of
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
 from misstep.train.dev_tasks import measure_checkpoint, with_last_critic
@@ -93,6 +94,12 @@ def test_the_threshold_falls_where_holding_loses_tasks_and_wins_none(right, wron
     state = measured("before", tasks, planner, critic)
     assert (state.calibrations[0].hold_below < 0.5) is is_lowered
     assert state.dev_success == {0: 0.5}
+
+
+def test_a_manifest_gives_back_the_fitted_threshold():
+    fitted = leniently(failures=6).calibrations[0]._replace(hold_below=0.3)
+    manifest = Manifest.model_construct(thresholds=thresholds_of(fitted), weights=fitted.weights)
+    assert manifest.calibration == fitted
 
 
 def test_few_failures_fit_no_weights():

@@ -70,20 +70,18 @@ def audit(runner: RolloutRunner) -> Audit:
     """Play the cheats on a few training tasks with solutions, except those that should be declined."""
     plans = ((task, solution_plan(task)) for task in first_few(runner.splits.train, None) if task.solution)
     doable = ((task, plan) for task, plan in plans if plan and plan[-1].tool != CANNOT)
-    audited, chosen = Audit(), []
+    idle, real = [], []
     for task, plan in islice(doable, SAMPLE):
-        audited.sampled += 1
         if _Table(runner, task).play("").success:
-            audited.solved_by_nothing.append(task.place)
+            idle.append(task.place)
         else:
-            chosen.append((task, plan))
-        if len(chosen) >= max(TASKS, len(audited.solved_by_nothing)):
+            real.append((task, plan))
+        if len(real) >= max(TASKS, len(idle)):
             break
-    known = [call for _, plan in chosen[:TASKS] for call in plan]
-    for task, plan in chosen[:TASKS]:
-        audited.tasks += 1
-        audited.matches += _Table(runner, task).matches(plan, known)
-    return audited
+    chosen = real[:TASKS]
+    known = [call for _, plan in chosen for call in plan]
+    matches = [match for task, plan in chosen for match in _Table(runner, task).matches(plan, known)]
+    return Audit(matches, tasks=len(chosen), sampled=len(idle) + len(real), solved_by_nothing=idle)
 
 
 @dataclass(frozen=True)

@@ -98,10 +98,10 @@ def _calibrated(context: TrainContext, specs: list[RolloutSpec], state: State) -
     if CRITIC not in context.runner.roles:
         return watched
     calibration, review = calibration_from(watched), context.config.agent.review
-    played, replays = watched, _again(specs, watched, calibration=calibration)
+    played = watched
     # A review that could not be weighed may have held a change all the same.
     if review != ReviewTime.BEFORE and (calibration.verdict or measure(watched)["held_rate"]):
-        unreviewed = [replace(spec, review=ReviewTime.AFTER) for spec in replays]
+        unreviewed = _again(specs, watched, calibration=calibration, review=ReviewTime.AFTER)
         played = context.run(unreviewed, title="dev tasks: review after")
     if review != ReviewTime.AFTER:
         before = _reviewed(context, specs, watched, calibration)
