@@ -14,7 +14,7 @@ generate = plugins.load(f"{ROOT}/rollouts/shop_tasks.py:generate", "tasks")
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 @pytest.mark.slow
 def test_every_shipped_config_passes_check(path):
-    if path.stem == "workbench" and not os.environ.get("WORKBENCH_DIR"):
+    if path.stem.startswith("workbench") and not os.environ.get("WORKBENCH_DIR"):
         pytest.skip("WORKBENCH_DIR is not set")
     findings = check(RolloutRunner(read_config(path, ["allow_code=true"])))
     assert len(findings.tools) >= {"coding": 1, "helpdesk": 7, "mcp": 4, "textworld": 1}.get(path.stem, 12)
