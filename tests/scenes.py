@@ -1,8 +1,11 @@
 """Scripted policies, shop tasks and tiny models, shared by the tests."""
 
 import asyncio
+import os
 import re
 from pathlib import Path
+
+import pytest
 
 from misstep.agents.spec import RolloutSpec
 from misstep.config.reader import read_config
@@ -14,6 +17,9 @@ from misstep.types.plan import parse_plan
 from misstep.types.task import Task
 
 ROOT = Path(__file__).parent.parent
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+"""The tiny models run here."""
+cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="tests a path that only a CPU takes")
 OPEN = '1. find_order("Ana")\n2. unlock($1)\n'
 RIGHT = OPEN + '3. add($1, "mug")\n4. ship($1, "Rome")'
 FORGETFUL = OPEN + '3. add($1, "mug")'
@@ -152,7 +158,7 @@ def load_tiny(name, adapters=("planner", "critic"), **runtime):
     from misstep.backends.model import Model
     from misstep.config.schema import Lora, Runtime
 
-    model = Model(name, None, Runtime(**{"device": "cpu", "dtype": "float32"} | runtime))
+    model = Model(name, None, Runtime(**{"device": DEVICE, "dtype": "float32"} | runtime))
     for adapter in adapters:
         model.add_adapter(adapter, Lora(r=4, alpha=8), seed=0)
         for parameter in model.parameters(adapter):
@@ -182,9 +188,9 @@ warm_start: {{epochs: 1, repair_examples: 2, critic_examples: 8, checklist_examp
 train: {{max_steps: 4, save_steps: 2, kl_steps: 2, critic_steps: 1, critic_groups: 2, resamples: 0,
   tasks_per_step: 3, num_generations: 3, critic_generations: 3}}
 eval: {{max_tasks: 4, max_dev_tasks: 2, controls: [], broken_plans: 0}}
-runtime: {{device: cpu, dtype: float32}}
+runtime: {{device: DEVICE, dtype: float32}}
 wandb: {{mode: disabled}}
-"""
+""".replace("DEVICE", DEVICE)
 
 
 def write_project(folder, model):

@@ -130,7 +130,7 @@ def test_a_flex_kernel_that_fails_or_is_wrong_fails_its_trial(tiny, monkeypatch)
     def causal(*states, block_mask, **settings):
         return torch.nn.functional.scaled_dot_product_attention(*states, is_causal=True, **settings)
 
-    base = load_tiny(tiny).base
+    base = load_tiny(tiny, device="cpu").base
     for kernel, problem in [(masked, ""), (causal, "its output differs"), (None, "TypeError")]:
         monkeypatch.setattr(flex, "_kernel", lambda kernel=kernel: kernel)
         assert try_flex(base) == problem

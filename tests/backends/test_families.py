@@ -11,7 +11,7 @@ from misstep.backends.completions import Completion
 from misstep.backends.logprobs import token_logprobs
 from misstep.backends.sampler import Sampler
 from misstep.train.whitening import whiteners
-from scenes import load_tiny, write_tiny_model
+from scenes import DEVICE, cpu_only, load_tiny, write_tiny_model
 
 GRANITE = {"num_local_experts": 0, "shared_intermediate_size": 48, "logits_scaling": 3.0, "mamba_n_heads": 8}
 MAMBA = {"mamba_d_state": 8, "mamba_chunk_size": 16, "position_embedding_type": "nope"}
@@ -54,7 +54,7 @@ def tokens(count, seed):
 
 
 def plain(model, text, start):
-    logits = model.peft(input_ids=torch.tensor([text])).logits[0, start - 1 : -1]
+    logits = model.peft(input_ids=torch.tensor([text], device=DEVICE)).logits[0, start - 1 : -1]
     return logits.log_softmax(-1)[range(len(logits)), text[start:]]
 
 
@@ -96,6 +96,7 @@ def test_gradients_match_transformers(tmp_path, family, shared):
     assert len(whiteners(model, "planner", texts)) == len(model.layers("planner"))
 
 
+@cpu_only
 @pytest.mark.parametrize("family", ["Llama 3", "Gemma 3 1B", "LFM2"])
 def test_a_pass_over_many_tokens_keeps_less_and_gives_the_same_gradient(tmp_path, monkeypatch, family):
     model, text = load(family, tmp_path), tokens(200, 0)

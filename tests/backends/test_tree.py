@@ -12,7 +12,7 @@ from misstep.backends.tree import Tree
 from misstep.config.schema import Lora
 from misstep.core.errors import UserError
 from misstep.types.reflection import parse_reflection, reflection_pattern
-from scenes import load_tiny, write_tiny_model
+from scenes import DEVICE, load_tiny, write_tiny_model
 
 
 def branching(count=12, seed=0):
@@ -28,8 +28,9 @@ def branching(count=12, seed=0):
 def plain_logprobs(model, adapter, sequence, start, temperature=1.0):
     """Straight from PEFT and transformers."""
     model.peft.set_adapter(adapter)
-    logits = model.peft(input_ids=torch.tensor([sequence])).logits[0, start - 1 : -1].float()
-    return (logits / temperature).log_softmax(-1).gather(1, torch.tensor(sequence[start:]).unsqueeze(1))[:, 0]
+    ids = torch.tensor([sequence], device=DEVICE)
+    logits = model.peft(input_ids=ids).logits[0, start - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1).gather(1, ids[0, start:, None])[:, 0]
 
 
 @pytest.mark.parametrize("architecture", ["Llama", "Qwen2", "Qwen3"])
@@ -117,7 +118,7 @@ def test_greedy_sampling_matches_generate(tiny):
     for completion in sample(model, branching(4)):
         model.peft.set_adapter("planner")
         expected = model.peft.generate(
-            input_ids=torch.tensor([completion.prompt]), max_new_tokens=12, do_sample=False
+            input_ids=torch.tensor([completion.prompt], device=DEVICE), max_new_tokens=12, do_sample=False
         )
         assert completion.prompt + completion.ids == expected[0].tolist()
         assert completion.cut != completion.ended
@@ -138,7 +139,8 @@ def test_samples_follow_the_models_distribution(tiny):
     model, prompt = load_tiny(tiny), branching()[0]
     firsts = torch.tensor([d.ids[0] for d in sample(model, [prompt] * 4000, temperature=0.4, tokens=1)])
     model.peft.set_adapter("planner")
-    expected = (model.peft(input_ids=torch.tensor([prompt])).logits[0, -1] / 0.4).softmax(-1)
+    logits = model.peft(input_ids=torch.tensor([prompt], device=DEVICE)).logits[0, -1]
+    expected = (logits / 0.4).softmax(-1).cpu()
     assert expected.max() > 0.05
     assert (torch.bincount(firsts, minlength=len(expected)) / 4000 - expected).abs().max() < 0.025
 

@@ -15,7 +15,7 @@ from misstep.train.ranks import Ranks
 from misstep.train.schedule import Schedule
 from misstep.train.trl_trainers import PRIVATE, Reinforced, Supervised
 from misstep.types.sample import Sample
-from scenes import load_tiny
+from scenes import DEVICE, cpu_only, load_tiny
 
 pytestmark = pytest.mark.slow
 
@@ -62,13 +62,13 @@ def test_tree_gradient_matches_stock_trl(tiny, tmp_path, runtime, beta):
     assert metrics["logprob_gap_max"] < 1e-4
 
     twin = load_tiny(tiny, ("planner", "critic", "warm"))
-    arguments = GRPOConfig(tmp_path, use_cpu=True, bf16=False, temperature=0.8, report_to="none")
+    arguments = GRPOConfig(tmp_path, use_cpu=DEVICE == "cpu", bf16=False, temperature=0.8, report_to="none")
     prompts = Dataset.from_dict({"prompt": ["p"] * 8})
     stock = GRPOTrainer(twin.peft, lambda **_: [], arguments, prompts, processing_class=twin.chat.tokenizer)
     stock.beta = beta
 
     def padded(values, side="right"):
-        return torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, values)], True, END, side)
+        return torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, values)], True, END, side).to(DEVICE)
 
     inputs = {
         "prompt_ids": padded([row.prompt for row in rows], "left"),
@@ -100,8 +100,8 @@ def test_the_warm_starts_gradient_matches_the_models_own_loss(tiny, dtype, toler
     Gradients(model, Ranks(True), 1e9).supervised(trainer, "critic", rows)
     twin.peft.set_adapter("critic")
     for row in rows:
-        labels = torch.tensor([[-100] * len(row.prompt) + row.ids])
-        loss = twin.peft(input_ids=torch.tensor([row.tokens]), labels=labels).loss
+        labels = torch.tensor([[-100] * len(row.prompt) + row.ids], device=DEVICE)
+        loss = twin.peft(input_ids=torch.tensor([row.tokens], device=DEVICE), labels=labels).loss
         (loss * len(row.ids) / sum(len(row.ids) for row in rows)).backward()
     expected = gradient_of(twin, "critic")
     assert (gradient_of(model, "critic") - expected).norm() < tolerance * expected.norm()
@@ -244,10 +244,12 @@ def test_long_episodes_compute_each_distinct_token_once_and_give_the_unshared_gr
     for row in rows:
         distinct.add(row.tokens[:-1])
     (shared, computed), (unshared, _) = gradient(**runtime), gradient(prefix_tree=False)
-    assert computed == len(distinct) * (2 if beta else 1)  # The reference adapter reads them too.
+    if DEVICE == "cpu":  # A GPU reads a shared prefix again in each piece.
+        assert computed == len(distinct) * (2 if beta else 1)  # The reference adapter reads them too.
     assert (shared - unshared).norm() < 1e-4 * unshared.norm()
 
 
+@cpu_only
 def test_running_out_of_memory_below_a_shared_prefix_gives_the_same_gradient(tiny, monkeypatch):
     results = []
     for room in (2000, 150):

@@ -8,7 +8,7 @@ import pytest
 from misstep.run_folder import RunFolder
 from misstep.train import launch
 from runs import KILL, untimed, weights
-from scenes import ROOT
+from scenes import ROOT, cpu_only
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +48,7 @@ def assert_trained_as_one_rank_does(run, alone):
         assert (two - one).norm() < 0.02 * (one - first).norm()
 
 
+@cpu_only
 def test_two_ranks_with_uneven_rows_are_killed_resume_and_train_as_one_does(finished_run, project):
     run, options = project.parent / "run", [f"--config_file={FILES}/cpu-2.yaml", "--main_process_port=0"]
     (project.parent / "kill.py").write_text(KILL)
@@ -64,6 +65,7 @@ def test_two_ranks_with_uneven_rows_are_killed_resume_and_train_as_one_does(fini
     assert_trained_as_one_rank_does(run, finished_run)
 
 
+@cpu_only
 def test_two_machines_on_loopback_train_as_one_does(finished_run, project):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -46,7 +46,7 @@ def test_whiteners_fit_their_layers_and_depend_on_neither_the_adapter_nor_the_ra
     torch.rand(3)
     second = whiteners(model, "critic", texts)
     for layer, one, other in zip(model.layers("planner"), first, second, strict=True):
-        rows = layer.lora_A["planner"].weight
+        rows = layer.lora_A["planner"].weight.cpu()
         assert torch.equal(one(rows), other(rows))
 
 
