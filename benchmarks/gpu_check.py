@@ -1,6 +1,7 @@
 """The parity tests, a short training run and the benchmark, on a GPU."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,8 @@ def main() -> None:
             f"runtime.device={arguments.device}",
             *CHECKED,
         ]
+        # What torch compiles for a test names the test's module, which no other process can import.
+        for_tests = {"TEST_DEVICE": arguments.device, "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/kernels"}
         context = ["--workloads", "shop", "--steps", "3", "--device", arguments.device]
         for title, command in {
             "The parity tests": ["-m", "pytest", "-q", *TESTS],
@@ -40,7 +43,8 @@ def main() -> None:
             "The benchmark": ["benchmarks/speed.py", *context, *(["--model", model] if model else [])],
         }.items():
             print(f"== {title}", flush=True)
-            if subprocess.run([sys.executable, *command], cwd=ROOT).returncode:
+            variables = os.environ | (for_tests if "pytest" in command else {})
+            if subprocess.run([sys.executable, *command], cwd=ROOT, env=variables).returncode:
                 sys.exit(f"{title} failed.")
 
 

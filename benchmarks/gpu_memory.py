@@ -1,7 +1,7 @@
-"""The peak GPU memory of a few steps of a recipe, on random weights of its model's shape.
+"""The peak GPU memory of a warm start and an RL step of a recipe, on random weights of its model's shape.
 
 Only the model's config and tokenizer are downloaded. Random weights write to the limit on tokens, and a KL
-term keeps every sample in the training pass, so this is near the worst case. The last line printed is JSON.
+term keeps every sample in the training pass. The last line printed is JSON.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import transformers
 
 from misstep.cli.main import main as misstep
 from misstep.config.reader import read_config
-from misstep.run_folder import RunFolder
 
 SHORT = [
     "train.max_steps=1",
@@ -49,16 +48,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_random_weights(read_config(arguments.config, overrides).model, model := f"{scratch}/model")
         torch.cuda.empty_cache()
-        run = RunFolder(Path(scratch, "run"))
-        if misstep(["train", str(arguments.config), *overrides, f"model={model}", f"output_dir={run.path}"]):
+        if misstep(
+            ["train", str(arguments.config), *overrides, f"model={model}", f"output_dir={scratch}/run"]
+        ):
             sys.exit(1)
-        last = run.metrics()[-1]
     found = {
         "card": torch.cuda.get_device_name(),
         "allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
         "reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1),
         "times_out_of_memory": torch.cuda.memory_stats()["num_ooms"],
-        "last_step": last,
     }
     print(json.dumps(found))
 

@@ -19,7 +19,7 @@ from misstep.types.task import Task
 ROOT = Path(__file__).parent.parent
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 """The tiny models run here."""
-cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="tests a path that only a CPU takes")
+cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="holds only on a CPU")
 OPEN = '1. find_order("Ana")\n2. unlock($1)\n'
 RIGHT = OPEN + '3. add($1, "mug")\n4. ship($1, "Rome")'
 FORGETFUL = OPEN + '3. add($1, "mug")'

@@ -46,7 +46,7 @@ def load(family, folder):
             mm_tokens_per_image=4,
         )
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return load_tiny(str(folder), ["planner"])
+    return load_tiny(str(folder), ["planner"], flex_attention=False)  # Its kernel needs wider heads.
 
 
 def tokens(count, seed):

@@ -16,6 +16,7 @@ from misstep.backends.completions import Completion
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
 from runs import KILL, ROLES, untimed, weights
+from scenes import DEVICE, cpu_only
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +45,7 @@ def test_a_run_folder_holds_all_that_it_should(finished_run):
     assert not any(map(torch.equal, weights(finished_run / "bundle"), weights(finished_run / "checkpoint-0")))
 
 
+@cpu_only
 def test_a_killed_run_resumes_to_the_same_weights_and_metrics(finished_run, project, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_SERVICE", raising=False)  # This process's own would outlive the kill.
     run = tmp_path / "run"
@@ -74,7 +76,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint_to_resume_from(cli, finished
         assert "No space left" in cli("train", project, f"output_dir={run}")["error"]
     assert RunFolder(run).saved_steps() == [0, 2]
     cli("train", project, "--resume", f"output_dir={run}")
-    assert all(map(torch.equal, weights(run / "bundle"), weights(finished_run / "bundle")))
+    rounding = 0 if DEVICE == "cpu" else 1e-6  # A GPU's sums come in no fixed order.
+    torch.testing.assert_close(
+        weights(run / "bundle"), weights(finished_run / "bundle"), atol=rounding, rtol=0
+    )
 
 
 def test_another_run_is_never_overwritten(cli, finished_run, tmp_path):

@@ -21,7 +21,8 @@ from misstep.backends.prefix_cache import Batch, PrefixCache
 from misstep.backends.tree import Tree
 from misstep.core.errors import UserError
 
-PREFILL_TOKENS = 512
+PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+"""Prompts are read this many tokens at a time. On a GPU a small pass takes as long as a large one."""
 PLAIN_ROWS = 16
 USUAL_GUESSES = 12
 USUAL_REPLY = 64
@@ -122,8 +123,9 @@ class Sampler:
             paths = self._tidy(paths, sum(map(_reply_room, live)))
         tips = [path[-1] for path in paths]
         inner = sorted(set().union(*(self._unread.intersection(path[:-1]) for path in paths)))
-        for start in range(0, len(inner), PREFILL_TOKENS):
-            self._forward(inner[start : start + PREFILL_TOKENS])
+        size = PREFILL_TOKENS[self.model.hardware.device.type]
+        for start in range(0, len(inner), size):
+            self._forward(inner[start : start + size])
         going, speculator = list(zip(live, tips, strict=True)), self._speculator(adapter)
         while going := self._advance(going, speculator):
             if len(self._tree) + len(going) * (1 + USUAL_GUESSES) > self._store.capacity:

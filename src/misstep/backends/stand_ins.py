@@ -34,7 +34,10 @@ class StandIns:
             forwards |= self._merge(adapter)
         elif adapter and self._uses_tree:
             adapted = (layer for layer in self._lora_layers() if adapter in layer.lora_A)
-            forwards |= {layer: partial(_adapted, layer, adapter) for layer in adapted}
+            forwards |= {
+                layer: partial(_adapted, layer, _lora(layer, adapter, sampling), layer.scaling[adapter])
+                for layer in adapted
+            }
         if sampling or adapter:  # With neither, hooks are watching the model's own layers.
             projection = partial(_projection, forwards, adapter, sampling)
             forwards |= {layer: FusedLayer(layer, projection) for layer in self._fused}
@@ -74,15 +77,18 @@ def _projection(
         return Projection(forwards[layer])
     if adapter not in layer.lora_A:
         return Projection(forwards[layer.base_layer])
-    lora = tuple(half[adapter].weight for half in (layer.lora_A, layer.lora_B))
-    if sampling:  # Cast once, and not in each of its many small passes.
-        lora = tuple(weight.to(layer.base_layer.weight.dtype) for weight in lora)
-    return Projection(forwards[layer.base_layer], lora, layer.scaling[adapter])
+    return Projection(forwards[layer.base_layer], _lora(layer, adapter, sampling), layer.scaling[adapter])
 
 
-def _adapted(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
+def _lora(layer: Any, adapter: str | None, sampling: bool) -> tuple[Tensor, ...]:
+    """Return the down and up weights. For sampling they are cast once, and not in each of its many passes."""
+    weights = (half[adapter].weight for half in (layer.lora_A, layer.lora_B))
+    return tuple(weight.to(layer.base_layer.weight.dtype) if sampling else weight for weight in weights)
+
+
+def _adapted(layer: Any, lora: tuple[Tensor, ...], scale: float, inputs: Tensor) -> Tensor:
     """Compute a LoRA layer with its update added in place, which saves two passes over the output."""
     rows = inputs.flatten(0, -2)
-    down, up = (half[adapter].weight.to(rows.dtype) for half in (layer.lora_A, layer.lora_B))
-    output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling[adapter])
+    down, up = (weight.to(rows.dtype) for weight in lora)
+    output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=scale)
     return output.unflatten(0, inputs.shape[:-1])
