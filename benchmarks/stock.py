@@ -22,7 +22,7 @@ FASTEST = {
     "cpu": {"per_device_train_batch_size": 1, "pad_to_multiple_of": None},
     "cuda": {"per_device_train_batch_size": 16},
 }
-"""The CPU's were measured, as docs/speed.md says. The GPU's are a guess."""
+"""The CPU's were measured, as docs/speed.md says. The GPU's leave room on a small card."""
 TIE_BREAK = 1e-3
 """With this, even a flat group has a gradient to compare. Stock TRL's work is the same with or without."""
 

@@ -1,4 +1,4 @@
-# One 24 GB card. docs/scaling.md works out its memory. It has not been run.
+# One 24 GB card. docs/scaling.md has its memory. It has run only on random weights.
 model: Qwen/Qwen3-4B-Instruct-2507
 env: ../rollouts/shop.py:Shop
 tasks: ../rollouts/shop_tasks.py:train

@@ -1,4 +1,5 @@
-# Eight 80 GB cards, under accelerate/multi-gpu.yaml. docs/scaling.md works out its memory. It has not been run.
+# Eight 80 GB cards, under accelerate/multi-gpu.yaml. docs/scaling.md has its memory.
+# It has run only on random weights, with one card's share of a step.
 model: Qwen/Qwen3-8B
 env: ../rollouts/shop.py:Shop
 tasks: ../rollouts/shop_tasks.py:train
