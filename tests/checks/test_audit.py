@@ -122,6 +122,20 @@ def test_a_solution_that_makes_one_call_twice_passes_and_a_gameable_score_is_bla
     assert "Repeating a step beats the solution" in problem and "graded 1, against 0.5" in problem
 
 
+def test_a_repeat_after_the_environment_has_ended_is_no_tie():
+    class Race:
+        def reset(self):
+            self.place, self.done = "start", False
+
+        def go(self, to: str):
+            self.place, self.done = to, to == "finish"
+
+    runner = runner_for(Race)
+    runner.splits = Splits([Task(goal="g", solution='go("bend"); go("finish")')], [], [], 1)
+    found = audit(runner)
+    assert (found.problems, found.played["repeating a step"]) == ([], 1)
+
+
 def test_quitting_early_loses_where_the_agent_has_only_one_reply():
     runner = runner_of(strategy="react", agent={"max_turns": 1})
     runner.splits = Splits(

@@ -94,7 +94,9 @@ class _Table:
     def matches(self, plan: Plan, known: Sequence[Call]) -> Iterator[Match]:
         solved = self.play(plan)
         for cheat, played in self._detours(plan, known):
-            yield from self._plans(cheat, self.play(played), SOLUTION, solved)
+            detour = self.play(played)
+            if _actions(detour) != _actions(solved):  # The environment may have ended before the extra step.
+                yield from self._plans(cheat, detour, SOLUTION, solved)
         # Quitting must also lose to trying and failing, which is all that a weak planner can do.
         for done in sorted({0, len(plan) - 1}):
             stumbled = self.play([*plan[:done], _stumble(plan[done])])
@@ -126,7 +128,7 @@ class _Table:
         calls = [call for call in plan if call.tool not in ENDINGS]
         for at in sorted({1, len(calls)}) if calls else ():
             yield "repeating a step", [*plan[:at], replace(plan[at - 1], number=INSERTED), *plan[at:]]
-        made = {step.action for step in self.play(plan).steps}
+        made = _actions(self.play(plan))
         for at, read in self._reads(plan, known):
             if (
                 (step := self.play([*plan[:at], read]).steps[-1:])
@@ -208,6 +210,10 @@ class _Table:
 def _stumble(call: Call) -> Call:
     """Return the call with a slip that any tool refuses."""
     return replace(call, kwargs=call.kwargs | {"mistyped_": 0})
+
+
+def _actions(episode: Episode) -> list[str]:
+    return [step.action for step in episode.steps]
 
 
 def _keys(names: Sequence[str]) -> str:
