@@ -10,17 +10,20 @@ from pathlib import Path
 from warm_branches import PLANNER_ALONE, branch, warm_start
 from workloads import ROOT
 
+from misstep import read_episodes
 from misstep.eval.compare import compare_strategies
 from misstep.eval.summary import sentence
+from misstep.rollouts.rates import paired
 from misstep.train.checkpoints import read_state
 
+WHOLE = "whole"
 ARMS = {
-    "whole": (),
+    WHOLE: (),
     "no_branching": ("train.credit=gigpo",),
     "no_step_advantages": ("train.credit=outcome",),
     "no_grpo": ("train.credit=none",),
-    "no_expert_iteration": ("train.lesson_weight=0",),
-    "no_whitening": ("train.optimiser=muon",),
+    "no_expert_iteration": ("train.lesson_weight=0", "train.credit=gigpo"),  # Branching needs expert samples.
+    "no_whitening": ("train.optimiser=muon", "train.learning_rate=4e-4"),
     "adamw": ("train.optimiser=adamw",),
 }
 
@@ -29,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", type=Path, default=ROOT / "configs" / "pass-fail.yaml")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--minutes", type=float, default=4, help="of RL, for each arm")
+    parser.add_argument("--minutes", type=float, default=8, help="of RL, for each arm")
     parser.add_argument("--pair", action="store_true", help="train the critic too")
     parser.add_argument("--set", action="append", default=[], metavar="key=value", help="a config override")
     arguments = parser.parse_args()
@@ -40,6 +43,14 @@ def main() -> None:
         entrants[arm] = branch(warm, config, [*settings, *ARMS[arm]], f"{arm}-{arguments.minutes:g}")
     seconds = read_state(warm.checkpoint(0)).warm_start_seconds + 60 * arguments.minutes
     if results := compare_strategies(entrants, seconds, warm.path.parent):
+        played = {
+            arm: list(read_episodes(run.episodes_file("eval-trained"))) for arm, (*_, run) in entrants.items()
+        }
+        results["comparisons"] = [
+            {"arm": arm, "baseline": WHOLE, **paired(episodes, played[WHOLE])}
+            for arm, episodes in played.items()
+            if arm != WHOLE and WHOLE in played
+        ]
         for arm, row in results["strategies"].items():
             print(f"{arm:<22}{row['success']:.1%} in {row['rl_steps']} RL steps")
         print(*map(sentence, results["comparisons"]), json.dumps(results), sep="\n")

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from misstep.train.context import TrainContext
 from misstep.train.optimiser import MOMENTUM, Muon, optimiser_for
 from misstep.train.schedule import Schedule
 from misstep.train.whitening import Whitener, whiteners
-from scenes import load_tiny
+from scenes import load_tiny, shop
 
 
 @pytest.mark.parametrize("shape", [(4, 40), (40, 4)])
@@ -60,3 +61,12 @@ def test_each_optimiser_is_its_own_and_takes_a_first_step_of_about_the_same_size
         optimiser.step()
         sizes[type(optimiser)] = (weight - before).square().mean().sqrt().item()
     assert sizes == pytest.approx(dict.fromkeys([Muon, torch.optim.Muon, torch.optim.AdamW], 0.005), rel=0.35)
+
+
+def test_grpo_alone_takes_smaller_steps_unless_a_rate_is_set(tiny):
+    def rate(*settings):
+        return TrainContext(shop(f"model={tiny}", *settings)).rl_rates["planner"]
+
+    alone = "train.lesson_weight=0"
+    assert rate(alone, "train.credit=outcome") < rate(alone) < rate() / 4
+    assert rate(alone, "train.learning_rate=0.01") == 0.01

@@ -30,7 +30,7 @@ from misstep.core.extras import require
 from misstep.render.briefs import Briefed
 from misstep.rollouts.runner import RolloutRunner
 from misstep.run_folder import RunFolder
-from misstep.train.optimiser import RL_RATES, learning_rate
+from misstep.train.optimiser import GRPO_RATE, OUTCOME_RATE, RL_RATES, learning_rate
 from misstep.train.progress import Progress
 from misstep.train.ranks import Ranks
 from misstep.train.whitening import Whitener, whiteners
@@ -92,9 +92,12 @@ class TrainContext:
 
     @property
     def rl_rates(self) -> dict[str, float]:
-        given = {PLANNER: self.config.train.learning_rate, CRITIC: self.config.train.critic_learning_rate}
+        train = self.config.train
+        given = {PLANNER: train.learning_rate, CRITIC: train.critic_learning_rate}
         # A critic with no checklist has most of its task still to learn.
         usual = RL_RATES if self.config.agent.checklist_first else dict.fromkeys(ROLES, RL_RATES[PLANNER])
+        if not train.lesson_weight:
+            usual = dict.fromkeys(ROLES, OUTCOME_RATE if train.credit == "outcome" else GRPO_RATE)
         return {role: learning_rate(given[role], usual[role], self.model) for role in self.runner.local}
 
     @cached_property
