@@ -22,7 +22,7 @@ warm_start:
   rehearsal_examples: 0  # Nobody is there to answer a question.
 
 train:
-  max_minutes: 80
+  max_minutes: 65
   max_edits: 0  # A move depends on all those before it, so edits only cost time.
   resamples: 0
 
