@@ -38,6 +38,36 @@ def test_too_many_tasks_left_out_make_a_comparison_inconclusive(missing, word):
     assert said.endswith(f"{word}.") and (f"{missing} tasks left out" in said) == bool(missing)
 
 
+def scored(scores):
+    return [Episode(task=Task(goal="g"), success=score == 1, score=score) for score in scores]
+
+
+@pytest.mark.parametrize(
+    ("after", "before", "ending"),
+    [
+        ([0.8] * 50, [0.2] * 50, "+0.600 in score (+0.528 to +0.626), better."),
+        ([0.2] * 50, [0.8] * 50, "worse."),
+        ([0.8, 0.2] * 25, [0.2, 0.8] * 25, "inconclusive."),
+        ([0.9] * 50, [1.0] * 15 + [0.0] * 35, "inconclusive."),  # Higher scores, but fewer successes.
+        ([1.0] * 50, [0.0] * 50, "), better."),
+    ],
+)
+def test_partial_credit_decides_a_comparison(after, before, ending):
+    said = sentence({"arm": "a", "baseline": "b"} | paired(scored(after), scored(before)))
+    assert said.endswith(ending) and ("in score" in said) == (after[0] < 1)
+
+
+def test_training_that_only_raises_the_score_is_said_to_help():
+    played = {"base": scored([0.1] * 50), "warm_start": scored([0.1] * 50), "trained": scored([0.7] * 50)}
+    comparisons = [
+        {"arm": arm, "baseline": baseline} | paired(played[arm], played[baseline])
+        for arm, baseline in [("warm_start", "base"), ("trained", "warm_start")]
+    ]
+    arms = {arm: measure(episodes) for arm, episodes in played.items()}
+    training, _ = answers({"step": 8, "arms": arms, "comparisons": comparisons})
+    assert training.word == "Yes" and "the trained model 0.0% (score 0.70)" in training.reason
+
+
 @pytest.mark.slow
 def test_a_run_keeps_its_split_when_tasks_are_edited(cli, finished_run, tmp_path):
     def goals(run):

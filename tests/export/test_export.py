@@ -75,7 +75,8 @@ def test_a_push_that_fails_leaves_the_export_and_says_how_to_go_on(cli, finished
     assert (tmp_path / "out/manifest.json").exists()
 
 
-def test_eval_exits_with_3_when_a_bundle_does_worse_than_another(finished_run, project, tmp_path, capsys):
+@pytest.mark.parametrize("best", [1.0, 0.9])
+def test_eval_exits_with_3_when_a_bundle_does_worse(best, finished_run, project, tmp_path, capsys):
     worse = shutil.copytree(finished_run / "bundle", tmp_path / "worse")
     file = worse / "planner/adapter_model.safetensors"
     torch.manual_seed(0)
@@ -85,7 +86,8 @@ def test_eval_exits_with_3_when_a_bundle_does_worse_than_another(finished_run, p
     play = regression._play
 
     def graded(*given):
-        return [e.model_copy(update={"success": e.turns[0].text == said[e.task.goal]}) for e in play(*given)]
+        scored = [(e, best * (e.turns[0].text == said[e.task.goal])) for e in play(*given)]
+        return [e.model_copy(update={"success": score == 1, "score": score}) for e, score in scored]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(regression, "_play", graded)

@@ -23,6 +23,15 @@ def test_the_paired_interval_covers_the_true_gain_about_95_times_in_100():
     assert 930 <= covered <= 970
 
 
+def test_so_does_the_interval_of_a_gain_in_score():
+    def drawn(low, high):
+        return [Episode(task=task, success=False, score=rng.uniform(low, high)) for _ in range(100)]
+
+    rng, task = random.Random(0), Task(goal="g")
+    intervals = [paired(drawn(0.1, 1), drawn(0, 0.9))["score"]["ci95"] for _ in range(300)]
+    assert 0.92 <= sum(low <= 0.1 <= high for low, high in intervals) / 300 <= 0.99
+
+
 def test_the_critics_measures_count_what_they_say():
     scripts = [
         (RIGHT, SOLVED),

@@ -39,7 +39,7 @@ def compare_strategies(entrants: Mapping[str, Entrant], seconds: float, out: Pat
         is_main = context.ranks.is_main
         del context
         gc.collect()  # So that two models are never held at once.
-    best = max(rows, key=lambda name: rows[name]["success"] or 0)
+    best = max(rows, key=lambda name: rows[name]["score"] or 0)
     results = {
         "version": VERSION,
         "strategies": rows,

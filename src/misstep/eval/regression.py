@@ -6,7 +6,7 @@ from typing import Any
 
 from misstep.bundle import check_roles, read_manifest
 from misstep.core.errors import UserError
-from misstep.eval.summary import has_too_few
+from misstep.eval.summary import deciding, has_too_few
 from misstep.rollouts.metrics import measure
 from misstep.rollouts.rates import paired
 from misstep.rollouts.runner import RolloutRunner
@@ -15,7 +15,7 @@ from misstep.types.episode import Episode
 
 
 def against(runner: RolloutRunner, new: Path, old: Path, tolerance: float) -> dict[str, Any]:
-    """Compare two bundles. `tolerance` is the share of tasks by which the new one may fall short."""
+    """Compare two bundles. The new one may fall short by `tolerance`, in success and in mean score."""
     played = {name: _play(runner, name, bundle) for name, bundle in (("new", new), ("old", old))}
     comparison = {"arm": "new", "baseline": "old", **paired(played["new"], played["old"])}
     if not comparison["n"] or has_too_few(comparison):
@@ -28,7 +28,7 @@ def against(runner: RolloutRunner, new: Path, old: Path, tolerance: float) -> di
     return {
         "arms": {name: measure(episodes) for name, episodes in played.items()},
         "comparisons": [comparison],
-        "regressed": comparison["difference"] < -tolerance - 1e-9,
+        "regressed": min(comparison["difference"], deciding(comparison)["difference"]) < -tolerance - 1e-9,
     }
 
 

@@ -191,8 +191,10 @@ def conclusions(results: dict[str, Any]) -> list[str]:
 
 
 def _did_training_help(results: dict[str, Any], against: dict[str, Any]) -> Answer:
+    has_scores = any("score" in comparison for comparison in results["comparisons"])
     base, warm, trained = (
-        percent(results["arms"][arm]["success"]) for arm in ("base", "warm_start", "trained")
+        percent(arm["success"]) + (f" (score {arm['score']:.2f})" if has_scores else "")
+        for arm in map(results["arms"].get, ("base", "warm_start", "trained"))
     )
     warm_up = next(_word(c) for c in results["comparisons"] if c["baseline"] == "base")
     rl = _word(against["warm_start"])
@@ -231,7 +233,7 @@ def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> An
         return Answer(question, "Not measured", "This run has no critic.")
     if not controls:
         return Answer(question, "Not measured", "That needs `eval.controls`, and more than one attempt.")
-    closest = min(controls.values(), key=lambda comparison: comparison["ci95"][0])
+    closest = min(controls.values(), key=lambda comparison: deciding(comparison)["ci95"][0])
     if lost := [comparison for comparison in controls.values() if _word(comparison) == WORSE]:
         return Answer(question, "No", f"Against {lost[0]['baseline']}: {_gap(lost[0])}.")
     closest = next((c for c in (closest, *controls.values()) if _word(c) == UNCLEAR), closest)
@@ -250,12 +252,23 @@ def _did_reflection_help(results: dict[str, Any], against: dict[str, Any]) -> An
     )
 
 
+def deciding(comparison: dict[str, Any]) -> dict[str, Any]:
+    """Return the gain that a comparison goes by. With partial credit it is in score, as in training."""
+    gain: dict[str, Any] = comparison.get("score", comparison)
+    return gain
+
+
 def _word(comparison: dict[str, Any]) -> str:
-    low, high = comparison["ci95"]
+    gain, excluded = deciding(comparison), comparison.get("excluded", 0)
     # A result must also survive the worst that the tasks left out could have been.
-    lead = abs(comparison.get("gained", 1) - comparison.get("lost", 0))
-    if has_too_few(comparison) or comparison.get("excluded", 0) >= max(1, lead):
+    if has_too_few(comparison) or (excluded and excluded >= abs(gain["difference"]) * comparison["n"] - 1e-9):
         return UNCLEAR
+    word = _side(gain)
+    return word if _side(comparison) in (word, UNCLEAR) else UNCLEAR
+
+
+def _side(gain: dict[str, Any]) -> str:
+    low, high = gain["ci95"]
     return BETTER if low > 0 else WORSE if high < 0 else UNCLEAR
 
 
@@ -263,7 +276,12 @@ def _gap(comparison: dict[str, Any]) -> str:
     low, high = comparison["ci95"]
     interval = f"paired 95% interval {100 * low:+.1f} to {100 * high:+.1f}"
     interval += f"; {excluded} tasks left out" if (excluded := comparison.get("excluded")) else ""
-    return f"{100 * comparison['difference']:+.1f} points ({interval}), {_word(comparison)}"
+    gap = f"{100 * comparison['difference']:+.1f} points ({interval})"
+    if score := comparison.get("score"):
+        gap += (
+            f", and {score['difference']:+.3f} in score ({score['ci95'][0]:+.3f} to {score['ci95'][1]:+.3f})"
+        )
+    return f"{gap}, {_word(comparison)}"
 
 
 def _details(arm: dict[str, Any]) -> dict[str, str]:

@@ -32,21 +32,19 @@ def rate(hits: Sequence[object], clusters: Sequence[object] = ()) -> dict[str, A
 
 
 def paired(after: Sequence[Episode], before: Sequence[Episode]) -> dict[str, Any]:
-    """Return the gain in success on the same tasks, with Agresti and Min's paired interval."""
+    """Return the gain in success on the same tasks and, if the checker gives partial credit, in `score`."""
     pairs = [(a, b) for a, b in zip(after, before, strict=True) if a.is_measured and b.is_measured]
+    clusters = conversations([a for a, _ in pairs])
     changes = [float(bool(a.success)) - bool(b.success) for a, b in pairs]
-    gained, lost = changes.count(1), changes.count(-1)
-    effect = _design_effect(changes, conversations([a for a, _ in pairs]))
-    n, gain, moved = len(pairs) / effect + 2, (gained - lost) / effect, (gained + lost) / effect
-    centre, spread = gain / n, Z * math.sqrt(moved + 1 - gain**2 / n) / n
-    return {
-        "difference": (gained - lost) / max(1, len(pairs)),
-        "ci95": [max(-1.0, centre - spread), min(1.0, centre + spread)],
+    found = _gain(changes, clusters) | {
         "n": len(pairs),
-        "gained": gained,
-        "lost": lost,
+        "gained": changes.count(1),
+        "lost": changes.count(-1),
         "excluded": len(after) - len(pairs),
     }
+    if any(0 < (episode.score or 0) < 1 for pair in pairs for episode in pair):
+        found["score"] = _gain([(a.score or 0) - (b.score or 0) for a, b in pairs], clusters)
+    return found
 
 
 def conversations(episodes: Sequence[Episode]) -> list[object]:
@@ -55,6 +53,17 @@ def conversations(episodes: Sequence[Episode]) -> list[object]:
     later = {task.id.rpartition("#")[0] for task in tasks if task.history}
     names = (task.id if task.id in later else task.id.rpartition("#")[0] for task in tasks)
     return [name if name in later else place for place, name in enumerate(names)]
+
+
+def _gain(changes: Sequence[float], clusters: Sequence[object]) -> dict[str, Any]:
+    """Return the mean of changes from -1 to 1, with Agresti and Min's paired interval."""
+    effect = _design_effect(changes, clusters)
+    n, gain, moved = len(changes) / effect + 2, sum(changes) / effect, sum(c * c for c in changes) / effect
+    centre, spread = gain / n, Z * math.sqrt(moved + 1 - gain**2 / n) / n
+    return {
+        "difference": sum(changes) / max(1, len(changes)),
+        "ci95": [max(-1.0, centre - spread), min(1.0, centre + spread)],
+    }
 
 
 def _design_effect(values: Sequence[float], clusters: Sequence[object]) -> float:

@@ -31,17 +31,17 @@ def with_errors(calibration: Calibration, episodes: Sequence[Episode]) -> Calibr
 
 
 def hold_threshold(unheld: Sequence[Episode], held: Sequence[Episode]) -> float:
-    """Return the highest threshold, up to even, at which holding changes loses no success.
+    """Return the highest threshold, up to even, at which holding changes lowers no mean score.
 
     The same tasks were played with nothing held, and with changes held below an even chance.
     """
     gains = [
-        (chance, bool(episode.success) - bool(other.success))
+        (chance, (episode.score or 0) - (other.score or 0))
         for other, episode in zip(unheld, held, strict=True)
         if other.is_measured and episode.is_measured and (chance := _first_hold(episode)) is not None
     ]
     tried = {EVEN, *(chance for chance, _ in gains)}
-    free = (most for most in tried if sum(gain for chance, gain in gains if chance < most) >= 0)
+    free = (most for most in tried if sum(gain for chance, gain in gains if chance < most) >= -1e-9)
     return max(ALWAYS_HELD, *free)
 
 
