@@ -14,7 +14,6 @@ agent:
   max_reflection_tokens: 72
 
 train:
-  max_steps: 20
   resamples: 0
 
 runtime:
