@@ -10,10 +10,8 @@ from pathlib import Path
 from warm_branches import PLANNER_ALONE, branch, warm_start
 from workloads import ROOT
 
-from misstep import read_episodes
 from misstep.eval.compare import compare_strategies
 from misstep.eval.summary import sentence
-from misstep.rollouts.rates import paired
 from misstep.train.checkpoints import read_state
 
 WHOLE = "whole"
@@ -42,15 +40,8 @@ def main() -> None:
     for arm in arguments.arms:
         entrants[arm] = branch(warm, config, [*settings, *ARMS[arm]], f"{arm}-{arguments.minutes:g}")
     seconds = read_state(warm.checkpoint(0)).warm_start_seconds + 60 * arguments.minutes
-    if results := compare_strategies(entrants, seconds, warm.path.parent):
-        played = {
-            arm: list(read_episodes(run.episodes_file("eval-trained"))) for arm, (*_, run) in entrants.items()
-        }
-        results["comparisons"] = [
-            {"arm": arm, "baseline": WHOLE, **paired(episodes, played[WHOLE])}
-            for arm, episodes in played.items()
-            if arm != WHOLE and WHOLE in played
-        ]
+    baseline = WHOLE if WHOLE in entrants else None
+    if results := compare_strategies(entrants, seconds, warm.path.parent, baseline):
         for arm, row in results["strategies"].items():
             print(f"{arm:<22}{row['success']:.1%} in {row['rl_steps']} RL steps")
         print(*map(sentence, results["comparisons"]), json.dumps(results), sep="\n")

@@ -27,10 +27,12 @@ from misstep.types.tools import ENDINGS
 Entrant = tuple[RolloutRunner, Findings, RunFolder]
 
 
-def compare_strategies(entrants: Mapping[str, Entrant], seconds: float, out: Path) -> dict[str, Any] | None:
+def compare_strategies(
+    entrants: Mapping[str, Entrant], seconds: float, out: Path, baseline: str | None = None
+) -> dict[str, Any] | None:
     """Train and test each strategy, and write compare.json and report.html.
 
-    Only the main rank returns the results.
+    Each is compared with `baseline`, or else with the best. Only the main rank returns the results.
     """
     played, rows, is_main = {}, {}, True
     for name, (runner, findings, run) in entrants.items():
@@ -39,14 +41,14 @@ def compare_strategies(entrants: Mapping[str, Entrant], seconds: float, out: Pat
         is_main = context.ranks.is_main
         del context
         gc.collect()  # So that two models are never held at once.
-    best = max(rows, key=lambda name: rows[name]["score"] or 0)
+    baseline = baseline or max(rows, key=lambda name: rows[name]["score"] or 0)
     results = {
         "version": VERSION,
         "strategies": rows,
         "comparisons": [
-            {"arm": name, "baseline": best, **paired(played[name], played[best])}
+            {"arm": name, "baseline": baseline, **paired(played[name], played[baseline])}
             for name in rows
-            if name != best
+            if name != baseline
         ],
     }
     if is_main:
