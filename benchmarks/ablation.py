@@ -17,10 +17,9 @@ from misstep.train.checkpoints import read_state
 WHOLE = "whole"
 ARMS = {
     WHOLE: (),
-    "no_branching": ("train.credit=gigpo",),
     "no_step_advantages": ("train.credit=outcome",),
     "no_grpo": ("train.credit=none",),
-    "no_expert_iteration": ("train.lesson_weight=0", "train.credit=gigpo"),  # Branching needs expert samples.
+    "no_expert_iteration": ("train.lesson_weight=0",),
     "no_whitening": ("train.optimiser=muon", "train.learning_rate=4e-4"),
     "adamw": ("train.optimiser=adamw",),
 }

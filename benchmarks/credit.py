@@ -28,7 +28,7 @@ Curve = dict[int, float]
 
 ARMS = {
     "outcome": ("train.max_steps=32", "train.learning_rate=1e-4"),
-    "gigpo": ("train.max_steps=16", "train.learning_rate=2e-4"),
+    "steps": ("train.max_steps=16", "train.learning_rate=2e-4"),
 }
 SHARED = (
     "runtime.dtype=float32",
@@ -57,7 +57,7 @@ def main() -> None:
     means = {credit: mean_of(list(own.values())) for credit, own in curves.items()}
     for credit, curve in means.items():
         print(f"{credit}, mean: {shown(curve)}")
-    found = compared(means["gigpo"], means["outcome"]) if len(means) == len(ARMS) else {}
+    found = compared(means["steps"], means["outcome"]) if len(means) == len(ARMS) else {}
     print(json.dumps({"curves": curves, "means": means, **found}))
 
 
@@ -95,7 +95,7 @@ def compared(ours: Curve, baseline: Curve) -> dict[str, float | None]:
     def first_at_best(curve: Curve) -> int | None:
         return next((rollouts for rollouts, success in curve.items() if success >= best), None)
 
-    return {"best": best, "outcome_needs": first_at_best(baseline), "gigpo_needs": first_at_best(ours)}
+    return {"best": best, "outcome_needs": first_at_best(baseline), "steps_needs": first_at_best(ours)}
 
 
 def shown(curve: Curve) -> str:

@@ -8,7 +8,6 @@ from misstep import Task, tool
 from misstep.agents.spec import RolloutSpec
 from misstep.agents.strategies import STRATEGIES
 from misstep.algorithms.advantages import plan_advantages
-from misstep.algorithms.branching import at_forks
 from misstep.algorithms.examples import Examples
 from misstep.checks.audit import audit
 from misstep.checks.tasks import check
@@ -49,12 +48,11 @@ def test_react_is_taught_a_solution_call_by_call_with_the_milestone_as_its_thoug
     assert examples[2].prompt[1]["content"].endswith("2. unlock($1) -> ok")
 
 
-def test_react_gets_credit_at_the_turn_where_its_samples_part():
+def test_react_gets_the_most_credit_and_blame_at_the_turn_where_its_samples_part():
     runner = shop("strategy=react")
     group = [run(runner, Scripted(*texts, DONE), max_turns=1) for texts in (STEPS, STEPS[:3])]
-    credited = at_forks(plan_advantages(group, 0, runner.rubric))
-    moved = [(member.turn.text, sum(member.advantages) > 0) for member in credited if any(member.advantages)]
-    assert moved == [(STEPS[3], True), (DONE, False)]
+    ranked = sorted(plan_advantages(group, 0, runner.rubric), key=lambda member: member.advantages[0])
+    assert (ranked[0].turn.text, ranked[-1].turn.text) == (DONE, STEPS[3])
 
 
 class Flaky:

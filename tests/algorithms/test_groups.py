@@ -83,14 +83,13 @@ def test_outcome_credit_gives_every_token_of_an_attempt_the_same_advantage():
     assert sorted(round(a, 6) for member in group for a in set(member.advantages)) == [-0.5, 0.5]
 
 
-def test_only_the_credit_setting_decides_whether_a_whole_line_is_credited_or_just_its_fork():
+def test_expert_iteration_does_not_change_the_advantages():
     def credited(*overrides):
         runner = shop(*SMALL, "train.critic_groups=0", *overrides)
         [group] = step(runner, Scripted(RIGHT, RIGHT.replace("mug", "towel"))).groups["planner"]
-        return [sum(map(bool, member.advantages)) for member in group]
+        return [member.advantages for member in group]
 
-    assert credited() == credited("train.lesson_weight=0") == [1, 1]
-    assert min(credited("train.credit=gigpo")) > 10
+    assert credited() == credited("train.lesson_weight=0") != credited("train.credit=outcome")
 
 
 def test_repairs_are_compared_only_where_they_were_given_the_same_advice():

@@ -23,7 +23,6 @@ from misstep.algorithms.advantages import (
     plan_advantages,
     reflection_advantages,
 )
-from misstep.algorithms.branching import at_forks
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.solution_search import SolutionSearch
@@ -97,7 +96,7 @@ def roll_out(
             CRITIC in runner.local
             and len(reviewed := [episode for episode in group if episode.reflections]) > 1
         ):
-            rollouts.groups[CRITIC].append(at_forks(reflection_advantages(reviewed, 0, runner.rubric)))
+            rollouts.groups[CRITIC].append(reflection_advantages(reviewed, 0, runner.rubric))
         # Rewriting work that was already right is the critic's mistake, and teaches the planner nothing.
         by_prompt: dict[str, list[Episode]] = defaultdict(list)
         for episode in filter(_is_repair, group if trains_planner else ()):
@@ -166,11 +165,8 @@ def _from_halfway(rollouts: Rollouts, examples: Examples) -> list[RolloutSpec]:
 
 
 def _advantages(runner: RolloutRunner, group: Sequence[Episode], index: int) -> list[TurnAdvantages]:
-    settings = runner.config.train
-    if settings.credit == "outcome":
-        return outcome_advantages(group, index, runner.rubric)
-    turns = plan_advantages(group, index, runner.rubric)
-    return turns if settings.credit == "gigpo" else at_forks(turns)
+    rule = outcome_advantages if runner.config.train.credit == "outcome" else plan_advantages
+    return rule(group, index, runner.rubric)
 
 
 def _is_repair(episode: Episode) -> bool:

@@ -97,7 +97,7 @@ class Train(Section):
     tasks_per_step: PositiveInt = 14
     num_generations: int = Field(default=3, ge=2)
     resamples: NonNegativeInt = 1
-    credit: Literal["steps", "gigpo", "outcome", "none"] = "steps"
+    credit: Literal["steps", "outcome", "none"] = "steps"
     critic_steps: PositiveInt = 5
     critic_groups: NonNegativeInt = 4
     critic_generations: int = Field(default=4, ge=2)
