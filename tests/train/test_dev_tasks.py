@@ -8,7 +8,7 @@ import pytest
 from misstep.bundle import Manifest, thresholds_of
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
-from misstep.train.dev_tasks import measure_checkpoint, with_last_critic
+from misstep.train.dev_tasks import measure_base, measure_checkpoint, with_last_critic
 from scenes import FORGETFUL, RIGHT, SOLVED, Scripted, failed, shop, shop_task, turn
 
 TOWEL, REPAIR = RIGHT.replace("mug", "towel"), '4. add($1, "mug")\n5. ship($1, "Rome")'
@@ -120,3 +120,20 @@ def test_the_last_critic_joins_the_best_planner_unless_it_does_worse(last_word, 
     chosen = with_last_critic(context, run, State(step=8, dev_success={0: 1.0, 8: 0.0}))
     assert loaded == [run.checkpoint(8), run.checkpoint(0) / "planner"]
     assert (chosen.best_step, chosen.critic_step) == (0, critic_step)
+
+
+@pytest.mark.parametrize(
+    ("plan", "warm", "played", "is_best"),
+    [(TOWEL, 0.6, 16, False), (TOWEL, 0.1, 20, False), (RIGHT, 0.9, 20, True)],
+)
+def test_the_base_model_plays_every_dev_task_unless_it_is_far_behind(plan, warm, played, is_best):
+    context = context_of("after", [shop_task().model_copy(update={"id": str(n)}) for n in range(20)], {})
+    context.config.eval.max_dev_tasks, state, seen = 20, State(dev_success={0: warm}), []
+
+    def run_untrained(specs, title):
+        seen.extend(spec.key for spec in specs)
+        return context.runner.run(specs, {"planner": Scripted(plan), "critic": Scripted(SOLVED)})
+
+    context.run_untrained = run_untrained
+    measure_base(context, state)
+    assert (len(seen), len(set(seen)), state.base_is_best) == (played, played, is_best)

@@ -7,6 +7,7 @@ from misstep.agents.spec import RolloutSpec
 from misstep.config.schema import Hierarchy
 from misstep.data.tasks import first_few
 from misstep.rollouts.metrics import measure
+from misstep.rollouts.rates import wilson
 from misstep.run_folder import RunFolder
 from misstep.train import alerts
 from misstep.train.calibrating import HOLDING_NOTHING, calibration_from, hold_threshold, with_errors
@@ -29,12 +30,21 @@ MEASURES = (
     "verdict_auroc",
     "n",
 )
+FIRST_BASE_TASKS = 16
 
 
 def measure_base(context: TrainContext, state: State) -> None:
-    """Play the dev tasks with no adapter. The bundle has to do at least as well."""
-    specs = _specs(context)
-    if specs and (measures := measure(context.run_untrained(specs, "dev tasks: base")))["n"]:
+    """Play the dev tasks with no adapter. The bundle has to do at least as well.
+
+    A model that is lost takes longest, so a few tasks come first, and may show that it is far behind.
+    """
+    specs, episodes = _specs(context), []
+    for part in filter(None, (specs[:FIRST_BASE_TASKS], specs[FIRST_BASE_TASKS:])):
+        episodes += context.run_untrained(part, "dev tasks: base")
+        scores = [episode.score or 0.0 for episode in episodes if episode.is_measured]
+        if wilson(sum(scores), len(scores))[1] < max(state.dev_success.values(), default=0):
+            break
+    if episodes and (measures := measure(episodes))["n"]:
         state.base_dev_success = measures["score"]
         context.progress.say(f"Dev success of the base model: {measures['success']:.0%} of {measures['n']}")
 

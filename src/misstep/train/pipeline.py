@@ -52,15 +52,15 @@ def training(
 
         context.hire_teacher(run)
         rl = Reinforcement(context, run, tracker, state)
-        may_drop_critic = config.agent.review != ReviewTime.BEFORE  # The base model would run without one.
-        if seconds is None and PLANNER in runner.local and may_drop_critic and state.base_dev_success is None:
-            measure_base(context, state)
         if not saved:
             start = time.perf_counter()
             state.found = warm_start(context, tracker, forecasts=seconds is None)
             state.curriculum.defer(task for task in context.examples.solved if task.is_logged)
             state.warm_start_seconds = time.perf_counter() - start
             rl.checkpoint(None, measured=True)
+        may_drop_critic = config.agent.review != ReviewTime.BEFORE  # The base model would run without one.
+        if seconds is None and PLANNER in runner.local and may_drop_critic and state.base_dev_success is None:
+            measure_base(context, state)
         context.load(run.checkpoint(0), WARM)
         context.load(run.checkpoint(state.step))
         context.recall(run.checkpoint(state.step))
