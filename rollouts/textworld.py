@@ -5,6 +5,7 @@ Episodes share one Java process. A game is its seed and its commands, so it is r
 
 import threading
 from functools import cache, lru_cache
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from misstep import UserError, tool
@@ -18,6 +19,8 @@ GAMES = {
 SEEDS = {"train": range(400), "dev": range(10_000, 10_025), "test": range(20_000, 20_100)}
 GOLD_PATHS = 100
 MOST_COMMANDS = 20
+IN_GOAL = {"look around", "task"}
+"""Gold paths open with these commands, which show only what the goal already holds."""
 _lock = threading.Lock()
 
 
@@ -77,6 +80,7 @@ def task_for(game: str, fold: str, seed: int) -> dict[str, Any]:
     with _lock:
         seen, details = _engine().reset(seed, fold, game, GAMES[game], generateGoldPath=has_path)
         path = _engine().getGoldActionSequence() if has_path else []
+    path = dropwhile(IN_GOAL.__contains__, path)
     calls = [line for command in path for line in ("...", f"act({command!r})")][1:]
     return {
         "id": f"{game}-{seed}",

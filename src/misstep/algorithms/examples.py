@@ -162,7 +162,7 @@ class Examples(Solutions):
             return None
         # An undo is found by trying tools, which must not be done where their effects are real.
         undoers = tools_of(self.runner, task) if self.runner.environments.is_rebuilt else {}
-        rest = [remainder(solved, failed)] if self.is_native else []
+        rest = [remainder(solved, failed)] if self.is_native or len(solved.first_turns) > 1 else []
         guesses, first = chain(repairs(solved, failed, undoers), rest), None
         for plan in filter(None, guesses):
             if (episode := play(render_plan(self.paced_like(task, plan)))) and episode.success:

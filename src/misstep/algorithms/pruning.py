@@ -25,7 +25,7 @@ def taught_from(solutions: Solutions, task: Task, plan: Plan, doubted: Collectio
     """Return the task with the leanest form of the plan that succeeds. `doubted` steps are a failure's."""
     runner = solutions.runner
     try:
-        replay = asyncio.run(_replayed(runner, task, plan))
+        replay = asyncio.run(replayed(runner, task, plan))
         lean = asyncio.run(pruned(runner, task, plan, doubted))
     except Unavailable:
         return None
@@ -39,7 +39,7 @@ def taught_from(solutions: Solutions, task: Task, plan: Plan, doubted: Collectio
 
 
 async def pruned(runner: RolloutRunner, task: Task, plan: Plan, doubted: Collection[int] = ()) -> Plan:
-    replay, shown = await _replayed(runner, task, plan), Episode(task=task)
+    replay, shown = await replayed(runner, task, plan), Episode(task=task)
     shown.begin(task.system or runner.config.system, [*task.messages, *_earlier(task)])
     shown.messages += messages_of(replay.steps)
     tools, reads = runner.environments.studied.values(), (step for step in replay.steps if step.read_only)
@@ -48,22 +48,22 @@ async def pruned(runner: RolloutRunner, task: Task, plan: Plan, doubted: Collect
     used = {repeats.get(number, number) for step in replay.steps for number in step.uses}
     void: set[int] = set()
     for numbers in _overwritten(replay) if runner.environments.is_rebuilt else ():
-        if not numbers & used and _ends_alike(
-            replay, await _replayed(runner, task, _without(plan, void | numbers)), void | numbers
+        if not numbers & used and ends_alike(
+            replay, await replayed(runner, task, without(plan, void | numbers)), void | numbers
         ):
             void |= numbers
     needless = guesses | _dead_ends(replay, doubted) | _second_looks(replay, void)
     same = [call.with_references(lambda to: replace(to, step=repeats.get(to.step, to.step))) for call in plan]
-    return _without(same, needless - used | void | repeats.keys())
+    return without(same, needless - used | void | repeats.keys())
 
 
-async def _replayed(runner: RolloutRunner, task: Task, plan: Plan) -> Solution:
+async def replayed(runner: RolloutRunner, task: Task, plan: Plan) -> Solution:
     replay = await runner.solution(task.model_copy(update={"solution": solution_lines(plan)}))
     assert replay
     return replay
 
 
-def _without(plan: Plan, numbers: Collection[int]) -> Plan:
+def without(plan: Plan, numbers: Collection[int]) -> Plan:
     return renumber((call for call in plan if call.number not in numbers), 1)
 
 
@@ -142,7 +142,7 @@ def _share_an_argument(first: Step, second: Step) -> bool:
     return len(first.arguments) > 1 and any(shared)
 
 
-def _ends_alike(whole: Solution, part: Solution, dropped: Collection[int]) -> bool:
+def ends_alike(whole: Solution, part: Solution, dropped: Collection[int]) -> bool:
     """Return whether the other calls gave the same results, and left the same state."""
     kept = [step for step in whole.steps if step.number not in dropped]
     seen, expected = ([(step.status, step.result) for step in steps] for steps in (part.steps, kept))

@@ -50,10 +50,14 @@ class SftDataset:
         real = (examples.repair(failed.task, failed) for failed in erring)
         once = list(islice(filter(None, chain(real, fixes)), repair_count))
         # RL gives hints for tasks with no solution. A milestone is a hint too, and so is a lesson.
-        if self.unsolved or examples.settings.milestones or examples.runner.memory is not None:
+        # Without milestones a hint names a tool, which says nothing where there is only one.
+        is_hinted = self.unsolved and not (
+            self._lacks_milestones and len(examples.runner.environments.studied) == 1
+        )
+        if is_hinted or examples.settings.milestones or examples.runner.memory is not None:
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "hints"))
             once += [examples.hinted_plan(task, f"hint {index}") for index, task in tasks]
-        if self._lacks_milestones and len(examples.runner.environments.studied) != 1:
+        if is_hinted and self._lacks_milestones:
             tasks = enumerate(self._in_turn(self.solved, HINTED_PLANS, "tool hints"))
             once += [examples.hinted_plan(task, f"tool {index}", by_tool=True) for index, task in tasks]
         if (

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from misstep.agents.spec import RolloutSpec, Run, scripted
 from misstep.algorithms.argument_edits import reargued_plans
+from misstep.algorithms.detours import straightened
 from misstep.algorithms.edits import edited_plans
 from misstep.algorithms.examples import Examples, hinting_at, telling_failure
 from misstep.algorithms.splice import met_by
@@ -98,13 +99,15 @@ class SolutionSearch:
         examples, task = self.examples, episodes[0].task
         if given := examples.teachable(task):
             return given
-        return self._kept(
-            examples.solved_by(task, episodes) or self._recalled(task) or self._by_edits(episodes)
-        )
+        return self._kept(self._own(episodes) or self._recalled(task) or self._by_edits(episodes))
 
     def _in_success(self, episodes: list[Episode]) -> Task | None:
         successes = [episode for episode in episodes if episode.success]
-        return self._kept(self.examples.solved_by(episodes[0].task, successes)) if successes else None
+        return self._kept(self._own(successes)) if successes else None
+
+    def _own(self, episodes: list[Episode]) -> Task | None:
+        solved = self.examples.solved_by(episodes[0].task, episodes)
+        return straightened(self.examples, solved) if solved and self._can_replay(episodes) else solved
 
     def _kept(self, solved: Task | None) -> Task | None:
         if solved:

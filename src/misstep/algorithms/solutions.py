@@ -12,7 +12,7 @@ from misstep.render.log import Log
 from misstep.rollouts.breaks import Breaker
 from misstep.rollouts.runner import REMEMBERED, RolloutRunner
 from misstep.types.answers import answer_from
-from misstep.types.episode import Episode, Outcome, Turn
+from misstep.types.episode import Episode, Outcome, Step, Turn
 from misstep.types.grade import GOAL
 from misstep.types.plan import Call, Plan, render_plan, renumber, solution_lines, solution_plan
 from misstep.types.reflection import Reflection
@@ -37,6 +37,7 @@ class Solutions:
         self.usual = usual_values(self.solved, self.runner.environments.studied)
         plans = [solution_plan(task) for task in self.solved]
         self._breaker = Breaker(plans)
+        self._looked_at = {call.tool for plan in plans for call in plan if call.looks}
         refusals = (render_plan(plan) for plan in plans if plan and plan[0].tool == CANNOT)
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
         """This plan declines at once, in the user's own words if a solution has them."""
@@ -71,20 +72,24 @@ class Solutions:
         ways, hint = met_by(episodes), self.hint(task)
         names = [entry.item for entry in hint.evidence] if hint else []
         plans = [spliced([ways[name] for name in names])] if all(name in ways for name in names) else []
-        if self.is_native:  # A whole success has its look-ups and its words, which spliced steps would lack.
-            whole = (self._as_played(task, episode) for episode in episodes if episode.success)
-            if solved := next(filter(None, whole), None):
-                return solved
+        # A whole success has its look-ups and its words, which spliced steps would lack.
+        whole = (self._as_played(task, e) for e in episodes if e.success and (self.is_native or _looked(e)))
+        if solved := next(filter(None, whole), None):
+            return solved
         for episode in (episode for episode in episodes if episode.success):
             useful = [step for step in episode.steps if step.outcome is Outcome.PROGRESS]
             plans.append(renumber(map(call_of, useful), 1))
         return next(filter(None, (self.solved_with(task, self.paced(plan)) for plan in plans)), None)
 
     def paced(self, plan: Plan) -> Plan:
-        """Have a native planner read each result of a spliced plan, since any may decide the next call."""
-        if not self.is_native or self.settings.max_turns:
+        """Have the planner read the results of a spliced plan, since they may decide the next call.
+
+        A native planner reads each. Another reads those of the tools at which solutions stop to look.
+        """
+        if self.is_native and self.settings.max_turns:
             return plan
-        return [replace(call, looks=True) for call in plan[:-1]] + plan[-1:]
+        looks = [self.is_native or call.looks or call.tool in self._looked_at for call in plan]
+        return [replace(call, looks=look) for call, look in zip(plan[:-1], looks, strict=False)] + plan[-1:]
 
     def paced_like(self, task: Task, plan: Plan) -> Plan:
         """Pace a plan that was made from the task's solution, if that stops to look."""
@@ -102,13 +107,18 @@ class Solutions:
         return solved if replayed and replayed.success and not self._guesses(replayed) else None
 
     def _as_played(self, task: Task, episode: Episode) -> Task | None:
-        kept = (step for step in episode.steps if step.ok and step.outcome is not Outcome.REPEATED)
-        steps = [step for step in kept if step.tool not in ENDINGS]
-        plan = [
-            Call(0, step.tool, kwargs=step.arguments, looks=step.turn != following.turn)
-            for step, following in zip(steps, [*steps[1:], *steps[-1:]], strict=True)
-        ]
-        return self.solved_with(task.model_copy(update={"reply": episode.reply}), renumber(plan, 1))
+        ran = [step for step in episode.steps if step.ok and not (self.is_native and step.tool in ENDINGS)]
+        once = [step for step in ran if step.outcome is not Outcome.REPEATED]
+        # What seems a repeat may change a part of the state that cannot be read.
+        plans = map(self._plan_of, [once, ran] if once != ran else [ran])
+        spoken = task.model_copy(update={"reply": episode.reply})
+        return next(filter(None, (self.solved_with(spoken, plan) for plan in plans)), None)
+
+    def _plan_of(self, steps: list[Step]) -> Plan:
+        calls = (Call(0, s.tool, kwargs=s.arguments) if self.is_native else call_of(s) for s in steps)
+        pairs = zip(steps, [*steps[1:], *steps[-1:]], strict=True)
+        looks = (step.turn != following.turn for step, following in pairs)
+        return renumber((replace(call, looks=look) for call, look in zip(calls, looks, strict=True)), 1)
 
     def _solution(self, task: Task) -> str:
         plan = solution_plan(task)
@@ -133,3 +143,8 @@ class Solutions:
         spec = replace(scripted(task, *texts, roles=self.runner.roles), faults=faults, asides=asides)
         [episode] = self.runner.run([spec], {})
         return None if episode.excluded else episode
+
+
+def _looked(episode: Episode) -> bool:
+    """Return whether a plan of the episode stopped to look."""
+    return any(turn.continues and not turn.stepwise for turn in episode.turns)

@@ -61,7 +61,8 @@ def remainder(solved: Episode, failed: Episode) -> Plan:
     for step in failed.steps:
         if left and step.ok and step.action == left[0].action:
             left.pop(0)
-    return [Call(number, step.tool, kwargs=step.arguments) for number, step in enumerate(left, 1)]
+    # A result that one refers to has another number in the failed attempt, so its value is written out.
+    return renumber((Call(0, s.tool, kwargs=s.arguments) if s.uses else call_of(s) for s in left), 1)
 
 
 def worked(episode: Episode) -> Plan:
