@@ -62,3 +62,24 @@ def test_a_retry_makes_no_new_plan_and_repeats_no_finished_step(finished_run):
         graph = misstep.load(finished_run, *scripted_roles(model)).graph([pay, send]).compile()
         assert graph.invoke({"goal": "go"})["status"] == "completed"
     assert made == ["pay", "send", "send"]
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+def test_a_repair_still_has_its_advice_after_it_stops_to_look(finished_run, as_graph):
+    said = iter(["1. look()", "send", failed(advice="send it"), "2. look()\n...", "3. send()", SOLVED])
+
+    def look():
+        pass
+
+    def send():
+        pass
+
+    with endpoint(lambda body: next(said)) as model:
+        pair = misstep.load(finished_run, *scripted_roles(model))
+        if as_graph:
+            pair.graph([look, send]).compile().invoke({"goal": "go"})
+        else:
+            pair.solve("go", [look, send])
+    *_, last_step, advice = model.requests[-2]["messages"][-1]["content"].split("\n")
+    assert last_step.startswith("2. look()")
+    assert advice.endswith("send it")

@@ -33,6 +33,8 @@ class Agent:
     def __init__(self, state: EpisodeState) -> None:
         self._state = state
         self._planned_in: int | None = None
+        self._advice: Reflection | None = None
+        """The last plan was written under this, and so is its rest after a look."""
         self._plan: Plan = []
         self._unfinished: Plan = []
 
@@ -67,12 +69,13 @@ class Agent:
             self._plan, self._unfinished, has_ended = await native.run_attempt(state, plan, turn)
             return has_ended
         self._plan, start = plan, len(state.episode.steps)
+        advice = None if turn is None else self._advice
         self._unfinished = await state.run(plan)
         while self._plan and self._plan[-1].looks:
             if self._unfinished or len(state.episode.steps) - start >= state.settings.max_plan_steps:
                 state.transcript.skip_rest(PLANNER)
                 return False
-            self._plan = await self._write_plan(None, state.episode.steps, continues=True)
+            self._plan = await self._write_plan(advice, state.episode.steps, continues=True)
             self._unfinished = await state.run(self._plan, len(state.episode.turns) - 1)
         return not self._unfinished
 
@@ -136,7 +139,7 @@ class Agent:
         plan = await (
             native.open_attempt(state, advice) if state.is_native else self._write_plan(advice, log, accept)
         )
-        self._planned_in = len(state.episode.turns) - 1
+        self._planned_in, self._advice = len(state.episode.turns) - 1, advice
         return plan
 
     async def _write_plan(
@@ -216,6 +219,9 @@ class FullAgent(Agent):
         done = {step.number for step in current.steps if step.ok}
         self._plan, self._unfinished = plan, [call for call in plan if call.number not in done]
         self._planned_in = None if is_retry else len(current.turns) - 1
+        self._advice = (
+            current.reflections[-1] if state.attempts and current.reflections else state.round.advice
+        )
 
     @asynccontextmanager
     async def fork(self, key: str, temperature: float) -> AsyncIterator["FullAgent"]:
