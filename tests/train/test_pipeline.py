@@ -11,7 +11,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from misstep import UserError, load
+from misstep import UserError, load, read_episodes
 from misstep.backends.completions import Completion
 from misstep.run_folder import RunFolder
 from misstep.train.checkpoints import State
@@ -40,6 +40,7 @@ def test_a_run_folder_holds_all_that_it_should(finished_run):
         assert steps[-1][f"{role}/kl"] > 0
         assert steps[-1][f"{role}/entropy"] > 0
         assert steps[-1][f"{role}/logprob_gap_max"] < 1e-3
+    assert [len([*read_episodes(finished_run / f"episodes/dev-{step}.jsonl")]) for step in (0, 4)] == [2, 2]
     arms = json.loads((finished_run / "eval.json").read_text())["arms"]
     assert {name: arm["n"] for name, arm in arms.items()} == {"base": 4, "warm_start": 4, "trained": 4}
     assert not any(map(torch.equal, weights(finished_run / "bundle"), weights(finished_run / "checkpoint-0")))

@@ -49,11 +49,14 @@ def measure_base(context: TrainContext, state: State) -> None:
         context.progress.say(f"Dev success of the base model: {measures['success']:.0%} of {measures['n']}")
 
 
-def measure_checkpoint(context: TrainContext, tracker: Tracker, state: State) -> None:
-    if measures := _measure(context, state, f"at step {state.step}"):
-        tracker.log("dev", state.step, {name: measures[name] for name in MEASURES})
-    for alert in alerts.after_dev(state) if measures.get("n") else ():
+def measure_checkpoint(context: TrainContext, tracker: Tracker, state: State) -> list[Episode]:
+    if not (episodes := _played(context, state, f"at step {state.step}")):
+        return []
+    measures = measure(episodes)
+    tracker.log("dev", state.step, {name: measures[name] for name in MEASURES})
+    for alert in alerts.after_dev(state) if measures["n"] else ():
         tracker.alert(*alert)
+    return episodes
 
 
 def with_last_critic(context: TrainContext, run: RunFolder, state: State) -> State:
@@ -68,19 +71,19 @@ def with_last_critic(context: TrainContext, run: RunFolder, state: State) -> Sta
     context.model.load_adapter(PLANNER, run.checkpoint(best) / PLANNER)
     context.recall(run.checkpoint(best))
     trial = State(step=best, critic_step=last, base_dev_success=state.base_dev_success)
-    _measure(context, trial, f"with the planner of step {best} and the critic of step {last}")
+    _played(context, trial, f"with the planner of step {best} and the critic of step {last}")
     is_as_good = trial.dev_success.get(best, -1) >= state.dev_success[best]
     return trial if is_as_good and not (trial.without_critic or trial.base_is_best) else state
 
 
-def _measure(context: TrainContext, state: State, which: str) -> dict[str, Any]:
+def _played(context: TrainContext, state: State, which: str) -> list[Episode]:
     """Play the dev tasks with the loaded adapters, and note in the state what they decide."""
     if not (specs := _specs(context)):
-        return {}
+        return []
     with context.keeping_keys():
         episodes = _calibrated(context, specs, state)
     if not (measures := measure(episodes))["n"]:
-        return measures
+        return episodes
     state.dev_success[state.step] = measures["score"]
     said = f"Dev success {which}: {measures['success']:.0%} of {measures['n']}"
     if (alone := _without_critic(context, specs, episodes)) and alone["n"] == measures["n"]:
@@ -89,7 +92,7 @@ def _measure(context: TrainContext, state: State, which: str) -> dict[str, Any]:
             state.dev_success[state.step] = alone["score"]
             state.without_critic.append(state.step)
     context.progress.say(said)
-    return measures
+    return episodes
 
 
 def _specs(context: TrainContext) -> list[RolloutSpec]:

@@ -82,8 +82,10 @@ class Reinforcement:
 
     def checkpoint(self, optimiser: Optimizer | None, measured: bool) -> None:
         context, state = self.context, self.state
-        if measured:
-            measure_checkpoint(context, self.tracker, state)
+        if measured and (episodes := measure_checkpoint(context, self.tracker, state)):
+            context.ranks.on_main(
+                lambda: write_episodes(self.run.episodes_file(f"dev-{state.step}"), episodes)
+            )
         state.metric_lines = self.tracker.lines
         folder = self.run.checkpoint(state.step)
         context.ranks.on_main(
