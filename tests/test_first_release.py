@@ -18,6 +18,9 @@ from served import library, serving, step
 pytestmark = pytest.mark.slow
 RELEASE = "1464c77"
 GOAL = "Lend Dune to Ben."
+SETTINGS = ["train.max_steps=2", "train.save_steps=1"]
+# With these, both releases take the second step by the same rules, so its weights show that nothing was lost.
+SETTINGS += ["train.credit=outcome", "train.critic_steps=2", "train.failure_lessons=0"]
 PROGRAM = f"""
 import json, shutil, misstep
 from misstep.cli.main import main
@@ -25,7 +28,7 @@ from misstep.cli.starter.tools import Library
 from misstep.core.episode import Episode, Turn
 from misstep.serve.call_ids import Said, new_ids
 
-assert main(["train", "config.yaml", "output_dir=run", "train.max_steps=2", "train.save_steps=1"]) == 0
+assert main(["train", "config.yaml", "output_dir=run", *{SETTINGS}]) == 0
 assert main(["import", "log.jsonl", "--out", "imported.jsonl"]) == 0
 episode = misstep.load("run", "runtime.dtype=float32").solve({GOAL!r}, Library)
 plan = '1. find_member("Ben")\\n2. lend_book($1.id, "Dune")'
@@ -91,8 +94,7 @@ def test_its_run_is_reported_scored_evaluated_and_exported(cli, old, run, tmp_pa
 
 def test_its_run_resumes_to_the_weights_that_it_would_have_reached(cli, old, run):
     shutil.rmtree(run / "checkpoint-2")
-    same = ["train.max_steps=2", "train.save_steps=1", f"output_dir={run}"]
-    assert "error" not in cli("train", old / "config.yaml", *same, "--resume")
+    assert "error" not in cli("train", old / "config.yaml", *SETTINGS, f"output_dir={run}", "--resume")
     torch.testing.assert_close(weights(run / "checkpoint-2"), weights(old / "run/checkpoint-2"))
 
 

@@ -20,7 +20,7 @@ from misstep.types.answers import is_question
 from misstep.types.episode import CRITIC, PLANNER, Attempt, Episode
 from misstep.types.plan import parse_plan, render_plan
 from misstep.types.reflection import Evidence, Next, Reflection
-from misstep.types.settings import Format, ReviewTime
+from misstep.types.settings import ReviewTime
 from misstep.types.task import Task
 from misstep.types.tools import CANNOT
 
@@ -206,9 +206,7 @@ def telling_failure(episodes: Sequence[Episode]) -> Episode | None:
     """Return the likeliest failed first attempt, of the silent ones if there are any."""
 
     def rank(episode: Episode) -> tuple[bool, float]:
-        # A run of version 1 takes the first, so that it resumes to the weights that it would have reached.
-        turns = [] if episode.format is Format.PLAN_V1 else episode.turns
-        return all(step.ok for step in episode.steps), sum(turn.deciding_logprob for turn in turns)
+        return all(step.ok for step in episode.steps), sum(turn.deciding_logprob for turn in episode.turns)
 
     return max((e for e in episodes if e.success is False and e.attempts), key=rank, default=None)
 
