@@ -229,6 +229,11 @@ def test_a_plan_may_stop_to_look_and_go_on():
     assert planner.prompts[1][0]["content"].startswith("Be brief.\n")
 
 
+def test_a_plan_that_keeps_making_the_same_look_is_stopped_as_looping():
+    episode = converse(runner_of(form=Format.PLAN, strategy="plan_solve"), Talker('search("Ben")\n...'))
+    assert (episode.stop, len(episode.steps)) == ("looping", 3)
+
+
 def test_a_written_plan_looks_before_an_id_that_only_a_result_shows():
     runner = runner_of(form=Format.PLAN, strategy="plan_solve")
     [episode] = runner.run([scripted(TASK, 'search("Ben")\ndelete("m52")')], {})

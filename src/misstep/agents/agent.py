@@ -75,6 +75,7 @@ class Agent:
             if self._unfinished or len(state.episode.steps) - start >= state.settings.max_plan_steps:
                 state.transcript.skip_rest(PLANNER)
                 return False
+            native.check_repeats(state, state.episode.steps[start:])
             self._plan = await self._write_plan(advice, state.episode.steps, continues=True)
             self._unfinished = await state.run(self._plan, len(state.episode.turns) - 1)
         return not self._unfinished
