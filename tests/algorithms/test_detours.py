@@ -35,7 +35,7 @@ class House:
             self._is_open = self._room == "vault"
             return "It opens." if self._is_open else "Quiet."
         self._room = DOORS[self._room][command]
-        return f"You are in the {self._room}." + " A note says: sesame." * (self._room == "study")
+        return f"You are in the {self._room}." + " A note says: Sesame, or 4821." * (self._room == "study")
 
     def snapshot(self):
         return {"is_open": self._is_open}
@@ -80,8 +80,9 @@ def test_a_native_success_is_taught_without_its_detours():
     assert taught(["east", "west", *DIRECT], Format.NATIVE) == [*([command] for command in DIRECT), []]
 
 
-def test_a_side_trip_stays_if_a_later_call_uses_what_only_it_showed():
-    commands = ["west", "east", "north", "north", "say sesame"]
+@pytest.mark.parametrize("word", ["sesame", "4821"])
+def test_a_side_trip_stays_if_a_later_call_uses_what_only_it_showed(word):
+    commands = ["west", "east", "north", "north", f"say {word}"]
     assert taught(commands) == turns_of(commands)
 
 

@@ -1,8 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from misstep.train.context import TrainContext
-from misstep.train.optimiser import MOMENTUM, Muon, optimiser_for
+from misstep.train.optimiser import MOMENTUM, Muon, learning_rate, optimiser_for
 from misstep.train.schedule import Schedule
 from misstep.train.whitening import Whitener, whiteners
 from scenes import load_tiny, shop
@@ -70,3 +72,14 @@ def test_grpo_alone_takes_smaller_steps_unless_a_rate_is_set(tiny):
     alone = "train.lesson_weight=0"
     assert rate(alone, "train.credit=outcome") < rate(alone) < rate() / 4
     assert rate(alone, "train.learning_rate=0.01") == 0.01
+
+
+@pytest.mark.parametrize(
+    ("size", "steps", "share"),
+    [(0.2, 0, 1), (0.2, 48, 1), (0.2, 96, 0.5), (0.2, 5000, 0.3), (0.125 / 4, 96, 0.125)],
+)
+def test_a_default_rate_is_lowered_for_a_long_stage_or_for_small_weights(size, steps, share):
+    model = SimpleNamespace(base=torch.nn.Linear(4, 4).requires_grad_(False))
+    model.base.weight.fill_(size)
+    assert learning_rate(None, 0.01, model, steps) == pytest.approx(0.01 * share)
+    assert learning_rate(0.02, 0.01, model, steps) == 0.02

@@ -4,16 +4,15 @@ A sampled success often wanders, and imitating it whole would teach the wanderin
 """
 
 import asyncio
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 
 from misstep.algorithms.pruning import ends_alike, replayed, without
 from misstep.algorithms.solutions import Solutions
 from misstep.rewards.solution import Solution
 from misstep.rollouts.runner import RolloutRunner
-from misstep.types.episode import Step
 from misstep.types.plan import Plan, solution_plan
 from misstep.types.protocols import Unavailable
-from misstep.types.routing import words_of
 from misstep.types.task import Task
 
 LONGEST = 3
@@ -60,11 +59,12 @@ async def _detour(runner: RolloutRunner, task: Task, plan: Plan, replay: Solutio
 def _is_drawn_on(replay: Solution, start: int, end: int) -> bool:
     """Return whether a later call refers to these steps' results, or uses a word that only they showed."""
     before, within, after = replay.steps[:start], replay.steps[start:end], replay.steps[end:]
-    learned = _shown(within) - _shown(before) - set(words_of(replay.goal))
-    learned -= set(words_of(str([[*step.arguments.values()] for step in within])))  # Results echo those.
+    known = _words([replay.goal, *(step.result for step in before)])
+    echoed = _words(value for step in within for value in step.arguments.values())
+    learned = _words(step.result for step in within) - known - echoed
     numbers = {step.number for step in within}
-    return any(numbers & {*s.uses} or learned & {*words_of(str([*s.arguments.values()]))} for s in after)
+    return any(numbers & {*step.uses} or learned & _words(step.arguments.values()) for step in after)
 
 
-def _shown(steps: Sequence[Step]) -> set[str]:
-    return set(words_of(" ".join(str(step.result) for step in steps)))
+def _words(values: Iterable[object]) -> set[str]:
+    return {word for value in values for word in re.findall(r"\w+", str(value).casefold())}

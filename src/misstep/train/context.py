@@ -98,7 +98,10 @@ class TrainContext:
         usual = RL_RATES if self.config.agent.checklist_first else dict.fromkeys(ROLES, RL_RATES[PLANNER])
         if not train.lesson_weight:
             usual = dict.fromkeys(ROLES, OUTCOME_RATE if train.credit == "outcome" else GRPO_RATE)
-        return {role: learning_rate(given[role], usual[role], self.model) for role in self.runner.local}
+        return {
+            role: learning_rate(given[role], usual[role], self.model, train.max_steps)
+            for role in self.runner.local
+        }
 
     @cached_property
     def examples(self) -> Examples:

@@ -27,6 +27,8 @@ GRPO_RATE, OUTCOME_RATE = 2e-4, 1e-4
 """These are the rates with no expert samples. GRPO's gradient alone is noisy, and Muon's step as large."""
 FULL_RATE_SIZE = 0.125
 """The usual rates suit base weights of this root mean square or more, such as SmolLM2's."""
+FULL_RATE_STEPS, LONG_SHARE = 48, 0.3
+"""They also suit stages up to this long. Over more steps their noise outweighs their speed."""
 Whiten = Mapping[Tensor, Callable[[Tensor], Tensor]]
 """This maps some weights to a change of basis for their rows."""
 
@@ -73,17 +75,17 @@ def _orthogonal(matrices: Tensor) -> Tensor:
     return matrices
 
 
-def learning_rate(given: float | None, usual: float, model: Model) -> float:
-    """Return the configured rate or else the usual one, lowered for a model with small weights.
+def learning_rate(given: float | None, usual: float, model: Model, steps: int) -> float:
+    """Return the configured rate or else the usual one, lowered for small weights or for a long stage.
 
     A Muon step has the same size in every model, and Granite's weights are a sixth the size of SmolLM2's.
-    The power is fitted to those two models.
+    The power is fitted to those two models. Granite's runs were long, so only the lower factor applies.
     """
     if given is not None:
         return given
     matrices = [w for name, w in model.base.named_parameters() if w.dim() == 2 and "lora_" not in name]
     size = median(float(matrix[:64].float().square().mean().sqrt()) for matrix in matrices)
-    return usual * min(1.0, size / FULL_RATE_SIZE) ** 1.5
+    return usual * min(1.0, (size / FULL_RATE_SIZE) ** 1.5, max(LONG_SHARE, FULL_RATE_STEPS / max(1, steps)))
 
 
 def optimiser_for(

@@ -75,7 +75,7 @@ def teach(
     if not (batches := [batch for batch in batches if batch]):
         return
 
-    rate = learning_rate(settings.learning_rate, WARM_START_RATE, model)
+    rate = learning_rate(settings.learning_rate, WARM_START_RATE, model, len(batches))
     optimiser, schedule = optimiser_for(
         model, {role: rate}, context.whiten, Schedule(len(batches)), name=context.config.train.optimiser
     )
