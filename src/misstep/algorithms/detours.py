@@ -40,7 +40,7 @@ async def _direct(runner: RolloutRunner, task: Task, plan: Plan) -> Plan:
 
 
 async def _detour(runner: RolloutRunner, task: Task, plan: Plan, replay: Solution, count: int) -> set[int]:
-    """Return the fewest of the first `count` calls' last ones that only led back to something seen before."""
+    """Return the step numbers of the shortest detour that ends at step `count`, if there is one."""
     *earlier, last = replay.steps[:count]
     alike = [step for step in earlier if step.result == last.result]
     if not (alike or (isinstance(last.result, str) and last.result in replay.goal)):
