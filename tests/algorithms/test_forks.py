@@ -4,6 +4,7 @@ from misstep import Task, tool
 from misstep.agents.spec import RolloutSpec
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.examples import Examples
+from misstep.algorithms.expert_iteration import expert_samples
 from misstep.algorithms.groups import roll_out
 from misstep.algorithms.solution_search import SolutionSearch
 from misstep.data.tasks import Splits
@@ -66,6 +67,14 @@ def test_a_success_is_taught_as_it_was_played_with_a_look_at_each_result():
     examples = Examples(runner)
     taught = examples.plan(examples.solved_by(TASK, played))
     assert [len(example.message.calls) for example in taught] == [1, 1, 1, 0]
+
+
+def test_a_call_that_every_attempt_made_at_the_wrong_time_is_still_taught():
+    task = TASK.model_copy(update={"solution": ['go("north")', "...", 'go("east")', "...", 'go("south")']})
+    runner = maze(failure_lessons=0)
+    group = runner.run([RolloutSpec(task, "a", max_turns=1)], {"planner": Walker(["north", "south", "east"])})
+    taught = expert_samples([group], [task], Examples(runner), "key")["planner"]
+    assert [made.arguments["way"] for example in taught for made in example.message.calls] == WAY[1:]
 
 
 def test_a_group_that_all_fails_starts_again_halfway_along_the_solution():

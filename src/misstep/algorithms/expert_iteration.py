@@ -25,9 +25,7 @@ def expert_samples(
         if not group:
             continue
         task = solved or group[0].task
-        if solved:
-            mastered = set.intersection(*({content_of(t.text, t.message) for t in e.turns} for e in group))
-            planner += [e for e in examples.plan(solved) if content_of(e.text, e.message) not in mastered]
+        planner += _unmastered(examples.plan(solved), group) if solved else []
         # A checklist costs a fifth of a review, and every verdict rests on one.
         critic += examples.checklist(task) if has_critic else []
         # With only a verdict and no success, nothing says what was wrong.
@@ -51,3 +49,12 @@ def expert_samples(
             harmful = (episode for episode in group if not episode.success and wrong_change(episode))
             critic += examples.changes(solved, next(harmful, None), f"{key}/{index}")
     return {PLANNER: planner, CRITIC: critic}
+
+
+def _unmastered(taught: list[Example], group: Sequence[Episode]) -> list[Example]:
+    """Leave out the opening turns that every attempt wrote too. The same call elsewhere shows nothing."""
+    attempts = [[content_of(turn.text, turn.message) for turn in episode.first_turns] for episode in group]
+    for index, example in enumerate(taught):
+        if any(turns[index : index + 1] != [content_of(example.text, example.message)] for turns in attempts):
+            return taught[index:]
+    return []
