@@ -1,7 +1,8 @@
 import pytest
 
 from misstep.checks.tasks import check
-from misstep.render.matches import lined_up
+from misstep.render.matches import drafted, lined_up
+from misstep.types.settings import Format
 from scenes import FORGETFUL, OPEN, RIGHT, play, shop, shop_task
 
 
@@ -21,6 +22,15 @@ from scenes import FORGETFUL, OPEN, RIGHT, play, shop, shop_task
 def test_an_item_is_lined_up_only_with_a_call_that_it_spells_out(call, item, mark):
     log = play(shop(), shop_task(), OPEN + call).steps
     assert lined_up(item, log)[-1].split("; ")[0] == f"draft evidence: {item}: {mark}"
+
+
+def test_a_refusal_meets_the_item_that_asks_for_one():
+    task = shop_task([("unsupported", None)])
+    refused, tried = (play(shop(), task, plan) for plan in ('cannot("no tool for that")', OPEN))
+    [item] = [entry.item for entry in refused.attempts[0].truth.evidence]
+    assert lined_up(item, refused.steps) == [f"draft evidence: {item}: 1"]
+    assert (drafted(item, refused.steps)[0], drafted(item, tried.steps)[0]) == (True, False)
+    assert lined_up(item, refused.steps, Format.PLAN_V1)[-1] == f"draft evidence: {item}: ?"
 
 
 @pytest.fixture(scope="module")

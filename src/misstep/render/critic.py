@@ -25,7 +25,7 @@ def critic_prompts(
     """Yield prompts for a review. With `is_partial`, the checklist holds only the milestones so far."""
     scope = [f"for now only: {one_line(checklist)}"] if is_partial else []
     for goal, lines in log.forms(episode, steps):
-        needs = lined_up(checklist, steps)
+        needs = lined_up(checklist, steps, log.format)
         if log.settings.trace_values:
             needs = sources.mismatches(goal, steps) + (needs or sources.drafts(goal, steps))
         yield plain_prompt(_persona(log.settings, episode), [goal, *lines, *scope, *needs])

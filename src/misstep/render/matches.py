@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from misstep.core.values import one_line, shorten
 from misstep.render.grounding import unseen_ids
 from misstep.types.episode import Step
+from misstep.types.grade import DECLINED
 from misstep.types.plan import Call, parse_plan
 from misstep.types.reflection import Cause
-from misstep.types.tools import ENDINGS
+from misstep.types.settings import Format
+from misstep.types.tools import CANNOT, ENDINGS
 
 QUOTED_CHARS = 60
 
@@ -38,11 +40,11 @@ def items_of(checklist: str) -> list[str]:
     return [item for part in checklist.split(";") if (item := one_line(part))]
 
 
-def lined_up(checklist: str, log: Sequence[Step]) -> list[str]:
+def lined_up(checklist: str, log: Sequence[Step], form: Format = Format.PLAN) -> list[str]:
     """Draft a reflection's fields under their own names, which even a tiny model takes as a cue."""
     if not (items := items_of(checklist)):
         return []
-    matches = [(item, next((s.number for s in log if s.ok and spells(item, s)), None)) for item in items]
+    matches = [(item, _meeting(item, log, form)) for item in items]
     unasked = _unasked(items, log)
     matches += [(f"undo {_short(name_of(step))}", None) for step in unasked[:1]]
     evidence = "draft evidence: " + "; ".join(f"{item}: {number or '?'}" for item, number in matches)
@@ -64,8 +66,13 @@ def drafted(checklist: str, log: Sequence[Step]) -> tuple[bool, Step | None]:
     wrong = _first_wrong(unasked, log)
     if not items:
         return wrong is None, wrong
-    is_met = all(any(step.ok and spells(item, step) for step in log) for item in items)
-    return is_met and not unasked, wrong
+    return all(_meeting(item, log) for item in items) and not unasked, wrong
+
+
+def _meeting(item: str, log: Sequence[Step], form: Format = Format.PLAN) -> int | None:
+    """Return the number of the first step that does what the item says."""
+    call = CANNOT if item == DECLINED and form is not Format.PLAN_V1 else item
+    return next((step.number for step in log if step.ok and spells(call, step)), None)
 
 
 def _first_wrong(unasked: Sequence[Step], log: Sequence[Step]) -> Step | None:
