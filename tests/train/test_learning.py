@@ -67,9 +67,8 @@ def test_kl_is_measured_and_charged_against_the_warm_start(cli, project):
         assert charged[1][loss] - free[1][loss] > 20 * charged[1][kl] > 0
 
 
-@pytest.mark.parametrize("is_useful", [True, False])
-def test_the_bundle_runs_without_a_critic_that_does_not_help(cli, project, monkeypatch, is_useful):
-    """The planner solves every other task, and the critic passes either just those or everything."""
+def script_the_pair(project, monkeypatch, is_useful):
+    """The planner solves every other task. A useful critic passes just those, and another everything."""
     rows = map(json.loads, (project.parent / "tasks.jsonl").read_text().splitlines())
     plans = {row["goal"]: "\n".join(row["solution"]) * (number % 2) for number, row in enumerate(rows)}
     written = LocalPolicy.turn
@@ -79,17 +78,36 @@ def test_the_bundle_runs_without_a_critic_that_does_not_help(cli, project, monke
             written(policy, request, completion),
             plans.get(request.prompt[-1]["content"].split("\n")[0]),
         )
-        review = SOLVED if plan or not is_useful else failed("escalate")
+        review = SOLVED if plan or not is_useful(policy.adapter) else failed("escalate")
         said = review if request.role == "critic" else plan or 'answer("Done.")'
         return turn.model_copy(update={"text": said, "cut": False}) if policy.adapter else turn
 
     monkeypatch.setattr(LocalPolicy, "turn", scripted)
+
+
+def has_reflections(run, arm):
+    return any(episode.reflections for episode in read_episodes(run / f"episodes/eval-{arm}.jsonl"))
+
+
+def test_the_warm_start_keeps_a_critic_that_helped_it_when_the_bundle_has_none(cli, project, monkeypatch):
+    run = project.parent / "run"
+    script_the_pair(
+        project, monkeypatch, lambda name: name != "critic" or not (run / "checkpoint-0").exists()
+    )
+    results = cli("train", project, f"output_dir={run}", "train.max_steps=1", "eval.max_dev_tasks=8")
+    assert (results["step"], has_reflections(run, "warm_start"), has_reflections(run, "trained")) == (
+        1,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize("is_useful", [True, False])
+def test_the_bundle_runs_without_a_critic_that_does_not_help(cli, project, monkeypatch, is_useful):
+    script_the_pair(project, monkeypatch, lambda _: is_useful)
     run = project.parent / "run"
     results = cli("train", project, f"output_dir={run}", "train.max_steps=0", "eval.max_dev_tasks=8")
-    assert (
-        any(episode.reflections for episode in read_episodes(run / "episodes/eval-trained.jsonl"))
-        is is_useful
-    )
+    assert has_reflections(run, "trained") is is_useful
     assert ("with_critic" not in results["arms"]) is is_useful
     episode = (pair := load(run)).solve("Hello.", f"{project.parent}/tools.py:Library")
     assert bool(episode.reflections) is is_useful

@@ -116,10 +116,10 @@ class _Arms:
         """The base model plays the arms in `_untrained`."""
         self._is_warm = not (manifest.step or manifest.critic_step)
         self._strategy = manifest.strategy * manifest.without_critic
-        self.calibrations = {
-            CURRENT[CRITIC]: manifest.calibration,
-            WARM[CRITIC]: read_state(run.checkpoint(0)).calibration_at(0),
-        }
+        warm = read_state(run.checkpoint(0))
+        self._keeping_critic = {WITH_CRITIC} | (set() if warm.without_critic else {"warm_start"})
+        """These arms have a critic even if the bundle has none. A baseline must not lose one that helps."""
+        self.calibrations = {CURRENT[CRITIC]: manifest.calibration, WARM[CRITIC]: warm.calibration_at(0)}
         check_roles(run.bundle, manifest, context.runner.local)
         context.load(run.checkpoint(self.step) if manifest.untrained else run.bundle)
         context.load(run.checkpoint(0), WARM)
@@ -229,7 +229,7 @@ class _Arms:
             if arm in self._untrained:
                 return context.run_untrained(specs, title)
             context.recall(self.folder.checkpoint(0) if arm == "warm_start" else self.folder.bundle)
-            if self._strategy and arm != WITH_CRITIC:
+            if self._strategy and arm not in self._keeping_critic:
                 specs = [replace(spec, strategy=self._strategy) for spec in specs]
             if context.runner.memory is None or not shares:
                 return context.run(specs, ADAPTERS[arm], title)
