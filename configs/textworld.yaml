@@ -23,11 +23,13 @@ warm_start:
 
 train:
   max_minutes: 65
+  tasks_per_step: 8
+  num_generations: 4
+  learning_rate: 1.2e-4
   max_edits: 0  # A move depends on all those before it, so edits only cost time.
   resamples: 0
 
 runtime:
-  concurrency: 200
   tree_tokens: 2048
 
 eval:

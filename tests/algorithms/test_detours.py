@@ -5,6 +5,7 @@ import pytest
 from misstep import Task, tool
 from misstep.agents.spec import RolloutSpec, scripted
 from misstep.algorithms.examples import Examples
+from misstep.algorithms.expert_iteration import expert_samples
 from misstep.algorithms.solution_search import SolutionSearch
 from misstep.data.tasks import Splits
 from misstep.types.settings import Format
@@ -78,6 +79,28 @@ def test_a_plan_that_stopped_to_look_is_taught_with_its_looks_and_without_its_de
 
 def test_a_native_success_is_taught_without_its_detours():
     assert taught(["east", "west", *DIRECT], Format.NATIVE) == [*([command] for command in DIRECT), []]
+
+
+@pytest.mark.parametrize(
+    ("commands", "turns"),
+    [
+        (DIRECT, []),
+        (["east", "west", *DIRECT], [1, 2, 3, 4]),
+        (["east", "east", "west", "west", *DIRECT], [2, 3, 4, 5, 6]),
+        (["north", "south", "east", "west", *DIRECT], [1, 3, 4, 5, 6]),
+        (["east", "west", "north", "say please"], []),
+    ],
+    ids=["straight", "a wrong turn", "two deep", "two detours", "a failure"],
+)
+def test_the_way_back_is_taught_where_it_was_taken_and_the_wrong_turns_are_not(commands, turns):
+    runner = house(Format.NATIVE)
+    planner = Talker(*(call("act", command=command) for command in commands), "Done.")
+    group = runner.run([RolloutSpec(TASK, "a", max_turns=1)], {"planner": planner})
+    examples = expert_samples([group], [None], Examples(runner), "key")["planner"]
+    assert [
+        (sum(entry["role"] == "tool" for entry in e.prompt), e.message.calls[0].arguments["command"])
+        for e in examples
+    ] == [(turn, commands[turn]) for turn in turns]
 
 
 @pytest.mark.parametrize("word", ["sesame", "4821"])

@@ -1,6 +1,7 @@
 """Taking the detours out of a planner's own success, such as a wrong turn and the way back.
 
-A sampled success often wanders, and imitating it whole would teach the wandering.
+A sampled success often wanders, and imitating it whole would teach the wandering. But a planner that is
+taught only straight paths is lost after its first wrong step, so the ways back are worth teaching.
 """
 
 import asyncio
@@ -11,9 +12,11 @@ from misstep.algorithms.pruning import ends_alike, replayed, without
 from misstep.algorithms.solutions import Solutions
 from misstep.rewards.solution import Solution
 from misstep.rollouts.runner import RolloutRunner
+from misstep.types.episode import Episode, Step
 from misstep.types.plan import Plan, solution_plan
 from misstep.types.protocols import Unavailable
 from misstep.types.task import Task
+from misstep.types.tools import ENDINGS
 
 LONGEST = 3
 """A detour has at most this many calls, once those within it are gone."""
@@ -22,21 +25,35 @@ LONGEST = 3
 def straightened(solutions: Solutions, solved: Task) -> Task:
     """Return the task with its solution's detours taken out, if the checker passes that too."""
     plan = solution_plan(solved)
+    needless = {number for detour in _detours_in(solutions.runner, solved, plan) for number in detour}
+    return (needless and solutions.solved_with(solved, without(plan, needless))) or solved
+
+
+def missteps(solutions: Solutions, success: Episode) -> list[Step]:
+    """Return the steps that led a success astray. The last of a detour is the way back, and is not one."""
+    steps = [step for step in success.steps if step.ok and step.tool not in ENDINGS]
+    detours = _detours_in(solutions.runner, success.task, solutions.plan_of(steps))
+    return [steps[number - 1] for detour in detours for number in detour[:-1] or detour]
+
+
+def _detours_in(runner: RolloutRunner, task: Task, plan: Plan) -> list[list[int]]:
+    """Return each detour's step numbers, less those of the detours within it."""
     if not any(call.looks for call in plan):  # It was written whole, so nothing in it was a second thought.
-        return solved
+        return []
     try:
-        direct = asyncio.run(_direct(solutions.runner, solved, plan))
+        return asyncio.run(_walk(runner, task, plan))
     except Unavailable:
-        return solved
-    return (len(direct) < len(plan) and solutions.solved_with(solved, direct)) or solved
+        return []
 
 
-async def _direct(runner: RolloutRunner, task: Task, plan: Plan) -> Plan:
-    count = 2
+async def _walk(runner: RolloutRunner, task: Task, plan: Plan) -> list[list[int]]:
+    count, left, detours = 2, [call.number for call in plan], []
     while count <= len((replay := await replayed(runner, task, plan)).steps):
-        numbers = await _detour(runner, task, plan, replay, count)
+        if numbers := await _detour(runner, task, plan, replay, count):
+            detours.append(left[count - len(numbers) : count])
+            del left[count - len(numbers) : count]
         plan, count = without(plan, numbers), count + 1 - len(numbers)
-    return plan
+    return detours
 
 
 async def _detour(runner: RolloutRunner, task: Task, plan: Plan, replay: Solution, count: int) -> set[int]:

@@ -7,6 +7,7 @@ from itertools import chain
 
 from misstep.agents.spec import RolloutSpec, scripted
 from misstep.algorithms.change_reviews import change_reviews, holding, wrong_change
+from misstep.algorithms.detours import missteps
 from misstep.algorithms.solutions import Solutions
 from misstep.algorithms.splice import met_by, remainder, repairs, spliced
 from misstep.algorithms.targets import Example, oracle_review
@@ -22,7 +23,7 @@ from misstep.types.plan import parse_plan, render_plan
 from misstep.types.reflection import Evidence, Next, Reflection
 from misstep.types.settings import ReviewTime
 from misstep.types.task import Task
-from misstep.types.tools import CANNOT
+from misstep.types.tools import CANNOT, ENDINGS
 
 FAULTED_SHARE = 0.3
 REPAIRED_SHARE = 0.25
@@ -62,6 +63,17 @@ class Examples(Solutions):
 
     def repair(self, task: Task, failed: Episode | None) -> Unit:
         return self._last_plan(self._repaired(task, self._perhaps_held(task, failed)))
+
+    def recovery(self, episode: Episode) -> Unit:
+        """Return the right turns that a success took after it first went astray, each as it was played."""
+        may_replay = self.runner.environments.is_rebuilt and not episode.judged
+        if not (episode.success and may_replay and len(episode.first_turns) > 1) or self._guesses(episode):
+            return []
+        first = episode.attempts[0].turn or 0
+        wrong = {step.turn or first for step in missteps(self, episode)}
+        calling = {step.turn or first for step in episode.steps if step.ok and step.tool not in ENDINGS}
+        turns = (episode.turns[index] for index in sorted(calling - wrong) if wrong and index > min(wrong))
+        return [Example(turn.prompt, turn.text, message=turn.message) for turn in turns]
 
     def checklist(self, task: Task) -> Unit:
         is_wanted = self.settings.checklist_first or self.settings.milestones

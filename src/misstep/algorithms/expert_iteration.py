@@ -26,6 +26,7 @@ def expert_samples(
             continue
         task = solved or group[0].task
         planner += _unmastered(examples.plan(solved), group) if solved else []
+        planner += next(filter(None, map(examples.recovery, sorted(group, key=lambda e: len(e.steps)))), [])
         # A checklist costs a fifth of a review, and every verdict rests on one.
         critic += examples.checklist(task) if has_critic else []
         # With only a verdict and no success, nothing says what was wrong.

@@ -110,11 +110,12 @@ class Solutions:
         ran = [step for step in episode.steps if step.ok and not (self.is_native and step.tool in ENDINGS)]
         once = [step for step in ran if step.outcome is not Outcome.REPEATED]
         # What seems a repeat may change a part of the state that cannot be read.
-        plans = map(self._plan_of, [once, ran] if once != ran else [ran])
+        plans = map(self.plan_of, [once, ran] if once != ran else [ran])
         spoken = task.model_copy(update={"reply": episode.reply})
         return next(filter(None, (self.solved_with(spoken, plan) for plan in plans)), None)
 
-    def _plan_of(self, steps: list[Step]) -> Plan:
+    def plan_of(self, steps: list[Step]) -> Plan:
+        """Return the steps as a plan that stops to look wherever a new turn began."""
         calls = (Call(0, s.tool, kwargs=s.arguments) if self.is_native else call_of(s) for s in steps)
         pairs = zip(steps, [*steps[1:], *steps[-1:]], strict=True)
         looks = (step.turn != following.turn for step, following in pairs)
