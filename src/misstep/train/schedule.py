@@ -60,7 +60,7 @@ class Deadline(Schedule):
     def bar(self, progress: Progress, title: str, done: int) -> Iterator[Callable[..., None]]:
         """Show a bar that counts hundredths of the time, since the number of steps is not known."""
         start, shown = time.perf_counter(), 0
-        with progress.bar(title, 100) as advance:
+        with progress.bar(f"{title}, % of its time", 100) as advance:
 
             def catch_up(note: str = "") -> None:
                 nonlocal shown
