@@ -1,10 +1,14 @@
 """Going on from part of a conversation: a failure's, to find its wrong step, or a solution's."""
 
+import math
+from collections import Counter
+
 from misstep import Task, tool
 from misstep.agents.spec import RolloutSpec
 from misstep.algorithms.curriculum import Curriculum
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.expert_iteration import expert_samples
+from misstep.algorithms.forks import forks_of
 from misstep.algorithms.groups import roll_out
 from misstep.algorithms.solution_search import SolutionSearch
 from misstep.data.tasks import Splits
@@ -49,9 +53,21 @@ class Walker(Talker):
         return super()._turn(request)
 
 
-def test_forks_go_back_until_one_succeeds_and_so_name_the_first_wrong_step():
+def walked(runner, route, *chances):
+    """Return an attempt whose turns had these probabilities."""
+    [episode] = runner.run([RolloutSpec(TASK, "a", max_turns=1)], {"planner": Walker(route)})
+    for turn, chance in zip(episode.turns, chances, strict=True):
+        turn.logprobs = [math.log(chance)]
+    return episode
+
+
+def places(group):
+    return Counter(len(spec.script) for spec in forks_of(group, 200, "key"))
+
+
+def test_a_fork_that_succeeds_names_the_first_wrong_step():
     runner, warm = maze(), Walker(WAY)
-    group = runner.run([RolloutSpec(TASK, "a", max_turns=1)], {"planner": Walker(["north", "east", "west"])})
+    group = [walked(runner, ["north", "east", "west"], 1, 1, 0.6, 1)]
     assert group[0].attempts[0].truth.step is None
     search = SolutionSearch(Examples(runner), lambda specs: runner.run(specs, {"planner": warm}))
     [solved] = search.solutions([group], "key")
@@ -59,6 +75,36 @@ def test_forks_go_back_until_one_succeeds_and_so_name_the_first_wrong_step():
     truth = search.labelled(group, solved)[0].attempts[0].truth
     assert (truth.step, truth.cause) == (3, "wrong_argument")
     assert "go south" in truth.advice
+
+
+def test_forks_go_where_most_is_left_untried():
+    runner = maze()
+    first = walked(runner, ["up", "east", "west"], 0.5, 1, 0.9, 1)
+    assert places([first])[0] > 160
+    assert places([first, walked(runner, ["down"], 0.5, 1)]).most_common(1)[0][0] == 2
+
+
+def test_a_fork_draws_again_until_it_takes_a_new_step():
+    runner = maze()
+    [spec] = forks_of([walked(runner, ["north", "east", "west"], 1, 1, 0.1, 1)], 1, "key")
+    stubborn = Talker(*[call("go", way="west")] * 3, call("go", way="south"), "Out.")
+    [episode] = runner.run([spec], {"planner": stubborn})
+    assert ([step.arguments["way"] for step in episode.steps[:3]], episode.success) == (WAY, True)
+
+
+def test_forks_keep_the_progress_of_the_attempt_that_got_furthest():
+    class Scored(Maze):
+        def reset(self):
+            self._note = (walked := []).append
+            self.get_reward = lambda: sum(one == other for one, other in zip(walked, WAY, strict=False)) / 3
+
+    runner = runner_of(Scored, strategy="react")
+    group = [walked(runner, ["north", "east", "west"], 0.3, 0.3, 0.9, 1), walked(runner, ["up"], 0.1, 1)]
+    assert min(places(group)) == 2
+
+
+def test_a_plan_that_was_written_whole_is_not_forked():
+    assert not forks_of([walked(maze(), [], 0.5)], 2, "key")
 
 
 def test_a_success_is_taught_as_it_was_played_with_a_look_at_each_result():

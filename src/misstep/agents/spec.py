@@ -25,6 +25,8 @@ class RolloutSpec:
     """These turns are replayed before any model is asked."""
     max_turns: int | None = None
     """The rollout pauses past this many turns, scripted ones included. An attempt's turns count as one."""
+    avoid: frozenset[str] = frozenset()
+    """The first turn after the script is drawn again until its `content_of` is none of these."""
     begun: Episode | None = None
     """Its calls towards the goal were made already, by any agent. The script comes after them."""
     checklist: Turn | None = None

@@ -14,7 +14,7 @@ from misstep.agents.spec import RolloutSpec
 from misstep.core.keys import digest
 from misstep.types.cost import price_of
 from misstep.types.episode import PERSON, PLANNER, SOLVER, Episode, Prompt, Stop, Turn
-from misstep.types.messages import Message
+from misstep.types.messages import Message, content_of
 from misstep.types.protocols import Halt, Paused, Policy, Recording, Request
 from misstep.types.settings import AgentSettings
 from misstep.types.task import Task
@@ -145,6 +145,8 @@ class Transcript:
             turn = self._foreseen.popleft()
         elif policy:
             self._foreseen.clear()
+            if (avoid := self._spec.avoid) and index == len(self._spec.script):
+                question = replace(question, accept=lambda t: content_of(t.text, t.message) not in avoid)
             turn = await self._sample(policy, question, prompt, self._spec.temperature, index)
         else:
             raise Paused(f"it is the {role}'s turn")

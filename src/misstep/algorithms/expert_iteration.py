@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from misstep.algorithms.change_reviews import wrong_change
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.solution_search import is_hopeless
-from misstep.algorithms.targets import Example, content_of
+from misstep.algorithms.targets import Example
 from misstep.rollouts.broken import faulted_attempt
 from misstep.types.episode import CRITIC, PLANNER, Episode
+from misstep.types.messages import content_of
 from misstep.types.task import Task
 
 FAULTED_EVERY = 4

@@ -4,7 +4,7 @@ A group teaches only what some sample did, and a small planner often never calls
 it mostly does. Whatever is found counts only once the checker has passed it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -16,6 +16,7 @@ from misstep.algorithms.argument_edits import reargued_plans
 from misstep.algorithms.detours import straightened
 from misstep.algorithms.edits import edited_plans
 from misstep.algorithms.examples import Examples, hinting_at, telling_failure
+from misstep.algorithms.forks import forks_of
 from misstep.algorithms.splice import met_by
 from misstep.algorithms.teacher import Teacher
 from misstep.core.keys import keyed_random
@@ -25,12 +26,13 @@ from misstep.types.plan import render_plan
 from misstep.types.reflection import Next
 from misstep.types.task import Task
 
-FORKS_BACK, FORK_SAMPLES = (1, 2, 4), 2
-"""A failed attempt is continued from this many turns before its end, further back in each round."""
+FORK_ROUNDS, FORK_SAMPLES = 3, 2
+"""Each round of forks builds on the rounds before it."""
 HINTED_ROUNDS = ((0.0,), (1.0,) * 4)
 """Each round makes a try at each of its temperatures. Only unsolved tasks go on to the next."""
 HINTED_TOOLS = 8
 """Where no milestones can be hinted at, up to this many tools are, one to a try."""
+Tries = Callable[[list[Episode], str], list[RolloutSpec]]
 
 
 class Found(BaseModel):
@@ -58,8 +60,8 @@ class SolutionSearch:
         solutions = [self._among(episodes) if episodes else None for episodes in tried]
         if self.teacher:
             solutions = self._taught(self.teacher, tried, solutions, key)
-        rounds = [
-            *((f"fork {back}", partial(self._forked, back), self._in_success) for back in FORKS_BACK),
+        rounds: list[tuple[str, Tries, Callable[[list[Episode]], Task | None]]] = [
+            *((f"fork {number}", self._forked, self._in_success) for number in range(FORK_ROUNDS)),
             *(("hint", partial(self._hinted, number), self._among) for number in range(len(HINTED_ROUNDS))),
         ]
         for name, specs_for, solution_in in rounds if self.run_warm else ():
@@ -139,16 +141,8 @@ class SolutionSearch:
         is_free = self.examples.runner.environments.is_rebuilt and not any(e.judged for e in episodes)
         return is_free and self.examples.has_only_verdict(episodes[0].task)
 
-    def _forked(self, back: int, tried: list[Episode], key: str) -> list[RolloutSpec]:
-        """Return specs that go on from a failure's earlier turns.
-
-        A success then shares those turns, so grading against it finds the first wrong step after them.
-        """
-        failed = telling_failure(tried)
-        if not failed or not (kept := failed.first_turns[:-back]):
-            return []
-        samples = range(FORK_SAMPLES * self.may_edit(tried))
-        return [RolloutSpec(failed.task, f"{key}/{sample}", 1.0, kept, max_turns=1) for sample in samples]
+    def _forked(self, tried: list[Episode], key: str) -> list[RolloutSpec]:
+        return forks_of(tried, FORK_SAMPLES, key) if self.may_edit(tried) else []
 
     def _hinted(self, number: int, tried: list[Episode], key: str) -> list[RolloutSpec]:
         """Return one round's specs, hinted at the milestones that no episode has met, or else at them all."""

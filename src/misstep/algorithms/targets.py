@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, field
 
 from misstep.backends.chat import Chat
-from misstep.core.keys import digest
 from misstep.render.critic import critic_prompts
 from misstep.render.log import Log
 from misstep.types.episode import Attempt, Episode, Prompt
@@ -64,10 +63,3 @@ def encode(example: Example, chat: Chat, deciding_weight: float) -> Sample:
         return deciding_weight if any(start < end <= stop for start, stop in example.deciding) else 1.0
 
     return Sample(chat.encode(example.prompt), ids, [*map(weight, chat.ends(ids[:-1])), 1.0])
-
-
-def content_of(text: str, message: Message | None) -> str:
-    """Return what is equal for two turns that say the same, whether sampled or written from a solution."""
-    return (
-        digest([(call.name, call.arguments) for call in message.calls] or message.text) if message else text
-    )

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic import ConfigDict, with_config
 
+from misstep.core.keys import digest
+
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 REVIEW = "review"
 """This is the role of a reflection that the planner reads. The end user neither writes nor sees it."""
@@ -55,3 +57,10 @@ class Message:
     """This is the index in `Episode.turns` of the model call that wrote it in the native format."""
     usage: tuple[int, int] | None = None
     """In a log, it is the prompt and completion tokens of the request that the message answered."""
+
+
+def content_of(text: str, message: Message | None) -> str:
+    """Return what is equal for two turns that say the same, whether sampled or written from a solution."""
+    return (
+        digest([(call.name, call.arguments) for call in message.calls] or message.text) if message else text
+    )
