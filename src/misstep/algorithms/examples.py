@@ -66,8 +66,8 @@ class Examples(Solutions):
 
     def recovery(self, episode: Episode) -> Unit:
         """Return the right turns that a success took after it first went astray, each as it was played."""
-        may_replay = self.runner.environments.is_rebuilt and not episode.judged
-        if not (episode.success and may_replay and len(episode.first_turns) > 1) or self._guesses(episode):
+        may_have_strayed = episode.success and len(episode.first_turns) > 1
+        if not (may_have_strayed and self.may_replay([episode])) or self._guesses(episode):
             return []
         first = episode.attempts[0].turn or 0
         wrong = {step.turn or first for step in missteps(self, episode)}

@@ -138,8 +138,7 @@ class SolutionSearch:
 
     def _can_replay(self, episodes: list[Episode]) -> bool:
         """Return whether there is only a checker's verdict, and calls can be made again at no harm."""
-        is_free = self.examples.runner.environments.is_rebuilt and not any(e.judged for e in episodes)
-        return is_free and self.examples.has_only_verdict(episodes[0].task)
+        return self.examples.may_replay(episodes) and self.examples.has_only_verdict(episodes[0].task)
 
     def _forked(self, tried: list[Episode], key: str) -> list[RolloutSpec]:
         return forks_of(tried, FORK_SAMPLES, key) if self.may_edit(tried) else []

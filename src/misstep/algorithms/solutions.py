@@ -67,6 +67,10 @@ class Solutions:
         idle = self._doing_nothing(task) if task.solution is None else None
         return bool(idle and idle.attempts[0].milestones.keys() == {GOAL})
 
+    def may_replay(self, episodes: Sequence[Episode]) -> bool:
+        """Return whether the episodes' calls can be made and graded again, at no harm and no cost."""
+        return self.runner.environments.is_rebuilt and not any(episode.judged for episode in episodes)
+
     def solved_by(self, task: Task, episodes: Sequence[Episode]) -> Task | None:
         """Return the task with a solution that the checker passes, made of these episodes' useful steps."""
         ways, hint = met_by(episodes), self.hint(task)
