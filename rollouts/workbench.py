@@ -47,8 +47,11 @@ def templates() -> dict[str, str]:
 
 
 def logs() -> Iterator[dict[str, Any]]:
-    """Yield GPT-4's runs of the training tasks."""
-    return chats(runs(), train())
+    """Yield GPT-4's runs of the training tasks, less those that ended at a call that was not parsed.
+
+    The makers' runner took that call for the answer. Such a run passes wherever nothing is to be changed.
+    """
+    return (log for log in chats(runs(), train()) if '"action_input"' not in log["messages"][-1]["content"])
 
 
 def runs(model: str = "gpt-4", ways: Sequence[str] = ("domains", "all")) -> Iterator[dict[str, str]]:
