@@ -25,3 +25,15 @@ def test_tasks_with_mixed_results_come_up_most_and_none_is_dropped():
     assert counts["2"] > 3 * max(counts["0"], counts["1"])
     assert min(counts["0"], counts["1"]) > 10
     assert restored.take(POOL[:3], 300, 0) == taken
+
+
+def test_new_tasks_of_a_mastered_kind_come_up_less_and_those_of_a_hard_kind_do_not():
+    pool = [
+        Task(goal=f"{tag} {number}", tags=[tag]) for tag in ("easy", "hard", "new") for number in range(200)
+    ]
+    curriculum = Curriculum()
+    for tag in ("easy", "hard") * 10:
+        curriculum.note([Episode(task=Task(goal=tag, tags=[tag]), success=tag == "easy")] * 4)
+    counts = Counter(task.tags[0] for task in curriculum.take(pool, 400, 0))
+    assert 10 < counts["easy"] < 50
+    assert min(counts["hard"], counts["new"]) > 170

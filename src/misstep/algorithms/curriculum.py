@@ -13,6 +13,8 @@ LEAST_CHANCE = 0.15
 """No task is dropped for good, since the planner changes."""
 FADE = 0.5
 """A task's earlier results are weighted by this when it is tried again."""
+KIND_FADE = 0.9
+"""The same, for the results of all tasks with the same tags."""
 
 
 class Curriculum(BaseModel):
@@ -20,7 +22,7 @@ class Curriculum(BaseModel):
 
     position: int = 0
     tallies: dict[str, tuple[float, float]] = {}
-    """Each task's fingerprint maps to its faded counts of successes and of attempts."""
+    """Each task's fingerprint, and each set of tags, maps to its faded counts of successes and attempts."""
 
     def take(self, pool: Sequence[Task], count: int, seed: int) -> list[Task]:
         taken: list[Task] = []
@@ -38,14 +40,27 @@ class Curriculum(BaseModel):
 
     def note(self, group: Sequence[Episode]) -> None:
         if group:
-            key = group[0].task.fingerprint
-            solved, tried = self.tallies.get(key, (0.0, 0.0))
-            self.tallies[key] = FADE * solved + sum(bool(e.success) for e in group), FADE * tried + len(group)
+            self._count(group[0].task.fingerprint, group, FADE)
+            if group[0].task.tags:
+                self._count(_kind(group[0].task), group, KIND_FADE)
+
+    def _count(self, key: str, group: Sequence[Episode], fade: float) -> None:
+        solved, tried = self.tallies.get(key, (0.0, 0.0))
+        self.tallies[key] = fade * solved + sum(bool(e.success) for e in group), fade * tried + len(group)
 
     def _chance(self, task: Task) -> float:
-        solved, tried = self.tallies.get(task.fingerprint, (0.0, 0.0))
-        rate = (solved + 0.25) / (tried + 0.5)
+        """A new task counts as solved as often as its kind. It is never skipped for being of a hard kind."""
+        if task.fingerprint in self.tallies:
+            solved, tried = self.tallies[task.fingerprint]
+            rate = (solved + 0.25) / (tried + 0.5)
+        else:
+            solved, tried = self.tallies.get(_kind(task), (0.0, 0.0))
+            rate = max(0.5, (solved + 1) / (tried + 2))
         return max(LEAST_CHANCE, 4 * rate * (1 - rate))
+
+
+def _kind(task: Task) -> str:
+    return f"tags: {sorted(task.tags)}"
 
 
 @lru_cache(maxsize=2)
