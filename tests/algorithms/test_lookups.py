@@ -3,9 +3,11 @@ from transformers import AutoTokenizer
 
 from chats import calls, result, user
 from misstep import Task
+from misstep.agents.spec import scripted
 from misstep.algorithms.examples import Examples
 from misstep.algorithms.lookups import borrowed_plans
 from misstep.algorithms.sft_dataset import in_batches
+from misstep.algorithms.solution_search import SolutionSearch
 from misstep.algorithms.stored import from_episodes
 from misstep.algorithms.targets import Example, encode
 from misstep.backends.chat import Chat
@@ -113,3 +115,28 @@ def test_a_summarys_wording_weighs_less_than_the_choice_to_speak(tmp_path, tiny_
     chat = Chat(AutoTokenizer.from_pretrained(tiny_with_tools))
     *made, words = (encode(example, chat, 5).weights for example in make.plan(make.teachable(TASK)))
     assert ({*made[0], *made[1]}, words[0], {*words[1:]}) == ({1}, 1, {0.2})
+
+
+def searched(make, *plans):
+    attempts = make.runner.run([scripted(TASK, plan) for plan in plans], {})
+    assert not any(attempt.success for attempt in attempts)
+    return SolutionSearch(make).solutions([attempts], "key")[0]
+
+
+def test_in_rl_a_failed_attempt_that_saw_the_id_lends_its_reads_to_the_solution(tmp_path):
+    make, _ = examples(tmp_path, [])
+    solved = searched(make, 'search(sender="Bob")', 'search(sender="Ben")\n...\ndelete("m41")')
+    assert [[(c.name, c.arguments) for c in e.message.calls] for e in make.plan(solved)] == [
+        [("search", {"sender": "Ben"})],
+        [("delete", {"email_id": "m52"})],
+        [],
+    ]
+
+
+def test_in_rl_attempts_that_never_saw_the_id_teach_nothing(tmp_path):
+    assert searched(examples(tmp_path, [])[0], 'search(sender="Bob")', 'delete("m41")') is None
+
+
+def test_only_the_tasks_that_logs_taught_count_as_logged(tmp_path):
+    make, _ = examples(tmp_path, [{"messages": LOG, "success": True}])
+    assert [make.is_logged(task) for task in make.solved] == [True, True, False]

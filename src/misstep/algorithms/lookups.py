@@ -1,6 +1,6 @@
 """Look-ups for a solution that holds only the writes, and so uses ids that it never finds.
 
-They come from a stored episode of the same task, or else from a similar task whose look-ups are known.
+They come from an episode of the same task, stored or just played, or else from a similar task.
 """
 
 import heapq
@@ -9,17 +9,40 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
 
+from misstep.algorithms.solutions import Solutions
+from misstep.data.logs.episodes import may_be_solved
 from misstep.data.references import Results
 from misstep.render.grounding import guessed_ids
 from misstep.types.episode import Episode, Outcome
-from misstep.types.plan import Call, Plan, substitute
+from misstep.types.plan import Call, Plan, renumber, solution_plan, substitute
 from misstep.types.routing import words_of
 from misstep.types.task import Task
-from misstep.types.tools import Tool
+from misstep.types.tools import ENDINGS, Tool
 
 WORD = re.compile(r"[^\W_]+")
 NEIGHBOURS = 6
 """This many similar tasks are tried for one that has no look-ups of its own."""
+
+
+def with_lookups(solutions: Solutions, task: Task, episodes: Sequence[Episode]) -> Task | None:
+    """Start the solution with the reads of the first episode that shows its ids, even if that one failed."""
+    for episode in episodes:
+        reads = logged_reads(episode, solutions.runner.environments.studied)
+        # Its reply may tell of a call that is left out, such as an empty search for a guessed address.
+        calls = sum(step.tool not in ENDINGS for step in episode.steps)
+        is_whole = calls == len(reads) + len(task.solution or ())
+        if solved := after_reads(solutions, reads, in_words_of(episode, task) if is_whole else task):
+            return solved
+    return None
+
+
+def after_reads(solutions: Solutions, reads: Plan, task: Task) -> Task | None:
+    plan = reads + renumber(solution_plan(task), len(reads) + 1)
+    return solutions.solved_with(task, plan) if len(plan) <= solutions.settings.max_plan_steps else None
+
+
+def in_words_of(episode: Episode, task: Task) -> Task:
+    return task.model_copy(update={"reply": episode.reply}) if may_be_solved(episode) else task
 
 
 def logged_reads(episode: Episode, tools: Mapping[str, Tool]) -> Plan:

@@ -17,6 +17,7 @@ from misstep.algorithms.detours import straightened
 from misstep.algorithms.edits import edited_plans
 from misstep.algorithms.examples import Examples, hinting_at, telling_failure
 from misstep.algorithms.forks import forks_of
+from misstep.algorithms.lookups import with_lookups
 from misstep.algorithms.splice import met_by
 from misstep.algorithms.teacher import Teacher
 from misstep.core.keys import keyed_random
@@ -101,7 +102,12 @@ class SolutionSearch:
         examples, task = self.examples, episodes[0].task
         if given := examples.teachable(task):
             return given
-        return self._kept(self._own(episodes) or self._recalled(task) or self._by_edits(episodes))
+        return self._kept(
+            self._own(episodes)
+            or self._recalled(task)
+            or self._looked_up(episodes)
+            or self._by_edits(episodes)
+        )
 
     def _in_success(self, episodes: list[Episode]) -> Task | None:
         successes = [episode for episode in episodes if episode.success]
@@ -119,6 +125,13 @@ class SolutionSearch:
     def _recalled(self, task: Task) -> Task | None:
         known = self.found.get(task.fingerprint)
         return task.model_copy(update=dict(known)) if known else None
+
+    def _looked_up(self, episodes: list[Episode]) -> Task | None:
+        """Give a solution that guesses ids the reads of an attempt that saw them, and then went wrong."""
+        if not (episodes[0].task.solution and self.examples.may_replay(episodes)):
+            return None
+        ranked = sorted(episodes, key=lambda episode: (-len(met_by([episode])), len(episode.steps)))
+        return with_lookups(self.examples, episodes[0].task, ranked)
 
     def _by_edits(self, episodes: list[Episode]) -> Task | None:
         runner, task = self.examples.runner, episodes[0].task

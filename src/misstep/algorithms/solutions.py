@@ -42,6 +42,10 @@ class Solutions:
         self.refusal = next(refusals, f'1. {CANNOT}("no tool for that")')
         """This plan declines at once, in the user's own words if a solution has them."""
 
+    def is_logged(self, task: Task) -> bool:
+        """Return whether stored episodes gave the task its solution, or that solution's look-ups."""
+        return task.is_logged or task.fingerprint in self._adopted
+
     def teachable(self, task: Task) -> Task | None:
         """Return the task with a solution that can be imitated, if one is known."""
         has_words = self.is_native and task.solution is not None and task.reply

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain, islice, starmap, takewhile, zip_longest
 
 from misstep.algorithms.examples import Examples
-from misstep.algorithms.lookups import borrowed_plans, logged_reads
+from misstep.algorithms.lookups import after_reads, borrowed_plans, in_words_of, with_lookups
 from misstep.algorithms.mending import mended
 from misstep.algorithms.pruning import taught_from
 from misstep.config.schema import LOGS
@@ -14,9 +14,8 @@ from misstep.data.logs.importing import stored_episodes
 from misstep.data.logs.tasks import first_mistake, keys_of, logged_key, read_logs, what_worked
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode
-from misstep.types.plan import Plan, renumber, solution_plan
+from misstep.types.plan import Plan, solution_plan
 from misstep.types.task import Task
-from misstep.types.tools import ENDINGS
 
 TRIED = 4
 """This many of one task's good episodes are replayed, and as many failed ones."""
@@ -69,7 +68,7 @@ def _solved(examples: Examples, task: Task, episodes: list[Episode]) -> Task | N
     # Where others had to look, an agent that only spoke was right by luck.
     has_calls = any(episode.steps for episode in episodes)
     successes = [e for e in episodes if may_be_solved(e) and (e.steps or not has_calls)]
-    logged = (taught_from(examples, _in_words_of(e, task), what_worked(e)) for e in successes if e.origin)
+    logged = (taught_from(examples, in_words_of(e, task), what_worked(e)) for e in successes if e.origin)
     played = [episode for episode in successes if not episode.origin]
     return next(filter(None, logged), None) or (examples.solved_by(task, played) if played else None)
 
@@ -85,20 +84,12 @@ def _mistakes(examples: Examples, known: list[tuple[Task, list[Episode]]]) -> li
 
 
 def _with_lookups(examples: Examples, task: Task, episodes: list[Episode]) -> Task | None:
-    """Put an episode's reads before a solution that only writes. One that failed may still have read well."""
     tools = examples.runner.environments.studied
     has_reads = any(call.tool in tools and tools[call.tool].read_only for call in solution_plan(task))
     if (has_reads or examples.runner.config.env == LOGS) and task.fingerprint not in examples.runner.guessing:
         return None
     ranked = sorted(episodes, key=lambda episode: (not may_be_solved(episode), len(episode.steps)))
-    for episode in ranked:
-        reads = logged_reads(episode, tools)
-        # Its reply may tell of a call that is left out, such as an empty search for a guessed address.
-        calls = sum(step.tool not in ENDINGS for step in episode.steps)
-        is_whole = calls == len(reads) + len(task.solution or ())
-        if solved := _after(examples, reads, _in_words_of(episode, task) if is_whole else task):
-            return solved
-    return None
+    return with_lookups(examples, task, ranked)
 
 
 def _by_analogy(examples: Examples, adopted: Sequence[Task]) -> list[Task]:
@@ -114,16 +105,6 @@ def _by_analogy(examples: Examples, adopted: Sequence[Task]) -> list[Task]:
     solved = []
     for task in (task for task in examples.runner.splits.train if task.fingerprint in left):
         known = by_writes[frozenset(call.tool for call in solution_plan(task)) - reading]
-        solved.append(
-            next(filter(None, (_after(examples, reads, task) for reads in borrowed_plans(task, known))), None)
-        )
+        lent = (after_reads(examples, reads, task) for reads in borrowed_plans(task, known))
+        solved.append(next(filter(None, lent), None))
     return [*filter(None, solved)]
-
-
-def _after(examples: Examples, reads: Plan, task: Task) -> Task | None:
-    plan = reads + renumber(solution_plan(task), len(reads) + 1)
-    return examples.solved_with(task, plan) if len(plan) <= examples.settings.max_plan_steps else None
-
-
-def _in_words_of(episode: Episode, task: Task) -> Task:
-    return task.model_copy(update={"reply": episode.reply}) if may_be_solved(episode) else task

@@ -55,7 +55,7 @@ def training(
         if not saved:
             start = time.perf_counter()
             state.found = warm_start(context, tracker, forecasts=seconds is None)
-            state.curriculum.defer(task for task in context.examples.solved if task.is_logged)
+            state.curriculum.defer(filter(context.examples.is_logged, context.examples.solved))
             state.warm_start_seconds = time.perf_counter() - start
             rl.checkpoint(None, measured=True)
         may_drop_critic = config.agent.review != ReviewTime.BEFORE  # The base model would run without one.
