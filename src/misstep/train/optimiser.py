@@ -22,7 +22,7 @@ MOMENTUM = 0.7
 TORCH_MUON_STEP = 0.2
 """torch's Muon moves each weight by about this share of its learning rate."""
 
-WARM_START_RATE, RL_RATES = 1.5e-3, {PLANNER: 1e-3, CRITIC: 2e-4}
+WARM_START_RATE, RL_RATES = 1.5e-3, {PLANNER: 1e-3, CRITIC: 5e-4}
 GRPO_RATE, OUTCOME_RATE = 2e-4, 1e-4
 """These are the rates with no expert samples. GRPO's gradient alone is noisy, and Muon's step as large."""
 FULL_RATE_SIZE = 0.125
