@@ -11,7 +11,8 @@ from itertools import pairwise
 
 from misstep.algorithms.solutions import Solutions
 from misstep.render.grounding import guessed_ids
-from misstep.rewards.solution import ABSENT, Solution, changes
+from misstep.rewards.leaves import ABSENT, changes
+from misstep.rewards.solution import Solution
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.episode import Episode, Step, messages_of
 from misstep.types.messages import USER, Message

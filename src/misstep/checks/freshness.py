@@ -8,7 +8,7 @@ from misstep.core.errors import UserError
 from misstep.core.values import as_data, shorten
 from misstep.data.tasks import first_few
 from misstep.envs.executor import Executor
-from misstep.rewards.solution import ABSENT, is_private, leaves
+from misstep.rewards.leaves import ABSENT, is_private, leaves
 from misstep.rollouts.isolation import note_real_effects
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.plan import solution_plan

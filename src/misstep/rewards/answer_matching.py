@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from misstep.core.values import one_line
-from misstep.rewards.solution import leaves
+from misstep.rewards.leaves import leaves
 from misstep.types.answers import is_question
 from misstep.types.task import Cannot, Prose
 

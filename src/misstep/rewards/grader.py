@@ -10,15 +10,8 @@ from misstep.core.keys import digest
 from misstep.data.results import is_outage
 from misstep.envs.state import UNREADABLE
 from misstep.rewards.answer_matching import same_answer
-from misstep.rewards.solution import (
-    ABSENT,
-    Leaves,
-    Solution,
-    changes,
-    leaves,
-    private_parts,
-    without,
-)
+from misstep.rewards.leaves import ABSENT, Leaves, changes, leaves, private_parts, without
+from misstep.rewards.solution import Solution
 from misstep.types.episode import Step, answer_in
 from misstep.types.grade import ANSWERED, DECLINED, GOAL, Grade
 from misstep.types.protocols import Inspectable, Unavailable
@@ -118,6 +111,9 @@ class Grader:
             success = verdict >= self.pass_score
             milestones = dict.fromkeys(milestones, True) if success else milestones
             milestones = milestones if self.solution else {GOAL: success}
+        if self.solution and not success and all(milestones.values()):  # Perhaps a list's order matters.
+            exact = self.solution.by_position(self._leaves, self._steps, self._unseen())
+            milestones = {name: exact.get(name, True) for name in milestones}
         return Grade(float(success) if verdict is None else verdict, success, milestones, state)
 
     def _observe(self, state: Any, step: Step | None) -> str:
@@ -141,13 +137,16 @@ class Grader:
             return _then(self.checker(self.task, instance, answer), "the checker")
         return _then(instance.get_reward(), "get_reward") if hasattr(instance, "get_reward") else None
 
+    def _unseen(self) -> list[Step]:
+        noise = self.solution.noise if self.solution else frozenset()
+        return [step for step, changed in self._writes if not without(changed, noise)]
+
     def _match(self, answer: Any) -> tuple[bool, dict[str, bool]]:
         expected = self.task.answer
         milestones: dict[str, bool] = {}
         same_state = self.solution is not None or expected is not None
         if self.solution:
-            unseen = [step for step, changed in self._writes if not without(changed, self.solution.noise)]
-            milestones = self.solution.milestones(self._leaves, self._steps, unseen)
+            milestones = self.solution.milestones(self._leaves, self._steps, self._unseen())
             same_state = self._leaves == self.solution.states[-1]
             expected = answer_in(self.solution.steps) if expected is None else expected
         if expected is not None:

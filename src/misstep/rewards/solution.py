@@ -1,15 +1,16 @@
 """What a task's solution does when it is really run, and grading an end state against that."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from misstep.envs.executor import Executor
 from misstep.envs.state import UNREADABLE
 from misstep.render.matches import name_of
+from misstep.rewards.leaves import ABSENT, Leaves, Path, changes, is_private, leaves, private_parts, without
+from misstep.rewards.places import Places
 from misstep.types.episode import Step, answer_in
 from misstep.types.grade import NOTHING_ELSE
 from misstep.types.messages import Status
@@ -18,9 +19,6 @@ from misstep.types.protocols import Inspectable
 from misstep.types.task import Task
 
 Open = Callable[[Task], AbstractAsyncContextManager[Inspectable]]
-Path = tuple[str | int, ...]
-Leaves = dict[Path, Any]
-ABSENT = object()
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,20 @@ class Solution:
 
     def milestones(self, state: Leaves, steps: list[Step], unseen: list[Step]) -> dict[str, bool]:
         """Grade a state, given the steps that led to it and those of them that left no trace in it."""
+        places, placed = self._placed
+        if not (self.effects and placed.effects):
+            return self.by_position(state, steps, unseen)
+        known = zip(reversed(self.states), reversed(placed.states), strict=True)
+        arranged = next((form for own, form in known if own == state), None) or places.of(state)
+        return placed.by_position(arranged, steps, unseen)
+
+    @cached_property
+    def _placed(self) -> tuple[Places, "Solution"]:
+        places = Places(self.states)
+        return places, self if places.states == self.states else replace(self, states=places.states)
+
+    def by_position(self, state: Leaves, steps: list[Step], unseen: list[Step]) -> dict[str, bool]:
+        """Grade it as if every list's order mattered."""
         met = {
             name: all(state.get(path, ABSENT) == value for path, value in effect.items())
             for name, effect in self.effects.items()
@@ -139,31 +151,6 @@ async def _replay_once(task: Task, plan: Plan, open_env: Open) -> Solution:
     return Solution(task.goal, executor.log, recorder.states)
 
 
-def changes(before: Leaves, after: Leaves) -> Leaves:
-    paths = before.keys() | after.keys() if before != after else ()
-    return {path: value for path in paths if (value := after.get(path, ABSENT)) != before.get(path, ABSENT)}
-
-
-def private_parts(paths: Iterable[Path]) -> frozenset[Path]:
-    """Return the private attributes that these paths lie within."""
-    ends = ((path, next((i for i, part in enumerate(path, 1) if is_private(part)), 0)) for path in paths)
-    return frozenset(path[:end] for path, end in ends if end)
-
-
-def without(state: Leaves, noise: frozenset[Path]) -> Leaves:
-    if not (lengths := {len(path) for path in noise}):
-        return state
-    return {path: value for path, value in state.items() if not any(path[:n] in noise for n in lengths)}
-
-
-def is_private(name: str | int) -> bool:
-    return isinstance(name, str) and name.startswith("_")
-
-
-def leaves(state: Any) -> Leaves:
-    return dict(_walk(state, ()))
-
-
 @dataclass
 class _Recorder:
     env: Inspectable
@@ -179,13 +166,3 @@ class _Recorder:
 
     async def attempt_ended(self) -> None:
         pass
-
-
-def _walk(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, dict | list):
-        # Marks the container itself, so that an empty one differs from none at all.
-        yield path, type(value)
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _walk(item, (*path, key))
-    else:
-        yield path, value

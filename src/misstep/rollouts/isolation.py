@@ -9,7 +9,7 @@ from misstep.envs.classes import PlainEnvironment
 from misstep.envs.executor import Executor
 from misstep.envs.state import database_files
 from misstep.rewards.grader import Grader
-from misstep.rewards.solution import leaves, without
+from misstep.rewards.leaves import leaves, without
 from misstep.rollouts.runner import RolloutRunner
 from misstep.types.plan import solution_plan
 from misstep.types.protocols import Unavailable
