@@ -115,3 +115,16 @@ def test_each_role_and_the_rules_are_measured_apart():
     measures = measure([right, wrong])
     assert (measures["planner_auroc"], measures["critic_auroc"]) == (1, 0)
     assert (measures["rules_verdict_accuracy"], measures["rules_step_accuracy"]) == (0.5, 0)
+
+
+def test_only_a_repair_pays_the_weight_against_repairs():
+    class Relenting(Critic):
+        async def complete(self, requests):
+            said, self.review = await super().complete(requests), SOLVED
+            return said
+
+    wary = Weights(critic=0.01, planner=0.0, bias=1.0, repair=2.0)
+    _, at_once = played(Planner(RIGHT, SURE), Critic(SOLVED), verdict=wary)
+    _, repaired = played(Planner('1. find_order("Ana")', SURE, SURE), Relenting(failed()), verdict=wary)
+    assert at_once.reflections[0].is_solved
+    assert [reflection.overruled for reflection in repaired.reflections] == [False, True]

@@ -28,3 +28,13 @@ def test_the_role_that_tells_success_from_failure_gets_the_weight():
 def test_a_role_that_seems_to_count_against_itself_is_left_out():
     weights = Weights.fit(cases(*[(-3, 1, True), (3, -1, False)] * 6))
     assert (weights.critic, weights.planner > 0) == (0, True)
+
+
+@pytest.mark.parametrize(("solved_repairs", "is_doubted"), [(2, True), (10, False)])
+def test_repairs_that_often_fail_are_doubted_and_others_get_no_bonus(solved_repairs, is_doubted):
+    first, repair = (Weighing(critic=1, planner=0, is_repair=flag) for flag in (False, True))
+    weights = Weights.fit(
+        [(first, n < 24) for n in range(30)] + [(repair, n < solved_repairs) for n in range(10)]
+    )
+    assert weights.chance(first) > 0.5
+    assert (weights.chance(repair) < 0.5) if is_doubted else weights.repair == 0

@@ -88,7 +88,11 @@ def _chance(
         return None
     critic = sum([*(episode.checklist.logprobs if episode.checklist else ()), *review.logprobs[:tokens]])
     certainty, planner = math.log1p(1 / (NOISE - critic)), sum(turn.deciding_logprob for turn in turns)
-    weighing = Weighing(critic=certainty if approves else -certainty, planner=-math.log(NOISE - planner))
+    weighing = Weighing(
+        critic=certainty if approves else -certainty,
+        planner=-math.log(NOISE - planner),
+        is_repair=len(episode.attempts) > 1,
+    )
     if weights:
         weighing.chance = min(weights.chance(weighing), most)
     review.weighing = weighing

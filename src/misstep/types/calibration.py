@@ -18,6 +18,7 @@ class Weighing(BaseModel):
 
     critic: float
     planner: float
+    is_repair: bool = False
     chance: float | None = None
     """This is the chance of success that decided the review. Without one, the critic's word stood."""
 
@@ -26,18 +27,22 @@ class Weights(NamedTuple):
     critic: float
     planner: float
     bias: float
+    repair: float = 0.0
+    """This counts against a repair, which follows the critic's advice and so shares its misreadings."""
 
     def chance(self, weighing: Weighing) -> float:
-        return _sigmoid(self.critic * weighing.critic + self.planner * weighing.planner + self.bias)
+        return _sigmoid(float(np.dot(self, _row(weighing))))
 
     @classmethod
     def fit(cls, cases: Sequence[tuple[Weighing, bool]]) -> "Weights":
-        """Fit the weights. A role that would count against itself is left out."""
+        """Fit the weights. A role that would count against itself is left out, as is a bonus for repairs."""
         truths = [truth for _, truth in cases]
-        rows = np.array([(weighing.critic, weighing.planner, 1.0) for weighing, _ in cases])
-        while min((weights := _regress(rows, truths, (0, 0, 0)))[:2]) < 0:
-            rows[:, np.argmin(weights[:2])] = 0
-        return cls(*weights)
+        rows = np.array([_row(weighing) for weighing, _ in cases])
+        while True:
+            weights = cls(*_regress(rows, truths, (0, 0, 0, 0)))
+            if min(signed := weights._replace(bias=0)) >= 0:
+                return weights
+            rows[:, np.argmin(signed)] = 0
 
 
 class Calibration(NamedTuple):
@@ -72,6 +77,10 @@ class Calibration(NamedTuple):
 
 
 UNCALIBRATED = Calibration()
+
+
+def _row(weighing: Weighing) -> tuple[float, ...]:
+    return weighing.critic, weighing.planner, 1.0, -float(weighing.is_repair)
 
 
 def _regress(rows: np.ndarray, truths: Sequence[bool], usual: Sequence[float]) -> list[float]:
