@@ -68,9 +68,9 @@ class Solution:
 
     def milestones(self, state: Leaves, steps: list[Step], unseen: list[Step]) -> dict[str, bool]:
         """Grade a state, given the steps that led to it and those of them that left no trace in it."""
-        places, placed = self._placed
-        if not (self.effects and placed.effects):
+        if not (self.effects and self._placed[1].effects):
             return self.by_position(state, steps, unseen)
+        places, placed = self._placed
         known = zip(reversed(self.states), reversed(placed.states), strict=True)
         arranged = next((form for own, form in known if own == state), None) or places.of(state)
         return placed.by_position(arranged, steps, unseen)
