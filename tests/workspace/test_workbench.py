@@ -84,7 +84,7 @@ def test_logs_are_of_training_tasks_only_and_can_be_imported(cli, tmp_path):
     logs = list(workbench.logs())
     goals = Counter(log["messages"][0]["content"] for log in logs)
     both_runs = Counter({task["goal"]: 2 for task in workbench.train()})
-    assert goals <= both_runs and 0.8 < goals.total() / both_runs.total() < 0.9
+    assert goals <= both_runs and goals.total() == 846
     assert not any('"action":' in log["messages"][-1]["content"] for log in logs)
     (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, logs[::20])))
     assert "error" not in cli("import", tmp_path / "logs.jsonl", "--out", tmp_path / "episodes.jsonl")
